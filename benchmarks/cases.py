@@ -1,0 +1,68 @@
+"""The problems that are timed, their targets, and their inputs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Tensors = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    batch: int
+    seqlen: int
+    nheads: int
+    ngroups: int = 1
+    headdim: int = 64
+    dstate: int = 128
+    target: float | None = None  # microseconds for the forward: twice the best peer's speed, or better
+    # Measured separately on an H100; docs/performance.md names the commits.
+    fused_triton: float | None = None
+    cutlass: float | None = None
+
+    @property
+    def sizes(self) -> str:
+        return f"{self.batch}, {self.seqlen}, {self.nheads}, {self.ngroups}, {self.headdim}, {self.dstate}"
+
+    @property
+    def is_large(self) -> bool:
+        """The small ones fit in L2, and are mostly launch time."""
+        return self.batch * self.seqlen >= 8192
+
+    def inputs(self, seed: int, dtype: torch.dtype = torch.bfloat16, gated: bool = False, device: str = "cuda") -> Tensors:
+        """As Mamba-2 starts out: A in [-16, -1] and step sizes around [0.001, 0.1]."""
+        torch.manual_seed(seed)
+
+        def normal(*shape: int) -> torch.Tensor:
+            return torch.randn(self.batch, self.seqlen, *shape, device=device, dtype=dtype)
+
+        typical_step = torch.empty(self.nheads, device=device).uniform_(-6.9, -2.3).exp()
+        tensors = {
+            "x": normal(self.nheads, self.headdim),
+            "dt": normal(self.nheads),
+            "A": -torch.empty(self.nheads, device=device).uniform_(1, 16),
+            "B": normal(self.ngroups, self.dstate),
+            "C": normal(self.ngroups, self.dstate),
+            "D": torch.randn(self.nheads, device=device),
+            "dt_bias": typical_step.expm1().log(),
+        }
+        return tensors | {"z": normal(self.nheads, self.headdim)} if gated else tensors
+
+
+CASES = {
+    case.name: case
+    for case in (
+        Case("mamba2-370m", 8, 4096, 32, target=125, fused_triton=510, cutlass=265),
+        Case("mamba2-2.7b", 4, 4096, 80, target=165, fused_triton=498, cutlass=389),
+        Case("nemotron-h-8b", 2, 8192, 128, 8, target=255, fused_triton=841, cutlass=516),
+        Case("bamba-prefill", 1, 16384, 128, target=255, fused_triton=722, cutlass=513),
+        Case("long-context", 1, 65536, 24, target=330, fused_triton=910, cutlass=1883),
+        Case("short-prompt", 1, 512, 64, target=11.4, fused_triton=33.2, cutlass=22.8),
+        Case("cutlass-default", 3, 1024, 4, 2, target=13.5, fused_triton=81.3, cutlass=36.6),
+        Case("nemotron-nano", 2, 4096, 128, 8, headdim=80, target=300, fused_triton=727),
+        Case("falcon-h1-7b", 2, 4096, 24, headdim=128, dstate=256, target=125, fused_triton=301),
+        Case("zamba2-2.7b", 4, 4096, 80, dstate=64, target=160, fused_triton=440),
+    )
+}

@@ -1,0 +1,43 @@
+"""Checks results before they are timed. The NumPy reference would take minutes, so this is float64 in torch."""
+
+import torch
+
+from benchmarks.cases import Tensors
+from ssdnumba.accuracy import BOUNDS
+from ssdnumba.runtime.views import torch_dtypes
+
+CHUNK = 256
+
+
+def scan(tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+    """With softplus, unless `log_decay` is given. It is differentiable."""
+    x, dt, B, C = (tensors[name] for name in ("x", "dt", "B", "C"))
+    if "log_decay" in tensors:
+        dt, logs = dt.double(), tensors["log_decay"].double()
+    else:
+        dt = torch.nn.functional.softplus(dt.double() + tensors["dt_bias"].double())
+        logs = dt * tensors["A"].double()
+    group = torch.arange(x.shape[2], device=x.device) // (x.shape[2] // B.shape[2])
+    state, outputs = dt.new_zeros(len(x), *x.shape[2:], B.shape[3]), []
+    for parts in zip(*(tensor.split(CHUNK, 1) for tensor in (x, dt, logs, B, C)), strict=True):
+        u, step, log, b, c = (part.double().transpose(1, 2) for part in parts)
+        sums, u = log.cumsum(-1)[..., None], u * step[..., None]
+        between = (sums - sums.mT).tril().exp().tril()
+        outputs.append(((c @ b.mT)[:, group] * between) @ u + sums.exp() * (c[:, group] @ state.mT))
+        state = state * sums[:, :, -1:].exp() + (u * (sums[:, :, -1:] - sums).exp()).mT @ b[:, group]
+    y = torch.cat(outputs, 2).transpose(1, 2) + tensors["D"].double()[:, None] * x
+    return y * torch.nn.functional.silu(tensors["z"].double()) if "z" in tensors else y, state
+
+
+def require_close(name: str, got: torch.Tensor, want: torch.Tensor, head_axis: int | None, bound: float) -> float:
+    axes = [axis for axis in range(want.ndim) if axis != head_axis]
+    error = float(((got - want).square().sum(axes) / want.square().sum(axes)).sqrt().max())
+    if not error <= bound:
+        raise AssertionError(f"{name} is wrong: relative error {error:.1e}, bound {bound:.0e}")
+    return error
+
+
+def check_forward(tensors: Tensors, y: torch.Tensor, state: torch.Tensor) -> float:
+    """The largest error of any head."""
+    bound, (want_y, want_state) = BOUNDS[torch_dtypes()[y.dtype]].outputs, scan(tensors)
+    return max(require_close("y", y, want_y, 2, bound), require_close("the final state", state, want_state, 1, bound))

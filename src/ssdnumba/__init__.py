@@ -1,0 +1,23 @@
+"""Mamba-2's SSD scan for NVIDIA Hopper, other GPUs and the CPU, on any DLPack tensor."""
+
+from ssdnumba import reference
+from ssdnumba.errors import ArgumentError, ArgumentTypeError, PlatformError, SSDError
+from ssdnumba.ops.chunked import ssd_chunked
+from ssdnumba.ops.cumsum import cumsum
+from ssdnumba.ops.ssd import explain, ssd
+from ssdnumba.plan.plan import Plan
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "Plan",
+    "PlatformError",
+    "SSDError",
+    "cumsum",
+    "explain",
+    "reference",
+    "ssd",
+    "ssd_chunked",
+]

@@ -1,0 +1,53 @@
+"""Moves NumPy arrays to the GPU and times calls there, with no framework."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ssdnumba.runtime.driver import api, checked, on_device
+from ssdnumba.runtime.frameworks import DeviceArray
+from ssdnumba.runtime.views import Array, as_numpy, view_any
+
+DEVICE = 0
+REPLAYS = 5
+
+
+def to_gpu(array: Array) -> DeviceArray:
+    copy = DeviceArray(array.shape, array.dtype, DEVICE, 0)
+    with on_device(DEVICE):
+        checked(api().cuMemcpyHtoD(copy.address, array.ctypes.data, array.nbytes))
+    return copy
+
+
+def to_numpy(tensor: Any) -> Array:
+    return as_numpy("result", view_any("result", tensor, 0))
+
+
+def cpu_microseconds(call: Callable[[int | None], object], iterations: int) -> float:
+    began = time.perf_counter()
+    for _ in range(iterations):
+        call(None)
+    return (time.perf_counter() - began) / iterations * 1e6
+
+
+def gpu_microseconds(call: Callable[[int | None], object], iterations: int) -> float:
+    """Device time of one call, which takes its stream. The launches are replayed from a graph, so Python's time is left out."""
+    from cuda.core import Device, EventOptions
+
+    device = Device(DEVICE)
+    device.set_current()
+    device.sync()
+    stream = device.create_stream()
+    builder = stream.create_graph_builder().begin_building()
+    for _ in range(iterations):
+        call(int(stream.handle))
+    graph = builder.end_building().complete()
+    times = []
+    for _ in range(REPLAYS):
+        began = stream.record(options=EventOptions(timing_enabled=True))
+        graph.launch(stream)
+        ended = stream.record(options=EventOptions(timing_enabled=True))
+        ended.sync()
+        times.append(float(ended - began) * 1e3 / iterations)
+    return statistics.median(times)

@@ -1,0 +1,1 @@
+"""The chunked algorithm on NumPy."""

@@ -1,0 +1,72 @@
+"""One chunk of a scan, as matrices. Arrays are (sequence, group, head of the group, token, channel)."""
+
+import numpy as np
+
+from ssdnumba.cpu.sequences import Array, Arrays
+from ssdnumba.dtypes import FLOAT64, DType
+from ssdnumba.problem import Problem
+
+LOG_DECAY_FLOOR = -800.0  # exp of it is 0 in float64 already, and the floor keeps the sums small
+
+
+def sigmoid(values: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-values)))
+
+
+def step_sizes(problem: Problem, dt: Array, bias: Array | None) -> tuple[Array, Array]:
+    """dt before and after the clip, in float64."""
+    raw = dt.astype(FLOAT64) + (0 if bias is None else bias.astype(FLOAT64))
+    soft = np.logaddexp(0, raw) if problem.options.softplus else raw
+    return soft, np.clip(soft, *problem.options.limits)
+
+
+def _exp(logs: Array, dtype: DType) -> Array:
+    """Flushes what would be tiny to 0: denormals slow BLAS down a hundredfold."""
+    logs = logs.astype(dtype)
+    logs[logs < 0.8 * np.log(np.finfo(dtype).tiny)] = -np.inf
+    return np.asarray(np.exp(logs, out=logs))
+
+
+class Chunk:
+    def __init__(self, problem: Problem, arrays: Arrays, index: tuple[slice, slice]) -> None:
+        self.problem, self.index, dtype = problem, index, problem.state_dtype
+        self.x, self.B, self.C = (self.read(arrays[name]) for name in ("x", "B", "C"))
+        self.unclipped, step = step_sizes(problem, arrays["dt"][index], arrays.get("dt_bias"))
+        logs = arrays["log_decay"][index].astype(FLOAT64) if "log_decay" in arrays else step * arrays["A"].astype(FLOAT64)
+        # Differences of these sums cancel, so they are formed in float64.
+        sums = self.by_head(np.maximum(logs, LOG_DECAY_FLOOR)[..., None]).cumsum(-2)
+        self.step = self.by_head(step[..., None]).astype(dtype)
+        self.decay = np.exp(sums[..., -1:, :])  # float64, or its rounding piles up over a long sequence
+        self.from_start = _exp(sums, dtype)
+        self.to_end = _exp(sums[..., -1:, :] - sums, dtype)
+        self.between = _exp(np.where(np.tri(sums.shape[-2], dtype=bool), sums - sums.swapaxes(-1, -2), -np.inf), dtype)
+        self.skip = None
+        if "D" in arrays:
+            self.skip = arrays["D"].astype(dtype).reshape(problem.ngroups, problem.nheads // problem.ngroups, 1, -1)
+
+    def by_head(self, values: Array) -> Array:
+        """From (sequence, token, head or group, channel)."""
+        count, tokens, _, channels = values.shape
+        return values.reshape(count, tokens, self.problem.ngroups, -1, channels).transpose(0, 2, 3, 1, 4)
+
+    def read(self, array: Array) -> Array:
+        return self.by_head(array[self.index]).astype(self.problem.state_dtype, order="C")
+
+    def write(self, array: Array, values: Array) -> None:
+        target = array[self.index]
+        target[...] = values.transpose(0, 3, 1, 2, 4).reshape(target.shape)
+
+    def output(self, state: Array) -> Array:
+        """y before the gate, from the state that enters."""
+        scores = (self.C @ self.B.swapaxes(-1, -2)) * self.between * self.step.swapaxes(-1, -2)
+        y: Array = (self.C @ state.swapaxes(-1, -2)) * self.from_start + scores @ self.x
+        return y if self.skip is None else y + self.skip * self.x
+
+    def advance(self, state: Array) -> None:
+        """Turn the state that enters into the one that leaves."""
+        np.multiply(state, self.decay, out=state, casting="same_kind")
+        state += (self.x * (self.step * self.to_end)).swapaxes(-1, -2) @ self.B
+
+
+def by_group(problem: Problem, states: Array) -> Array:
+    return states.reshape(len(states), problem.ngroups, -1, problem.headdim, problem.dstate)

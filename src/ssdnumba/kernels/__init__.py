@@ -1,0 +1,1 @@
+"""Device code, and beside it the arguments that the host fills in."""

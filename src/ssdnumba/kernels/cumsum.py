@@ -1,0 +1,45 @@
+"""Inclusive sums along rows. A warp takes one segment of a row; long rows get their segments' totals first."""
+
+from ssdnumba.kernels.variants import Cumsum, CumsumArguments
+from ssdnumba.ptx.memory import global_double, set_global_double
+from ssdnumba.ptx.registers import doubles
+from ssdnumba.ptx.threads import block_index, lane_index, thread_index
+from ssdnumba.runtime.language import F32, Count, Double, Pointer, device, to_double, to_single, widen
+from ssdnumba.tiles.elements import load_element, store_element
+from ssdnumba.tiles.scan import running_sums
+from ssdnumba.tiles.sizes import WARP
+
+LANE_VALUES, ONE = Count(Cumsum.lane_values), Count(1)
+
+
+@device
+def _sum_of(totals: Pointer, count: int) -> Double:
+    mine = doubles(ONE)
+    mine[0] = 0.0
+    for index in range(lane_index(), count, WARP):
+        mine[0] += global_double(totals + 8 * index)
+    return running_sums(mine, 5)
+
+
+def cumsum(kernel: Cumsum, args: CumsumArguments) -> None:
+    warp = block_index() * (kernel.threads // WARP) + thread_index() // WARP
+    row, segment = warp // args.segments, warp % args.segments
+    if row >= args.rows:
+        return
+    rest, k = row // args.row_sizes[1], row % args.row_sizes[1]
+    i, j = rest // args.row_sizes[0], rest % args.row_sizes[0]
+    totals, writes = args.totals + 8 * widen(row) * args.segments, args.target.present()
+    start = segment * args.segment_length
+    stop = start + min(args.segment_length, args.length - start)
+
+    carried, values = _sum_of(totals, segment if writes else 0), doubles(LANE_VALUES)
+    for first in range(start, stop, kernel.warp_values):
+        mine = first + lane_index() * len(values)
+        for v in range(len(values)):
+            values[v] = to_double(load_element(args.source.at(i, j, k, mine + v), args.source.dtype, mine + v < stop))
+        total = running_sums(values, 5)
+        for v in range(len(values)):
+            store_element(args.target.at(i, j, k, mine + v), F32.code, writes & (mine + v < stop), to_single(carried + values[v]))
+        carried += total
+    if not writes and lane_index() == 0:
+        set_global_double(totals + 8 * segment, carried)

@@ -1,0 +1,124 @@
+"""The sweep's shared memory: its tiles, the rings that guard them, and the queue of pieces."""
+
+from typing import NamedTuple
+
+from ssdnumba.kernels.hopper.config import MAX_STAGES, OUTPUT_SLOTS, PIECE_BYTES, PIECE_SLOTS, SCORE_SLOTS, Sweep
+from ssdnumba.kernels.schedule import Piece
+from ssdnumba.ptx.memory import set_shared_quad, shared_memory, shared_quad
+from ssdnumba.ptx.threads import elected, uniform
+from ssdnumba.runtime.language import device
+from ssdnumba.tiles.decay import Decays, decays_at
+from ssdnumba.tiles.ring import Ring
+from ssdnumba.tiles.sizes import BLOCK_BYTES, DECAYS_BYTES, TILE
+from ssdnumba.tiles.swizzled import Tile
+
+QUEUE_OFFSET = 16 * (MAX_STAGES + SCORE_SLOTS + 2 * OUTPUT_SLOTS + PIECE_SLOTS)
+
+
+class Stage(NamedTuple):
+    """The inputs of one tile for one strip, as (token, channel)."""
+
+    B: Tile
+    C: Tile
+    x: Tile
+    decays: Decays
+
+
+class Scores(NamedTuple):
+    """What each token of a tile gives to each output, for one strip."""
+
+    others: Tile  # (output token, input token), 0 on the diagonal
+    # A token's share in its own output, with D if that is per head. It stays float32: it often
+    # dominates y, and then no other term averages its rounding away.
+    diagonal: int
+
+
+class Rings(NamedTuple):
+    inputs: Ring  # loader and decay warp -> scores and strips. It turns at every tile
+    scores: Ring  # scores -> strips. This and the next two turn at every tile with an output
+    outputs: Ring  # strips -> storer
+    gates: Ring  # gate loader -> strips. z arrives in the buffer that y will leave from
+    pieces: Ring  # loader -> all others
+
+
+@device
+def rings_of(kernel: Sweep) -> Rings:
+    inputs = shared_memory() + kernel.control_offset
+    scores = inputs + 16 * MAX_STAGES
+    outputs = scores + 16 * SCORE_SLOTS
+    gates = outputs + 16 * OUTPUT_SLOTS
+    pieces = gates + 16 * OUTPUT_SLOTS
+    return Rings(
+        Ring(inputs, kernel.stages), Ring(scores, SCORE_SLOTS), Ring(outputs, OUTPUT_SLOTS),
+        Ring(gates, OUTPUT_SLOTS), Ring(pieces, PIECE_SLOTS),
+    )  # fmt: skip
+
+
+@device
+def set_up_rings(kernel: Sweep) -> None:
+    rings, strip_warps = rings_of(kernel), 4 * kernel.strips
+    rings.inputs.set_up(2, 4 + strip_warps)
+    rings.scores.set_up(4, strip_warps)
+    rings.outputs.set_up(strip_warps, 1)
+    rings.gates.set_up(1, 1)
+    rings.pieces.set_up(1, 1 + kernel.decay_warps + int(kernel.gated) + 4 + strip_warps)
+
+
+@device
+def stage_at(kernel: Sweep, slot: int, strip: int) -> Stage:
+    B = Tile(shared_memory() + kernel.stages_offset + slot * kernel.stage_bytes, kernel.input_order)
+    C = B.block(kernel.state_blocks)
+    x = C.block(kernel.state_blocks)
+    return Stage(B, C, x.block(strip), decays_at(x.block(kernel.strips).address + strip * DECAYS_BYTES))
+
+
+@device
+def scores_at(kernel: Sweep, slot: int, strip: int) -> Scores:
+    index = slot * kernel.strips + strip
+    tile = Tile(shared_memory() + kernel.scores_offset + index * BLOCK_BYTES, kernel.score_order)
+    return Scores(tile, shared_memory() + kernel.diagonals_offset + index * 4 * TILE)
+
+
+@device
+def output_at(kernel: Sweep, slot: int, strip: int) -> Tile:
+    return Tile(shared_memory() + kernel.outputs_offset + (slot * kernel.strips + strip) * BLOCK_BYTES, kernel.output_order)
+
+
+@device
+def gate_at(kernel: Sweep, slot: int, strip: int) -> Tile:
+    return Tile(output_at(kernel, slot, strip).address, kernel.input_order)
+
+
+@device
+def _queue_at(kernel: Sweep, slot: int) -> int:
+    return shared_memory() + kernel.control_offset + QUEUE_OFFSET + slot * PIECE_BYTES
+
+
+@device
+def piece_count_at(kernel: Sweep) -> int:
+    return _queue_at(kernel, PIECE_SLOTS)
+
+
+@device
+def post_piece(kernel: Sweep, turn: int, piece: Piece) -> None:
+    ring = rings_of(kernel).pieces
+    address = _queue_at(kernel, ring.wait_until_empty(turn))
+    if elected():
+        set_shared_quad(address, (piece.lane, piece.batch, piece.start, piece.stop))
+        set_shared_quad(address + 16, (piece.first_tile, piece.first_output_tile, piece.end_tile, piece.padding))
+        set_shared_quad(address + 32, (piece.source_row, piece.source_slot, piece.sink_row, piece.sink_slot))
+    ring.publish(turn)
+
+
+@device
+def take_piece(kernel: Sweep, turn: int) -> Piece:
+    ring = rings_of(kernel).pieces
+    address = _queue_at(kernel, ring.wait_until_full(turn))
+    lane, batch, start, stop = shared_quad(address)
+    first, first_output, end, padding = shared_quad(address + 16)
+    source_row, source_slot, sink_row, sink_slot = shared_quad(address + 32)
+    ring.release(turn)
+    return Piece(
+        uniform(lane), batch, start, stop, uniform(first), uniform(first_output), uniform(end), padding,
+        source_row, source_slot, sink_row, sink_slot,
+    )  # fmt: skip

@@ -1,0 +1,149 @@
+"""The sweep's first warpgroup. Each of its warps moves one kind of data."""
+
+from ssdnumba.kernels.arguments import RELAY, SUMMARISE
+from ssdnumba.kernels.hopper.buffers import gate_at, output_at, post_piece, rings_of, stage_at, take_piece
+from ssdnumba.kernels.hopper.config import Maps, Sweep, SweepArguments
+from ssdnumba.kernels.schedule import NO_SLOT, Piece, Share, continues, piece_at, share_of
+from ssdnumba.kernels.sequences import NO_ROW, Strip, strip_at
+from ssdnumba.ptx.barriers import arrive_expecting, take_ticket
+from ssdnumba.ptx.memory import set_global_float, set_global_half_if, set_global_word
+from ssdnumba.ptx.registers import doubles, floats, words
+from ssdnumba.ptx.threads import block_index, elected, lane_index, uniform
+from ssdnumba.ptx.tma import commit_stores, load_box, store_box, wait_until_stores_have_read
+from ssdnumba.runtime.language import device, to_single
+from ssdnumba.tiles.boxes import corner
+from ssdnumba.tiles.decay import LANE_TOKENS, RAW_WORDS, fetch_steps, head_steps, prefetch_steps, store_decays, sum_steps
+from ssdnumba.tiles.sizes import BLOCK_BYTES, TILE, WARP
+from ssdnumba.kernels.arguments import Heads
+
+DT_PREFETCH_TILES = 6
+
+Strips = tuple[Strip, Strip]
+
+
+@device
+def _strips_of(kernel: Sweep, heads: Heads, piece: Piece) -> Strips:
+    first = piece.lane * kernel.strips
+    return strip_at(heads, first), strip_at(heads, first + kernel.strips - 1)
+
+
+@device
+def claim_share(args: SweepArguments) -> Share:
+    block = block_index()
+    if args.carry.tickets != 0:  # with shares dealt in order of arrival, a block waits only for one that already runs
+        block = uniform(take_ticket(args.carry.tickets) if lane_index() == 0 else 0)
+    share = share_of(args.schedule, args.sequences, block)
+    if args.schedule.handover == SUMMARISE and elected():
+        set_global_word(args.carry.flags + 4 * block, int(continues(share)))
+    return share
+
+
+@device
+def load_inputs(kernel: Sweep, args: SweepArguments, share: Share, pieces: int) -> None:
+    """Work out each piece, tell the other warps, and load its x, B and C."""
+    turn = 0
+    for index in range(pieces):
+        piece = piece_at(args.schedule, args.sequences, share, index)
+        strips = _strips_of(kernel, args.heads, piece)
+        if piece.padding:
+            _write_zeros(kernel, args, piece, strips)
+            piece = Piece(0, 0, 0, 0, 0, 0, 0, 0, NO_ROW, NO_SLOT, NO_ROW, NO_SLOT)
+        post_piece(kernel, index, piece)
+        for tile in range(piece.first_tile, piece.end_tile):
+            _load_stage(kernel, args.maps, piece, strips, tile, turn)
+            turn += 1
+
+
+@device
+def _load_stage(kernel: Sweep, maps: Maps, piece: Piece, strips: Strips, tile: int, turn: int) -> None:
+    ring, order, batch = rings_of(kernel).inputs, kernel.input_order, piece.batch
+    token, count = piece.tokens(tile)
+    needs_C = tile >= piece.first_output_tile
+    stage, full = stage_at(kernel, ring.wait_until_empty(turn), 0), ring.full_barrier(turn)
+    if elected():
+        arrive_expecting(full, BLOCK_BYTES * (kernel.strips + kernel.state_blocks * (2 if needs_C else 1)))
+        for i in range(kernel.strips):
+            at = corner(order, batch, token, count, strips[i].head, strips[i].channel)
+            load_box(stage.x.block(i).address, maps.x, at, full, kernel.x_policy)
+        for i in range(kernel.state_blocks):
+            at = corner(order, batch, token, count, strips[0].group, i * TILE)
+            load_box(stage.B.block(i).address, maps.B, at, full, kernel.bc_policy)
+            if needs_C:
+                load_box(stage.C.block(i).address, maps.C, at, full, kernel.bc_policy)
+
+
+@device
+def _write_zeros(kernel: Sweep, args: SweepArguments, piece: Piece, strips: Strips) -> None:
+    stop = min(piece.stop, piece.start + piece.end_tile * TILE)
+    for token in range(piece.start + piece.first_output_tile * TILE, stop):
+        for i in range(kernel.strips):
+            for half in range(TILE // WARP):
+                channel = strips[i].channel + half * WARP + lane_index()
+                set_global_half_if(channel < args.heads.headdim, args.y.at(piece.batch, token, strips[i].head, channel), 0)
+
+
+@device
+def sum_decays(kernel: Sweep, args: SweepArguments, pieces: int, rank: int) -> None:
+    """Turn dt into each stage's decays, half a warp for each strip. Two such warps take turns."""
+    raw, dt, sums = words(RAW_WORDS), floats(LANE_TOKENS), doubles(LANE_TOKENS)
+    ring, steps, separate, stride = rings_of(kernel).inputs, args.steps, kernel.separate_decay, kernel.decay_warps
+    strip = min(lane_index() >> 4, kernel.strips - 1)
+    turn, tiles_before = rank, 0
+    for index in range(pieces):
+        piece = take_piece(kernel, index)
+        head = head_steps(steps, piece.batch, strip_at(args.heads, piece.lane * kernel.strips + strip).head)
+        first = piece.first_tile + turn - tiles_before
+        token, count = piece.tokens(first)
+        fetch_steps(raw, steps, head, separate, token, count)
+        for tile in range(first, piece.end_tile, stride):
+            if not kernel.exp & 1:
+                total = sum_steps(dt, sums, raw, steps, head, separate, count)
+                token, count = piece.tokens(tile + stride)
+                fetch_steps(raw, steps, head, separate, token, count)
+                if not kernel.exp & 8:
+                    far_token, far_count = piece.tokens(tile + DT_PREFETCH_TILES)
+                    prefetch_steps(steps, head, far_token, far_count)
+            stage = stage_at(kernel, ring.wait_until_empty(turn), strip)
+            if lane_index() < 16 * kernel.strips and not kernel.exp & 1:
+                store_decays(stage.decays, dt, sums, total)
+            ring.publish(turn)
+            turn += stride
+        tiles_before += piece.end_tile - piece.first_tile
+
+
+@device
+def store_outputs(kernel: Sweep, args: SweepArguments, pieces: int) -> None:
+    ring = rings_of(kernel).outputs
+    turn = 0
+    for index in range(pieces):
+        piece = take_piece(kernel, index)
+        strips = _strips_of(kernel, args.heads, piece)
+        for tile in range(piece.first_output_tile, piece.end_tile):
+            token, count = piece.tokens(tile)
+            slot = ring.wait_until_full(turn)
+            if elected():
+                for i in range(kernel.strips):
+                    at = corner(kernel.output_order, piece.batch, token, count, strips[i].head, strips[i].channel)
+                    store_box(output_at(kernel, slot, i).address, args.maps.y, at, kernel.y_policy)
+                commit_stores()
+                wait_until_stores_have_read()
+            ring.release(turn)
+            turn += 1
+
+
+@device
+def load_gates(kernel: Sweep, args: SweepArguments, pieces: int) -> None:
+    rings = rings_of(kernel)
+    turn = 0
+    for index in range(pieces):
+        piece = take_piece(kernel, index)
+        strips = _strips_of(kernel, args.heads, piece)
+        for tile in range(piece.first_output_tile, piece.end_tile):
+            token, count = piece.tokens(tile)
+            slot, full = rings.outputs.wait_until_empty(turn), rings.gates.full_barrier(turn)
+            if elected():
+                arrive_expecting(full, BLOCK_BYTES * kernel.strips)
+                for i in range(kernel.strips):
+                    at = corner(kernel.input_order, piece.batch, token, count, strips[i].head, strips[i].channel)
+                    load_box(gate_at(kernel, slot, i).address, args.maps.z, at, full, kernel.x_policy)
+            turn += 1

@@ -1,0 +1,86 @@
+"""The portable kernels' shared memory: padded tiles, and a tile's decays to float32's full accuracy."""
+
+import math
+from typing import NamedTuple
+
+from ssdnumba.kernels.portable.config import Portable
+from ssdnumba.ptx.arithmetic import exp2
+from ssdnumba.ptx.memory import FloatPair, set_shared_float_pair, shared_float_pair, shared_memory
+from ssdnumba.ptx.registers import Floats, doubles, floats, words
+from ssdnumba.ptx.threads import thread_index
+from ssdnumba.runtime.language import Double, device, to_double, to_single, unrolled
+from ssdnumba.tiles.activations import LOG2E
+from ssdnumba.tiles.decay import (
+    LANE_TOKENS,
+    RAW_WORDS,
+    Decays,
+    HeadSteps,
+    decays_at,
+    fetch_steps,
+    store_decays,
+    store_vector,
+    sum_steps,
+)
+from ssdnumba.tiles.fragments import at_columns, at_rows, fragment_column, fragment_row
+from ssdnumba.tiles.padded import PaddedTile
+from ssdnumba.tiles.sizes import DECAYS_BYTES, TILE, WARP
+from ssdnumba.tiles.tensor import Steps
+
+
+class PreciseDecays(NamedTuple):
+    vectors: Decays
+    log_decay_error: int  # what rounding s to float32 lost; under strong decay a difference of sums needs it
+    diagonal: int  # of the scores, which stays float32 as in the Hopper sweep
+    tile_decay: int  # 2**s_last as a sum of two floats, or its rounding piles up over a long sequence
+
+    @device
+    def across_tile(self) -> FloatPair:
+        return shared_float_pair(self.tile_decay)
+
+
+@device
+def tile_at(kernel: Portable, index: int) -> PaddedTile:
+    return PaddedTile(shared_memory() + index * TILE * kernel.pitch, kernel.pitch, kernel.order)
+
+
+@device
+def precise_decays(kernel: Portable) -> PreciseDecays:
+    address = shared_memory() + kernel.vectors_offset
+    rest = address + DECAYS_BYTES
+    return PreciseDecays(decays_at(address), rest, rest + 4 * TILE, rest + 8 * TILE)
+
+
+@device
+def _split(value: Double) -> FloatPair:
+    rounded = to_single(value)
+    return rounded, to_single(value - to_double(rounded))
+
+
+@device
+def fill_decays(decays: PreciseDecays, steps: Steps, head: HeadSteps, token: int, count: int) -> None:
+    """The first warp does it. A barrier must follow."""
+    if thread_index() >= WARP:
+        return
+    raw, dt, sums, errors = words(RAW_WORDS), floats(LANE_TOKENS), doubles(LANE_TOKENS), floats(LANE_TOKENS)
+    separate = steps.log_decay.present()
+    fetch_steps(raw, steps, head, separate, token, count)
+    total = sum_steps(dt, sums, raw, steps, head, separate, count)
+    if thread_index() < WARP // 2:
+        store_decays(decays.vectors, dt, sums, total)
+        for i in range(len(errors)):
+            errors[i] = _split(sums[i])[1]
+        store_vector(decays.log_decay_error, errors)
+    if thread_index() == 0:
+        set_shared_float_pair(decays.tile_decay, _split(math.exp(total / LOG2E)))
+
+
+@device
+def decay_and_mask(values: Floats, decays: PreciseDecays) -> None:
+    """values[i, j] *= 2**(s_i - s_j) below the diagonal, and 0 elsewhere."""
+    sums, errors = at_rows(decays.vectors.log_decay), at_rows(decays.log_decay_error)
+    for j in unrolled(TILE // 8):
+        column_sums, column_errors = at_columns(decays.vectors.log_decay, j), at_columns(decays.log_decay_error, j)
+        for i in range(2):
+            for e in range(2):
+                decayed = values[4 * j + 2 * i + e] * exp2((sums[i] - column_sums[e]) + (errors[i] - column_errors[e]))
+                values[4 * j + 2 * i + e] = decayed if fragment_column() + 8 * j + e < fragment_row() + 8 * i else 0.0

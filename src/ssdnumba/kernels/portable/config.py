@@ -1,0 +1,62 @@
+"""The variants of the portable kernels, their shared memory and their parameters. No Numba here."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ssdnumba.kernels.arguments import Heads, Sequences
+from ssdnumba.runtime.language import F32, Element, Kernel, Pointer
+from ssdnumba.tiles.order import Order
+from ssdnumba.tiles.sizes import DECAYS_BYTES, TILE, WARPGROUP
+from ssdnumba.tiles.tensor import Steps, Tensor
+
+VECTOR_BYTES = DECAYS_BYTES + 2 * 4 * TILE + 16  # `PreciseDecays`
+
+
+@dataclass(frozen=True)
+class Portable(Kernel):
+    element: Element  # of the tiles in shared memory
+
+    threads = WARPGROUP
+    tiles = 5
+
+    @property
+    def order(self) -> Order:
+        return Order(self.element, row_major=True)
+
+    @property
+    def pitch(self) -> int:
+        return TILE * self.element.size + 16
+
+    @property
+    def vectors_offset(self) -> int:
+        return self.tiles * TILE * self.pitch
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.vectors_offset + VECTOR_BYTES
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 2 if self.element == F32 else 3
+
+
+@dataclass(frozen=True)
+class PortableSweep(Portable):
+    entry = "ssdnumba.kernels.portable.sweep:portable_sweep"
+
+
+class PortableSweepArguments(NamedTuple):
+    x: Tensor
+    B: Tensor
+    C: Tensor
+    z: Tensor
+    y: Tensor
+    D: Tensor
+    initial: Tensor
+    final: Tensor
+    steps: Steps
+    sequences: Sequences
+    heads: Heads
+    strips: int  # of one sequence
+    chains: int
+    scratch: Pointer  # each block's float32 state

@@ -1,0 +1,47 @@
+"""What is known of a tensor without its address. Equal layouts share a plan."""
+
+import math
+from typing import NamedTuple
+
+from ssdnumba.dtypes import DType
+
+HOST = -1  # as a device
+ALIGNMENT = 16  # the widest access of any kernel, in bytes
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    dtype: DType
+    device: int  # a CUDA ordinal, or HOST
+    misalignment: int  # the address modulo ALIGNMENT
+    writable: bool
+
+    @property
+    def byte_range(self) -> tuple[int, int]:
+        """From the lowest byte to past the highest, relative to the address."""
+        if 0 in self.shape:
+            return 0, 0
+        spans = [(size - 1) * stride * self.dtype.itemsize for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0) + self.dtype.itemsize
+
+    @property
+    def may_repeat_elements(self) -> bool:
+        """False only if each axis steps over all that the faster ones cover."""
+        covered = 1
+        for stride, size in sorted((abs(stride), size) for size, stride in zip(self.shape, self.strides, strict=True)):
+            if size > 1 and stride < covered:
+                return 0 not in self.shape
+            covered += (size - 1) * stride
+        return False
+
+
+Layouts = dict[str, Layout]
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def device_name(device: int) -> str:
+    return "the CPU" if device == HOST else f"cuda:{device}"

@@ -1,0 +1,1 @@
+"""The public operations. Each reads its tensors, checks them, plans and runs."""

@@ -1,0 +1,1 @@
+"""Pure functions from a problem to the launches that solve it."""

@@ -1,0 +1,89 @@
+"""Plans a sweep on the Hopper backend."""
+
+from ssdnumba.dtypes import FLOAT32, INT32
+from ssdnumba.kernels.arguments import RELAY, RESUME, SUMMARISE, Carry
+from ssdnumba.kernels.hopper.config import Maps, Sweep, SweepArguments
+from ssdnumba.kernels.variants import Combine, CombineArguments
+from ssdnumba.layout import ALIGNMENT
+from ssdnumba.plan import schedule
+from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.copies import copy, repacked, scratch_along
+from ssdnumba.plan.operand import Operands, tensor_of
+from ssdnumba.plan.records import heads_of, sequences_of, steps_of
+from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, TOKEN_AXIS, tensor_map, tma_can_read
+from ssdnumba.problem import Problem
+from ssdnumba.runtime.language import ELEMENTS
+from ssdnumba.runtime.steps import Clear
+from ssdnumba.tiles.sizes import TILE, round_up
+from ssdnumba.tiles.tensor import ABSENT
+
+TILED_INPUTS = ("x", "B", "C", "z")
+
+
+def _input_axis(problem: Problem, operands: Operands) -> int:
+    """The dense axis that leaves the least to repack."""
+
+    def to_repack(axis: int) -> int:
+        return sum(operands[name].size for name in TILED_INPUTS if name in operands and not tma_can_read(operands[name], axis))
+
+    return CHANNEL_AXIS if problem.packed else min((CHANNEL_AXIS, TOKEN_AXIS), key=to_repack)
+
+
+def _carry(builder: Builder, kernel: Sweep, choice: schedule.Choice, has_initial_state: bool) -> Carry:
+    blocks, handover = choice.schedule.blocks, choice.schedule.handover
+    if not choice.has_cuts or handover not in (RELAY, RESUME):
+        return Carry(ABSENT, 0, 0, 0)
+    slots = 2 * blocks if handover == RESUME and has_initial_state else blocks
+    states = tensor_of(builder.scratch((slots, kernel.strips, TILE, kernel.dstate), FLOAT32))
+    counters = builder.scratch((blocks + 1,), INT32)
+    if handover == RESUME:
+        return Carry(states, builder.scratch((slots, kernel.strips), FLOAT32).address, counters.address, 0)
+    builder.steps.append(Clear("tickets and flags", counters.address, counters.size * INT32.itemsize))
+    return Carry(states, 0, counters.address, counters.indexed(blocks).address)
+
+
+def plan_sweep(builder: Builder, problem: Problem, operands: Operands) -> None:
+    """`operands` are by `ssd`'s names and axes."""
+    operands, axis, out = dict(operands), _input_axis(problem, operands), operands["out"]
+    for name in TILED_INPUTS:
+        if name in operands and not (operands[name].dtype == problem.dtype and tma_can_read(operands[name], axis)):
+            operands[name] = repacked(builder, name, operands[name], problem.dtype, axis)
+    whole_vectors = problem.seqlen * problem.dtype.itemsize % ALIGNMENT == 0  # TMA stores 16 bytes at a time
+    time_fastest_output = axis == TOKEN_AXIS and "log_decay" in operands and whole_vectors and tma_can_read(out, axis)
+    output_axis = TOKEN_AXIS if time_fastest_output else CHANNEL_AXIS
+    y = out if tma_can_read(out, output_axis) else scratch_along(builder, out.shape, out.dtype, output_axis)
+
+    may_replay = "initial_state" not in operands or "final_state" not in operands or "final_state" in builder.results
+    choice = schedule.choose_schedule(problem, builder.gpu.multiprocessors, may_replay)
+    kernel = Sweep(
+        element=ELEMENTS[problem.dtype],
+        dstate=round_up(problem.dstate, TILE),
+        strips=choice.strips,
+        time_fastest=axis == TOKEN_AXIS,
+        time_fastest_output=time_fastest_output,
+        gated="z" in operands,
+        separate_decay="log_decay" in operands,
+    )
+    x, B, C, z = (tensor_map(operands.get(name, operands["x"]), axis) for name in TILED_INPUTS)
+    arguments = SweepArguments(
+        maps=Maps(x, B, C, z, tensor_map(y, output_axis)),
+        schedule=choice.schedule,
+        sequences=sequences_of(problem, operands),
+        heads=heads_of(problem),
+        steps=steps_of(problem, operands),
+        D=tensor_of(operands.get("D")),
+        y=tensor_of(y),
+        initial=tensor_of(operands.get("initial_state")),
+        final=tensor_of(operands.get("final_state")),
+        carry=_carry(builder, kernel, choice, "initial_state" in operands),
+    )
+    blocks = choice.schedule.blocks
+    if choice.schedule.handover == RESUME:
+        summary = arguments._replace(schedule=choice.schedule._replace(handover=SUMMARISE))
+        builder.launch("what each share adds to the state", kernel, blocks, summary)
+        parts = TILE * kernel.dstate // Combine.block_values
+        combine = CombineArguments(arguments.carry, blocks, kernel.strips, parts)
+        builder.launch("the state at each cut", Combine(), blocks * kernel.strips * parts, combine)
+    builder.launch(str(choice), kernel, blocks, arguments)
+    if y is not out:
+        copy(builder, f"copy of y to strides {out.strides}", y, out)

@@ -1,0 +1,25 @@
+"""Lists the kernels that calls of given sizes may need, so that they can be compiled ahead."""
+
+import itertools
+
+from ssdnumba.dtypes import DType
+from ssdnumba.kernels.hopper.config import MAX_PAIRED_DSTATE, Sweep
+from ssdnumba.kernels.portable.config import PortableSweep
+from ssdnumba.kernels.variants import Combine, Cumsum, Repack
+from ssdnumba.plan.backend import against_hopper
+from ssdnumba.runtime.language import ELEMENTS, F32, Kernel
+from ssdnumba.tiles.sizes import TILE, round_up
+
+
+def variants_for(dtype: DType, headdim: int, dstate: int, capability: tuple[int, int], chunked: bool = False) -> list[Kernel]:
+    """For any batch, length, head count, layout and options. `chunked` adds those of `ssd_chunked`."""
+    element = ELEMENTS[dtype]
+    found: list[Kernel] = [PortableSweep(element), PortableSweep(F32), Repack(element, element), Cumsum()]
+    if against_hopper(dtype, headdim, dstate, capability) is None:
+        found.append(Combine())
+        strip_counts = (1, 2) if dstate <= MAX_PAIRED_DSTATE else (1,)
+        for strips, time_fastest, gated in itertools.product(strip_counts, (False, True), (False, True)):
+            found.append(Sweep(element, round_up(dstate, TILE), strips, time_fastest, False, gated))
+            if chunked and time_fastest:
+                found.append(Sweep(element, round_up(dstate, TILE), strips, True, True, gated, separate_decay=True))
+    return list(dict.fromkeys(found))

@@ -1,0 +1,1 @@
+"""One Python function per PTX instruction. The only package that knows llvmlite."""

@@ -1,0 +1,1 @@
+"""The boundary with the outside: tensors, streams, the compiler and the driver."""

@@ -1,0 +1,154 @@
+"""Where a call runs: the device, the stream and the allocator of the framework that x belongs to."""
+
+import functools
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from ssdnumba.dtypes import BYTE, DType
+from ssdnumba.errors import ArgumentTypeError
+from ssdnumba.layout import HOST
+from ssdnumba.runtime.driver import on_device
+from ssdnumba.runtime.views import View, device_of, is_instance, torch_dtypes, view_any, view_torch
+
+
+def stream_handle(stream: Any) -> int:
+    if isinstance(stream, int) and not isinstance(stream, bool):
+        return stream
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    for attribute in ("cuda_stream", "ptr"):  # older torch and CuPy
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    raise ArgumentTypeError(f"stream is a {type(stream).__name__}; a CUDA stream or its integer handle is needed")
+
+
+class Framework:
+    """NumPy, and the base of the others."""
+
+    def __init__(self, device: int, stream: int) -> None:
+        self.device, self.stream = device, stream
+
+    def view(self, name: str, tensor: Any) -> View:
+        return view_any(name, tensor, self.stream)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+        """A dense tensor that is safe to use on the stream, and its address."""
+        array = np.empty(shape, dtype)
+        return array, array.ctypes.data
+
+    def hand_over(self, result: Any) -> Any:
+        """What the caller gets for a tensor from `empty`, once its work is in the stream."""
+        return result
+
+
+@functools.cache
+def _to_torch_dtypes() -> dict[DType, Any]:
+    return {ours: theirs for theirs, ours in torch_dtypes().items()} | {BYTE: sys.modules["torch"].uint8}
+
+
+class Torch(Framework):
+    def __init__(self, x: Any, device: int, stream: int | None) -> None:
+        self._torch, self._x, self.device = sys.modules["torch"], x, device
+        # The public `current_stream()` builds an object, and takes 5 us.
+        current = 0 if device == HOST else self._torch._C._cuda_getCurrentRawStream(device)
+        self.stream = current if stream is None or device == HOST else stream
+        self._on_current_stream = self.stream == current
+
+    def view(self, name: str, tensor: Any) -> View:
+        is_torch = isinstance(tensor, self._torch.Tensor)
+        if is_torch and self._on_current_stream:
+            return view_torch(name, tensor)
+        if is_torch and tensor.is_cuda:
+            tensor.record_stream(self._external_stream())  # or its memory may be reused while we read it
+        return super().view(name, tensor)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+        if self._on_current_stream:
+            tensor = self._x.new_empty(shape, dtype=_to_torch_dtypes()[dtype])
+        else:
+            with self._torch.cuda.stream(self._external_stream()):
+                tensor = self._x.new_empty(shape, dtype=_to_torch_dtypes()[dtype])
+        return tensor, tensor.data_ptr()
+
+    def _external_stream(self) -> Any:
+        cuda = self._torch.cuda
+        return cuda.ExternalStream(self.stream, self.device) if self.stream else cuda.default_stream(self.device)
+
+
+class CuPy(Framework):
+    def __init__(self, x: Any, stream: int | None) -> None:
+        self._cupy = sys.modules["cupy"]
+        self._current = self._cupy.cuda.get_current_stream(x.device.id).ptr
+        super().__init__(x.device.id, self._current if stream is None else stream)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+        cuda = self._cupy.cuda
+        with cuda.Device(self.device):
+            if self.stream == self._current:
+                array = self._cupy.empty(shape, dtype)
+            else:
+                with cuda.Stream.from_external(_core_stream(self.stream)):
+                    array = self._cupy.empty(shape, dtype)
+        return array, array.data.ptr
+
+
+def _core_stream(handle: int) -> Any:
+    from cuda.core import Stream
+
+    return Stream.from_handle(handle)
+
+
+class DeviceArray:
+    """A result in our own GPU memory. Any framework takes it with its `from_dlpack`."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, device: int, stream: int) -> None:
+        from cuda.core import Device
+        from cuda.core.utils import StridedMemoryView
+
+        self.shape, self.dtype, self._device = shape, dtype, device
+        with on_device(device):
+            self._stream = _core_stream(stream)
+            buffer = Device(device).memory_resource.allocate(max(1, math.prod(shape)) * dtype.itemsize, stream=self._stream)
+        self.address = int(buffer.handle)
+        self._view = StridedMemoryView.from_buffer(buffer, shape, dtype=dtype)
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        if stream != -1:
+            with on_device(self._device):
+                _core_stream(stream or 0).wait(self._stream)
+        return self._view.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 2, self._device
+
+
+class AnyProducer(Framework):
+    """Eager JAX and the rest. They get our buffers, as their own arrays if they follow the array API."""
+
+    def __init__(self, x: Any, device: int, stream: int | None) -> None:
+        super().__init__(device, stream or 0)
+        self._x = x
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+        if self.device == HOST:
+            return super().empty(shape, dtype)
+        array = DeviceArray(shape, dtype, self.device, self.stream)
+        return array, array.address
+
+    def hand_over(self, result: Any) -> Any:
+        if not hasattr(self._x, "__array_namespace__"):
+            return result
+        namespace = self._x.__array_namespace__()
+        return namespace.asarray(result, device=self._x.device) if self.device == HOST else namespace.from_dlpack(result)
+
+
+def framework_of(name: str, x: Any, stream: Any) -> Framework:
+    handle = None if stream is None else stream_handle(stream)
+    if is_instance(x, "torch", "Tensor"):
+        return Torch(x, x.get_device() if x.is_cuda else device_of(name, x), handle)
+    if isinstance(x, np.ndarray):
+        return Framework(HOST, 0)
+    return CuPy(x, handle) if is_instance(x, "cupy", "ndarray") else AnyProducer(x, device_of(name, x), handle)

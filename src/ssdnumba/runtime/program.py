@@ -1,0 +1,138 @@
+"""Runs a plan's steps. Parameters are packed once; a call swaps in its pointers and launches."""
+
+import ctypes
+import functools
+import struct
+import threading
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ssdnumba.errors import ArgumentError
+from ssdnumba.runtime.cache import cubin_for
+from ssdnumba.runtime.driver import api, checked, gpu_at, is_capturing, is_current, on_device
+from ssdnumba.runtime.language import Address, Kernel, Long, Pointer, TensorMap
+from ssdnumba.runtime.steps import Clear, Launch, Step, Upload
+
+Pointers = dict[str, int]
+
+_FORMATS: dict[Any, str] = {int: "i", Long: "q", Pointer: "q", float: "f"}
+_TENSOR_MAP_BYTES = 128
+_PLACEHOLDER_ADDRESS = 1 << 40
+_LOADING = threading.Lock()
+
+
+@functools.cache
+def _load(kernel: Kernel, device: int) -> Any:
+    cuda = api()
+    module = checked(cuda.cuModuleLoadData(cubin_for(kernel, gpu_at(device).capability)))
+    function = checked(cuda.cuModuleEnumerateFunctions(1, module))[0]
+    checked(cuda.cuFuncLoad(function))
+    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(cuda.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+    return function
+
+
+@functools.cache
+def _parameter_types(annotation: Any) -> tuple[Any, ...]:
+    """Numba passes each leaf of a nested tuple as a parameter of its own."""
+    if annotation in _FORMATS or annotation is TensorMap:
+        return (annotation,)
+    if typing.get_origin(annotation) is tuple:
+        fields = list(typing.get_args(annotation))
+    else:
+        fields = list(typing.get_type_hints(annotation, include_extras=True).values())
+    return tuple(leaf for field in fields for leaf in _parameter_types(field))
+
+
+def _leaves(value: tuple[Any, ...]) -> Iterator[Any]:
+    for item in value:
+        yield from _leaves(item) if isinstance(item, tuple) else (item,)
+
+
+def _encode(tensor_map: TensorMap) -> bytes:
+    cuda, rank = api(), len(tensor_map.sizes)
+    encoded = checked(
+        cuda.cuTensorMapEncodeTiled(
+            cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            rank,
+            _PLACEHOLDER_ADDRESS,
+            [cuda.cuuint64_t(size) for size in tensor_map.sizes],
+            [cuda.cuuint64_t(stride) for stride in tensor_map.byte_strides],
+            [cuda.cuuint32_t(size) for size in tensor_map.box],
+            [cuda.cuuint32_t(1)] * rank,
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+
+
+class _PackedLaunch:
+    def __init__(self, launch: Launch, device: int) -> None:
+        with _LOADING:
+            function = _load(launch.kernel, device)
+        self._configuration = (function, launch.blocks, 1, 1, launch.kernel.threads, 1, 1, launch.kernel.shared_bytes)
+        kinds = _parameter_types(type(launch.arguments))
+        # Every scalar gets 8 bytes, and a tensor map gets room to be aligned to its size.
+        self._memory = (ctypes.c_int64 * (len(kinds) + kinds.count(TensorMap) * _TENSOR_MAP_BYTES // 4))()
+        self._table = (ctypes.c_void_p * len(kinds))()
+        self._addresses: list[tuple[int, str, int]] = []
+        self._maps: list[tuple[Any, str, int]] = []
+        base, offset = ctypes.addressof(self._memory), 0
+        for index, (kind, value) in enumerate(zip(kinds, _leaves(launch.arguments), strict=True)):
+            if kind is TensorMap:
+                offset += -(base + offset) % _TENSOR_MAP_BYTES
+                ctypes.memmove(base + offset, _encode(value), _TENSOR_MAP_BYTES)
+                self._maps.append((api().CUtensorMap(_ptr=base + offset), value.address.buffer, int(value.address)))
+            elif isinstance(value, Address):
+                self._addresses.append((offset // 8, value.buffer, int(value)))
+            else:
+                struct.pack_into(_FORMATS[kind], self._memory, offset, value)
+            self._table[index] = base + offset
+            offset += _TENSOR_MAP_BYTES if kind is TensorMap else 8
+
+    def __call__(self, pointers: Pointers, stream: int) -> None:
+        cuda, memory = api(), self._memory
+        for index, buffer, offset in self._addresses:
+            memory[index] = pointers[buffer] + offset
+        for tensor_map, buffer, offset in self._maps:
+            checked(cuda.cuTensorMapReplaceAddress(tensor_map, pointers[buffer] + offset))
+        checked(cuda.cuLaunchKernel(*self._configuration, stream, ctypes.addressof(self._table), 0))
+
+
+def _clear(step: Clear, pointers: Pointers, stream: int) -> None:
+    checked(api().cuMemsetD32Async(pointers[step.target.buffer] + step.target, 0, step.size // 4, stream))
+
+
+def _upload(step: Upload, pointers: Pointers, stream: int) -> None:
+    if is_capturing(stream):
+        raise ArgumentError(f"{step.source} is on the CPU; it must be on the GPU while a CUDA graph is captured")
+    checked(api().cuMemcpyHtoDAsync(pointers[step.target.buffer] + step.target, pointers[step.source], step.size, stream))
+
+
+def _prepare(step: Step, device: int) -> Callable[[Pointers, int], None]:
+    if isinstance(step, Launch):
+        return _PackedLaunch(step, device)
+    return functools.partial(_clear, step) if isinstance(step, Clear) else functools.partial(_upload, step)
+
+
+class Program:
+    """Making one compiles or loads every kernel, so a failure there comes before any write."""
+
+    def __init__(self, steps: Sequence[Step], device: int) -> None:
+        self._device = device
+        self._lock = threading.Lock()  # the packed parameters are shared until the driver has copied them
+        with on_device(device):
+            self._steps = [_prepare(step, device) for step in steps]
+
+    def run(self, pointers: Pointers, stream: int) -> None:
+        if is_current(self._device):
+            with self._lock:
+                for step in self._steps:
+                    step(pointers, stream)
+        else:
+            with on_device(self._device):
+                self.run(pointers, stream)

@@ -1,0 +1,44 @@
+"""What a plan may ask of the GPU. Addresses in steps are symbolic, so one list serves many calls."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ssdnumba.runtime.language import Address, Kernel
+
+WORKSPACE = "workspace"  # the name of the buffer that a plan owns
+
+
+@dataclass(frozen=True)
+class Launch:
+    purpose: str
+    kernel: Kernel
+    blocks: int
+    arguments: tuple[Any, ...]  # the named tuple in the kernel's signature
+
+    def __str__(self) -> str:
+        kernel = self.kernel
+        size = f"grid {self.blocks} x {kernel.threads} threads, {kernel.shared_bytes} B shared"
+        return f"kernel {kernel.entry.partition(':')[2]}: {self.purpose} ({size})"
+
+
+@dataclass(frozen=True)
+class Clear:
+    purpose: str
+    target: Address
+    size: int
+
+    def __str__(self) -> str:
+        return f"memset: {self.purpose} ({self.size} B)"
+
+
+@dataclass(frozen=True)
+class Upload:
+    source: str  # a dense tensor on the host
+    target: Address
+    size: int
+
+    def __str__(self) -> str:
+        return f"copy of {self.source} from the host ({self.size} B)"
+
+
+Step = Launch | Clear | Upload

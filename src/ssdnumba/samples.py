@@ -1,0 +1,39 @@
+"""Seeded inputs, for the command line and the tests."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssdnumba.dtypes import FLOAT32, DType
+
+Sample = dict[str, NDArray[Any]]
+
+
+def mamba_inputs(batch: int, seqlen: int, nheads: int, headdim: int, ngroups: int, dstate: int, dtype: DType, seed: int = 0) -> Sample:
+    """As Mamba-2 starts out, for `dt_softplus=True`: A in [-16, -1] and step sizes around [0.001, 0.1]."""
+    random = np.random.default_rng(seed)
+
+    def normal(*shape: int) -> NDArray[Any]:
+        return random.standard_normal((batch, seqlen, *shape), np.float32).astype(dtype)
+
+    typical_step = np.exp(random.uniform(np.log(0.001), np.log(0.1), nheads))
+    return {
+        "x": normal(nheads, headdim),
+        "dt": normal(nheads),
+        "A": -random.uniform(1, 16, nheads).astype(FLOAT32),
+        "B": normal(ngroups, dstate),
+        "C": normal(ngroups, dstate),
+        "D": random.standard_normal(nheads, np.float32),
+        "dt_bias": np.log(np.expm1(typical_step)).astype(FLOAT32),
+        "z": normal(nheads, headdim),
+    }
+
+
+def cutlass_inputs(batch: int, nchunks: int, chunk: int, nheads: int, headdim: int, ngroups: int, dstate: int, dtype: DType, seed: int = 0) -> Sample:
+    """For `ssd_chunked`, distributed as in CUTLASS's example 111."""
+    random = np.random.default_rng(seed)
+    wide, shared = (batch, nheads, headdim, nchunks, chunk), (batch, ngroups, dstate, nchunks, chunk)
+    shapes = {"x": wide, "B": shared, "C": shared, "D": (nheads, headdim), "z": wide}
+    integers = {name: random.integers(-2, 3, shape, np.int8).astype(dtype) for name, shape in shapes.items()}
+    return integers | {name: random.normal(0, 0.05, (batch, nheads, nchunks, chunk)).astype(dtype) for name in ("delta", "delta_a")}

@@ -1,0 +1,111 @@
+"""One head's step sizes and decays over a tile. Half a warp computes them, 4 tokens to a lane."""
+
+from typing import NamedTuple
+
+from ssdnumba.ptx.arithmetic import at_least, exp2
+from ssdnumba.ptx.memory import global_half_if, global_word_if, prefetch, set_shared_float_quad
+from ssdnumba.ptx.registers import Floats, Words, floats
+from ssdnumba.ptx.threads import lane_index
+from ssdnumba.runtime.language import F32, Count, Double, Pointer, device, to_double, to_single
+from ssdnumba.tiles.activations import LOG2E, step_size
+from ssdnumba.tiles.elements import decode, load_or_zero
+from ssdnumba.tiles.scan import running_sums
+from ssdnumba.tiles.sizes import TILE, WARP
+from ssdnumba.tiles.tensor import Steps, Tensor
+
+LANE_TOKENS = Count(4)
+RAW_WORDS = Count(2 * LANE_TOKENS.count)  # dt, then the separate log decays
+LOG_DECAY_FLOOR = -110.0  # exp of it is 0 in float32 already, and the floor keeps the sums small
+
+
+class HeadSteps(NamedTuple):
+    """One head of one batch row."""
+
+    dt: Pointer
+    log_decay: Pointer
+    A: float
+    bias: float
+
+
+class Decays(NamedTuple):
+    """Vectors in shared memory, with a float32 for each token of a tile."""
+
+    log_decay: int  # s: the running sum of dt A, in base 2
+    step: int  # dt
+    into_state: int  # dt 2**(s_last - s): a token's weight in the state that leaves the tile
+    out_of_state: int  # 2**s: the weight of the state that entered, at a token
+
+
+@device
+def decays_at(address: int) -> Decays:
+    return Decays(address, address + 4 * TILE, address + 8 * TILE, address + 12 * TILE)
+
+
+@device
+def lane_token() -> int:
+    return (lane_index() & 15) * LANE_TOKENS.count
+
+
+@device
+def head_steps(steps: Steps, batch: int, head: int) -> HeadSteps:
+    A, bias = load_or_zero(steps.A, head, 0, True), load_or_zero(steps.bias, head, 0, True)
+    return HeadSteps(steps.dt.at(batch, 0, head, 0), steps.log_decay.at(batch, 0, head, 0), A, bias)
+
+
+@device
+def fetch_steps(raw: Words, steps: Steps, head: HeadSteps, separate: bool, token: int, count: int) -> None:
+    """Start loading the `count` tokens from `token` on."""
+    _fetch(raw, 0, steps.dt, head.dt, token, count)
+    if separate:
+        _fetch(raw, LANE_TOKENS.count, steps.log_decay, head.log_decay, token, count)
+
+
+@device
+def _fetch(raw: Words, first: int, tensor: Tensor, head: Pointer, token: int, count: int) -> None:
+    """Nothing here touches a loaded value, so the warp does not wait for it."""
+    address, stride, left = head + (token + lane_token()) * tensor.strides[1], tensor.strides[1], count - lane_token()
+    if tensor.dtype == F32.code:
+        for i in range(LANE_TOKENS.count):
+            raw[first + i] = global_word_if(i < left, address + i * stride)
+    else:
+        for i in range(LANE_TOKENS.count):
+            raw[first + i] = global_half_if(i < left, address + i * stride)
+
+
+@device
+def prefetch_steps(steps: Steps, head: HeadSteps, token: int, count: int) -> None:
+    """Once for each token: the strips of a block nearly always share a sector."""
+    for i in range(TILE // WARP):
+        mine = lane_index() + i * WARP
+        if mine < count:
+            prefetch(head.dt + (token + mine) * steps.dt.strides[1])
+
+
+@device
+def sum_steps(dt: Floats, sums: Floats, raw: Words, steps: Steps, head: HeadSteps, separate: bool, count: int) -> Double:
+    """Fill in the step sizes and the running sums s. Returns the last sum. Tokens past `count` do nothing."""
+    for i in range(LANE_TOKENS.count):
+        real = lane_token() + i < count
+        size = step_size(steps, decode(raw[i], steps.dt.dtype) + head.bias)
+        log = decode(raw[LANE_TOKENS.count + i], steps.log_decay.dtype) if separate else size * head.A
+        dt[i] = size if real else 0.0
+        sums[i] = to_double(at_least(log if real else 0.0, LOG_DECAY_FLOOR) * LOG2E)
+    return running_sums(sums, 4)
+
+
+@device
+def store_vector(vector: int, values: Floats) -> None:
+    set_shared_float_quad(vector + 4 * lane_token(), (values[0], values[1], values[2], values[3]))
+
+
+@device
+def store_decays(decays: Decays, dt: Floats, sums: Floats, total: Double) -> None:
+    log, into, out = floats(LANE_TOKENS), floats(LANE_TOKENS), floats(LANE_TOKENS)
+    for i in range(LANE_TOKENS.count):
+        log[i] = to_single(sums[i])
+        into[i] = dt[i] * exp2(to_single(total - sums[i]))
+        out[i] = exp2(log[i])
+    store_vector(decays.log_decay, log)
+    store_vector(decays.step, dt)
+    store_vector(decays.into_state, into)
+    store_vector(decays.out_of_state, out)

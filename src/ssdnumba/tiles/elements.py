@@ -1,0 +1,66 @@
+"""Reading and writing single elements, whose type is a constant or is learnt at run time."""
+
+from ssdnumba.ptx.arithmetic import bits_of, float_from_bits, high_float16, low_float16, pack
+from ssdnumba.ptx.memory import (
+    FloatPair,
+    global_half_if,
+    global_long,
+    global_word,
+    global_word_if,
+    set_global_half_if,
+    set_global_word_if,
+)
+from ssdnumba.runtime.language import BF16, F16, F32, Element, Long, Pointer, device, widen
+from ssdnumba.tiles.tensor import Tensor
+
+
+@device
+def unpack(element: Element, pair: int) -> FloatPair:
+    if element.code == BF16.code:
+        return float_from_bits(pair << 16), float_from_bits(pair & -65536)
+    return low_float16(pair), high_float16(pair)
+
+
+@device
+def load_bits(address: Pointer, dtype: int, wanted: bool) -> int:
+    """An element as stored, or 0."""
+    wide = dtype == F32.code
+    # Into two registers: a load waits for an earlier one into the same register, even if its predicate is false.
+    return global_word_if(wanted & wide, address) | global_half_if(wanted & (not wide), address)
+
+
+@device
+def decode(bits: int, dtype: int) -> float:
+    half, other = low_float16(bits), float_from_bits(bits << (16 if dtype == BF16.code else 0))
+    return half if dtype == F16.code else other
+
+
+@device
+def encode(value: float, dtype: int) -> int:
+    """The rounded value, in the low bits."""
+    brain, half, single = pack(BF16, value, 0.0), pack(F16, value, 0.0), bits_of(value)
+    return single if dtype == F32.code else half if dtype == F16.code else brain
+
+
+@device
+def load_element(address: Pointer, dtype: int, wanted: bool) -> float:
+    return decode(load_bits(address, dtype, wanted), dtype)
+
+
+@device
+def store_element(address: Pointer, dtype: int, wanted: bool, value: float) -> None:
+    bits, wide = encode(value, dtype), dtype == F32.code
+    set_global_word_if(wanted & wide, address, bits)
+    set_global_half_if(wanted & (not wide), address, bits)
+
+
+@device
+def load_or_zero(tensor: Tensor, i: int, j: int, wanted: bool) -> float:
+    """An element of a small, optional tensor such as D."""
+    return load_element(tensor.at(i, j, 0, 0), tensor.dtype, wanted & tensor.present())
+
+
+@device
+def load_integer(tensor: Tensor, index: int) -> Long:
+    address = tensor.at(index, 0, 0, 0)
+    return global_long(address) if tensor.dtype == 8 else widen(global_word(address))

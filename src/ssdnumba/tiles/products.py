@@ -1,0 +1,55 @@
+"""A warpgroup's asynchronous tile products. They finish in the order in which they start."""
+
+from ssdnumba.ptx.mma import wgmma_commit, wgmma_fence, wgmma_from_registers, wgmma_from_shared, wgmma_wait
+from ssdnumba.ptx.registers import Floats, Words, discard, pin
+from ssdnumba.runtime.language import Count, device
+from ssdnumba.tiles.sizes import BLOCK_BYTES
+from ssdnumba.tiles.swizzled import LINE_BYTES, Tile
+
+ALL, ALL_BUT_ONE = Count(0), Count(1)  # for `finish`
+
+
+@device
+def _descriptor(address: int, summed_axis_is_dense: bool, step: int) -> int:
+    """The low word of the descriptor for 16 entries of the summed axis, from 16 `step` on."""
+    offset = (step >> 2) * BLOCK_BYTES + (step & 3) * 32 if summed_axis_is_dense else step * 16 * LINE_BYTES
+    return (((address & 0x3FFFF) >> 4) | ((BLOCK_BYTES >> 4) << 16)) + (offset >> 4)
+
+
+@device
+def _open(total: Floats, accumulate: bool) -> None:
+    if accumulate:
+        pin(total)
+    else:
+        discard(total)
+    wgmma_fence()
+
+
+@device
+def start_shared_product(total: Floats, a: Tile, b: Tile, depth: int, accumulate: bool) -> None:
+    """total = a b, plus total if `accumulate`. `depth` is the length of the summed axis."""
+    _open(total, accumulate)
+    for step in range(depth // 16):
+        left = _descriptor(a.address, a.order.row_major, step)
+        right = _descriptor(b.address, not b.order.row_major, step)
+        wgmma_from_shared(total, a.order, left, b.order, right, accumulate or step > 0)
+    wgmma_commit()
+
+
+@device
+def start_product(total: Floats, a: Words, b: Tile, accumulate: bool) -> None:
+    """The same with `a` in registers."""
+    pin(a)
+    _open(total, accumulate)
+    for step in range(len(a) // 4):
+        left = a[4 * step], a[4 * step + 1], a[4 * step + 2], a[4 * step + 3]
+        right = _descriptor(b.address, not b.order.row_major, step)
+        wgmma_from_registers(total, left, b.order, right, accumulate or step > 0)
+    wgmma_commit()
+
+
+@device
+def finish(total: Floats, products: Count) -> None:
+    """Wait for `ALL` products or `ALL_BUT_ONE`, among them the last into `total`."""
+    wgmma_wait(products)
+    pin(total)

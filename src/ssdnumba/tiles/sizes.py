@@ -1,0 +1,21 @@
+"""The tile size, and the little arithmetic on it that the host and the kernels share."""
+
+from ssdnumba.runtime.language import Count, device
+
+TILE = 64  # tokens in a tile, channels in a strip, and the side of a block in shared memory
+WARP = 32
+WARPGROUP = 128
+BLOCK_BYTES = TILE * TILE * 2
+DECAYS_BYTES = 4 * TILE * 4  # one `Decays`
+
+TILE_VALUES = Count(TILE * TILE // WARPGROUP)  # of a tile, in each thread of a warpgroup
+TILE_PAIRS = Count(TILE_VALUES.count // 2)
+
+
+@device
+def ceil_div(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple

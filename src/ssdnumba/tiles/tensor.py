@@ -1,0 +1,66 @@
+"""Tensors in global memory, as kernels receive them. The host fills them in without Numba."""
+
+from typing import NamedTuple
+
+from ssdnumba.runtime.language import Long, Pointer, device
+
+
+class Tensor(NamedTuple):
+    """Up to four axes with any strides. The dtype is a run-time value, so it costs no variants."""
+
+    address: Pointer  # 0 when the tensor is absent
+    dtype: int  # an `Element.code`, or the size of an integer
+    strides: tuple[Long, Long, Long, Long]  # in bytes
+
+    @device
+    def present(self) -> bool:
+        return self.address != 0
+
+    @device
+    def at(self, i: int, j: int, k: int, m: int) -> Pointer:
+        strides = self.strides
+        return self.address + i * strides[0] + j * strides[1] + k * strides[2] + m * strides[3]
+
+
+ABSENT = Tensor(0, 0, (0, 0, 0, 0))
+
+
+class Matrix(NamedTuple):
+    """A window of a tensor. What lies beyond `rows` and `columns` reads as zero and is not written."""
+
+    address: Pointer
+    dtype: int
+    row_stride: Long
+    column_stride: Long
+    rows: int
+    columns: int
+
+    @device
+    def at(self, row: int, column: int) -> Pointer:
+        return self.address + row * self.row_stride + column * self.column_stride
+
+    @device
+    def holds(self, row: int, column: int) -> bool:
+        return row < self.rows and column < self.columns
+
+    @device
+    def aligned(self, dtype: int, size: int, alignment: int) -> bool:
+        """Whether rows are dense runs of that dtype and start at multiples of `alignment` bytes."""
+        starts = (self.address | self.row_stride) & (alignment - 1)
+        return self.dtype == dtype and self.column_stride == size and starts == 0
+
+    @device
+    def from_column(self, column: int) -> "Matrix":
+        return Matrix(self.at(0, column), self.dtype, self.row_stride, self.column_stride, self.rows, self.columns - column)
+
+
+class Steps(NamedTuple):
+    """What gives each token its step size and its decay."""
+
+    dt: Tensor  # (batch, token, head)
+    A: Tensor
+    bias: Tensor
+    log_decay: Tensor  # like dt. If present, it takes the place of dt A
+    softplus: int
+    lower: float
+    upper: float

@@ -1,0 +1,45 @@
+import functools
+import importlib.util
+import os
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from ssdnumba.errors import PlatformError
+from ssdnumba.plan.backend import HOPPER
+from ssdnumba.runtime.driver import gpu_at
+
+settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile(
+    "stress", settings.get_profile("quick"), max_examples=400, derandomize=False, phases=[Phase.generate]
+)
+settings.load_profile("quick")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU from other workers
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, the tests that need a GPU")
+
+
+@functools.cache
+def missing_hardware(needs_hopper):
+    try:
+        gpu = gpu_at(0)
+    except PlatformError as error:
+        return str(error)
+    return f"{gpu.name} is not a Hopper GPU" if needs_hopper and gpu.capability != HOPPER else None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("hopper"):
+            item.add_marker("gpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := missing_hardware(bool(item.get_closest_marker("hopper")))):
+        (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(reason)
+    if item.get_closest_marker("compiler") and importlib.util.find_spec("numba_cuda") is None:
+        pytest.skip("the CUDA compiler wheels are not installed")

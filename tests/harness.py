@@ -1,0 +1,158 @@
+"""Runs an operation on NumPy inputs on any backend, with NaN around every input, result and workspace."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from ssdnumba import reference
+from ssdnumba.accuracy import BOUNDS, worst_error
+from ssdnumba.cli.devices import to_gpu, to_numpy
+from ssdnumba.layout import dense_strides
+from ssdnumba.ops import call
+from ssdnumba.plan import schedule
+from ssdnumba.problem import WRITTEN_TENSORS
+from ssdnumba.runtime.frameworks import AnyProducer, Framework
+from tests.producer import CUDA, Producer
+
+PORTABLE = pytest.param("portable", marks=pytest.mark.gpu)
+HOPPER = pytest.param("hopper", marks=pytest.mark.hopper)
+every_backend = pytest.mark.parametrize("backend", ["cpu", PORTABLE, HOPPER])
+gpu_backends = pytest.mark.parametrize("backend", [PORTABLE, HOPPER])
+both_devices = pytest.mark.parametrize("backend", ["cpu", PORTABLE])
+
+STYLES = ("dense", "sliced", "odd rows", "offset", "time-fastest", "odd time-fastest", "reversed", "spread")
+GUARD_BYTES = 4096
+POISON = 0xFF  # NaN in every float type
+
+
+def _strides_and_start(shape, style):
+    """In elements. Axis 1 is the tokens."""
+    shape = tuple(max(1, size) for size in shape)
+    dense = dense_strides(shape)
+    if style in ("sliced", "odd rows") and len(shape) > 2:
+        row = dense[1] + 16 if style == "sliced" else (dense[1] + 2) | 1
+        return (shape[1] * row, row, *dense[2:]), 8
+    if style.endswith("time-fastest") and len(shape) > 2:
+        line = shape[1] | 1 if style.startswith("odd") else shape[1] + -shape[1] % 8
+        batch, *others, _ = dense_strides((shape[0], *shape[2:], line))
+        return (batch, 1, *others), 0
+    if style == "reversed":
+        return tuple(-stride for stride in dense), int(np.prod(shape)) - 1
+    if style == "spread":
+        return tuple(2 * stride for stride in dense), 0
+    return dense, 4 * (style == "offset")
+
+
+class Guarded:
+    """A tensor in the middle of poisoned memory."""
+
+    def __init__(self, shape, dtype, on_gpu, style="dense", values=None):
+        strides, start = _strides_and_start(shape, style)
+        if values is not None:  # keep a broadcast as one
+            strides = tuple(ours if theirs or not values.size else 0 for ours, theirs in zip(strides, values.strides, strict=True))
+        reach = start + sum(max(0, (size - 1) * stride) for size, stride in zip(shape, strides, strict=True)) + 1
+        self._offset = GUARD_BYTES + start * dtype.itemsize
+        self._form = shape, dtype, tuple(stride * dtype.itemsize for stride in strides)
+        self._before = np.full(2 * GUARD_BYTES + reach * dtype.itemsize, POISON, np.uint8)
+        if values is not None:
+            self._window(self._before)[...] = values
+        self._memory = to_gpu(self._before) if on_gpu else self._before.copy()
+        if on_gpu:
+            self.address = self._memory.address + self._offset
+            self.tensor = Producer(self._memory.address, self._offset, shape, strides, dtype, (CUDA, 0), self._memory)
+        else:
+            self.tensor = self._window(self._memory)
+            self.address = self.tensor.ctypes.data
+
+    def _window(self, memory):
+        shape, dtype, strides = self._form
+        return np.ndarray(shape, dtype, memory, self._offset, strides)
+
+    def collect(self, name, may_change):
+        """The values now. Fails if any other byte has changed."""
+        after = to_numpy(self._memory).copy()
+        values = self._window(after).copy()
+        if may_change:
+            self._window(after)[...] = self._window(self._before)
+        assert np.array_equal(after, self._before), f"memory {'around' if may_change else 'in or around'} {name} was written"
+        return values
+
+
+def run(function, backend, inputs, styles=None, **options):
+    """Returns the results as NumPy arrays. Written tensors among `inputs` are updated.
+
+    `styles` gives each tensor's strides, or "host" to leave it on the CPU. An array given twice is placed once.
+    """
+    on_gpu, styles, placed, allocated = backend != "cpu", styles or {}, {}, []
+    for name, array in inputs.items():
+        style = styles.get(name, "dense")
+        placed.setdefault(id(array), Guarded(array.shape, array.dtype, on_gpu and style != "host", style, array))
+
+    def guarded_empty(_, shape, dtype):
+        allocated.append(Guarded(shape, dtype, on_gpu))
+        return allocated[-1].tensor, allocated[-1].address
+
+    if backend not in ("auto", "cpu"):
+        options["backend"] = backend
+    written = {id(inputs[name]) for name in WRITTEN_TENSORS if name in inputs}
+    try:
+        with mock.patch.object(AnyProducer if on_gpu else Framework, "empty", guarded_empty):
+            results = function(**{name: placed[id(array)].tensor for name, array in inputs.items()}, **options)
+    except Exception:
+        for name, array in inputs.items():
+            placed[id(array)].collect(f"{name}, before the error,", may_change=False)
+        raise
+    values = {id(guarded.tensor): guarded.collect("a result or the workspace", True) for guarded in allocated}
+    for name, array in inputs.items():
+        now = values[id(placed[id(array)].tensor)] = placed[id(array)].collect(name, id(array) in written)
+        if id(array) in written:
+            array[...] = now
+    if not isinstance(results, tuple):
+        return values[id(results)]
+    found = [None if result is None else values[id(result)] for result in results]
+    return type(results)(*found) if hasattr(results, "_fields") else tuple(found)
+
+
+@contextlib.contextmanager
+def forced_schedule(multiprocessors, pick):
+    """Plan for a smaller GPU, so that small inputs get cuts. `pick` is an index or a test for the candidates."""
+
+    def choose(problem, _, *rest):
+        found = schedule.candidates(problem, multiprocessors, *rest)
+        return next(filter(pick, found)) if callable(pick) else found[pick % len(found)]
+
+    call._prepare.cache_clear()
+    try:
+        with mock.patch.object(schedule, "choose_schedule", choose):
+            yield
+    finally:
+        call._prepare.cache_clear()
+
+
+def absolute_scan(inputs, **options):
+    """The same scan with nothing that can cancel."""
+    signed = ("x", "B", "C", "D", "initial_state")
+    y, state = reference.ssd(**{name: abs(a) if name in signed else a for name, a in inputs.items()}, **options)
+    return abs(y), state
+
+
+def assert_matches_reference(results, inputs, **options):
+    """Within the contract's bound for each head. The absolute scan is the scale only where the contract allows."""
+    inputs = {name: array for name, array in inputs.items() if name not in WRITTEN_TENSORS}
+    expected, x = reference.ssd(**inputs, **options), inputs["x"]
+    is_narrow = min(x.shape[3], inputs["B"].shape[3]) < 8
+    real_tokens = inputs["cu_seqlens"][-1] if "cu_seqlens" in inputs else x.shape[0] * x.shape[1]
+    head_sizes = real_tokens * x.shape[3], expected[1].size // x.shape[2]
+    for index, (name, axis) in enumerate((("y", 2), ("final state", 1))):
+        if results[index] is not None:
+            scale = absolute_scan(inputs, **options)[index] if is_narrow or head_sizes[index] < 64 else None
+            assert results[index].shape == expected[index].shape
+            error = worst_error(results[index], expected[index], axis, scale)
+            assert error <= BOUNDS[x.dtype].outputs, f"{name}: relative error {error:.2e}"
+
+
+def assert_same_bits(first, second):
+    assert first.dtype == second.dtype
+    np.testing.assert_array_equal(first.view(f"u{first.itemsize}"), second.view(f"u{second.itemsize}"))
