@@ -9,7 +9,7 @@ from ssdnumba.runtime.views import torch_dtypes
 CHUNK = 256
 
 
-def scan(tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+def scan(tensors: Tensors, chunk: int = CHUNK) -> tuple[torch.Tensor, torch.Tensor]:
     """With softplus, unless `log_decay` is given. It is differentiable."""
     x, dt, B, C = (tensors[name] for name in ("x", "dt", "B", "C"))
     if "log_decay" in tensors:
@@ -19,7 +19,7 @@ def scan(tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
         logs = dt * tensors["A"].double()
     group = torch.arange(x.shape[2], device=x.device) // (x.shape[2] // B.shape[2])
     state, outputs = dt.new_zeros(len(x), *x.shape[2:], B.shape[3]), []
-    for parts in zip(*(tensor.split(CHUNK, 1) for tensor in (x, dt, logs, B, C)), strict=True):
+    for parts in zip(*(tensor.split(chunk, 1) for tensor in (x, dt, logs, B, C)), strict=True):
         u, step, log, b, c = (part.double().transpose(1, 2) for part in parts)
         sums, u = log.cumsum(-1)[..., None], u * step[..., None]
         between = (sums - sums.mT).tril().exp().tril()
@@ -37,7 +37,7 @@ def require_close(name: str, got: torch.Tensor, want: torch.Tensor, head_axis: i
     return error
 
 
-def check_forward(tensors: Tensors, y: torch.Tensor, state: torch.Tensor) -> float:
+def check_forward(tensors: Tensors, y: torch.Tensor, state: torch.Tensor, chunk: int = CHUNK) -> float:
     """The largest error of any head."""
-    bound, (want_y, want_state) = BOUNDS[torch_dtypes()[y.dtype]].outputs, scan(tensors)
+    bound, (want_y, want_state) = BOUNDS[torch_dtypes()[y.dtype]].outputs, scan(tensors, chunk)
     return max(require_close("y", y, want_y, 2, bound), require_close("the final state", state, want_state, 1, bound))

@@ -13,9 +13,9 @@ CALLS_PER_GRAPH = 8
 REPLAYS = 15
 
 
-def device_microseconds(calls: Sequence[Call], replays: int = REPLAYS) -> float:
+def device_microseconds(calls: Sequence[Call], replays: int = REPLAYS, calls_per_graph: int = CALLS_PER_GRAPH) -> float:
     """The median replay of a CUDA graph, per call. Each call has inputs of its own, so none finds them in L2."""
-    rounds = [*calls] * max(1, CALLS_PER_GRAPH // len(calls))
+    rounds = [*calls] * max(1, calls_per_graph // len(calls))
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

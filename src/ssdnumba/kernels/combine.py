@@ -4,7 +4,7 @@ from ssdnumba.kernels.variants import Combine, CombineArguments
 from ssdnumba.ptx.arithmetic import fma
 from ssdnumba.ptx.memory import global_float, global_float_quad, global_word, set_global_float_quad
 from ssdnumba.ptx.registers import floats, words
-from ssdnumba.ptx.threads import block_index, thread_index
+from ssdnumba.ptx.threads import block_index, let_next_kernel_start, thread_index, wait_for_earlier_kernels
 from ssdnumba.runtime.language import Count, unrolled
 
 BATCH = Count(8)  # slots whose loads are in flight together
@@ -13,6 +13,8 @@ BATCH_VALUES = Count(4 * BATCH.count)
 
 def combine(kernel: Combine, args: CombineArguments) -> None:
     """The blocks of a chain's first slot walk the slots that continue it. All others leave at once."""
+    let_next_kernel_start()
+    wait_for_earlier_kernels()
     carry, last = args.carry, args.slots - 1
     rest, part = block_index() // args.blocks_per_strip, block_index() % args.blocks_per_strip
     first, strip = rest // args.strips, rest % args.strips

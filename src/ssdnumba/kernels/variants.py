@@ -62,6 +62,7 @@ class CumsumArguments(NamedTuple):
 @dataclass(frozen=True)
 class Combine(Kernel):
     entry = "ssdnumba.kernels.combine:combine"
+    starts_early = True
     threads = 256
     block_values = 4 * threads
 

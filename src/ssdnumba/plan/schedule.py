@@ -14,11 +14,13 @@ from ssdnumba.problem import Problem
 from ssdnumba.tiles.sizes import TILE, ceil_div
 
 # Microseconds for a block to take one tile at dstate 128, by the number of its strips.
-TILE_TIME = {1: 0.9, 2: 1.45}
-STATE_ONLY_TILE_TIME = {1: 0.45, 2: 0.6}
+TILE_TIME = {1: 0.95, 2: 1.7}
+STATE_ONLY_TILE_TIME = {1: 0.45, 2: 0.75}
 RELAY_TIME = 4.0  # the memset, and a state through L2
 SUMMARY_TIME = 9.0  # two more launches
-OUT_OF_STEP = 1.1  # blocks that share B and C but read them at different times fetch them again
+# Blocks that share B and C but read them at different times fetch them again, unless L2 holds them.
+L2_BYTES_FOR_B_AND_C = 16 << 20
+OUT_OF_STEP_IN_L2, OUT_OF_STEP = 1.05, 1.25
 
 
 class Choice(NamedTuple):
@@ -50,11 +52,13 @@ def _candidates(problem: Problem, strips: int, multiprocessors: int, may_replay:
     line = _schedule(problem, lanes, 1, RELAY).line
     width = max(1, problem.dstate / MAX_PAIRED_DSTATE)
     full, state_only = TILE_TIME[strips] * width, STATE_ONLY_TILE_TIME[strips] * width
+    shared_bytes = 4 * problem.batch * problem.seqlen * problem.ngroups * problem.dstate
+    out_of_step = OUT_OF_STEP_IN_L2 if shared_bytes <= L2_BYTES_FOR_B_AND_C else OUT_OF_STEP
 
     def choice(time: float, blocks: int, handover: int, rounds: int = 0) -> Choice:
         in_step = blocks % lines == 0 or lines % blocks == 0
         schedule = _schedule(problem, lanes, blocks, handover, rounds)
-        return Choice(time * (1 if in_step or handover == RELAY else OUT_OF_STEP), strips, schedule, has_cuts=True)
+        return Choice(time * (1 if in_step else out_of_step), strips, schedule, has_cuts=True)
 
     # Whole lines, in as few rounds as the multiprocessors allow.
     rounds = ceil_div(lines, multiprocessors)

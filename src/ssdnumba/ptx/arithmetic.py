@@ -50,3 +50,8 @@ def high_float16(pair: int) -> float: ...
 @instruction("mov.b32 <result>, <value>;")
 def opaque(value: int) -> int:
     """The same value, which the compiler cannot trace. What follows from it is not hoisted or shared."""
+
+
+@instruction("{ .reg .pred p; setp.ne.b32 p, <wanted>, 0; selp.f32 <result>, <value>, 0f00000000, p; }", pure=True)
+def zero_unless(wanted: int, value: float) -> float:
+    """Always a select. For a conditional expression LLVM may branch around what computes the value."""

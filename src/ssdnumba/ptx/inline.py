@@ -103,3 +103,14 @@ def _emit(context: Any, builder: Any, text: str, pure: bool, result: Any, argume
     if result == types.void:
         return context.get_dummy_value()
     return context.make_tuple(builder, result, values[:returned]) if vector else values[0]
+
+
+def by_precision(single: Function, double: Function) -> Function:
+    """One name for two instructions, chosen by whether the first of two arguments is float64."""
+
+    def typer(context: Any, first: Any, second: Any) -> Typed:
+        chosen = context.resolve_value_type(double if first == types.float64 else single)
+        typed = chosen.get_call_type(context, (first, second), {})
+        return typed, lambda target, builder, _, values: target.get_function(chosen, typed)(builder, values)
+
+    return typing.cast(Function, intrinsic(typer))

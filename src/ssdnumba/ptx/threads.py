@@ -1,6 +1,6 @@
 """Who a thread is, and how threads meet."""
 
-from ssdnumba.ptx.inline import instruction
+from ssdnumba.ptx.inline import by_precision, instruction
 from ssdnumba.runtime.language import Count, Double
 
 
@@ -51,7 +51,23 @@ def from_lane_xor(value: float, mask: int) -> float: ...
     "{ .reg .b32 a, b; mov.b64 {a, b}, <value>; shfl.sync.idx.b32 a, a, <lane>, 31, 0xffffffff;"
     " shfl.sync.idx.b32 b, b, <lane>, 31, 0xffffffff; mov.b64 <result>, {a, b}; }"
 )
-def double_from_lane(value: Double, lane: int) -> Double: ...
+def _double_from_lane(value: Double, lane: int) -> Double: ...
+
+
+@instruction("shfl.sync.idx.b32 <result>, <value>, <lane>, 31, 0xffffffff;")
+def _single_from_lane(value: float, lane: int) -> float: ...
+
+
+from_lane = by_precision(_single_from_lane, _double_from_lane)
+
+
+@instruction("griddepcontrol.launch_dependents;")
+def let_next_kernel_start() -> None:
+    """Only a kernel that was launched to overlap does so, and it waits before it touches memory."""
+
+
+@instruction("griddepcontrol.wait;")
+def wait_for_earlier_kernels() -> None: ...
 
 
 @instruction("setmaxnreg.dec.sync.aligned.u32 <limit.count>;")

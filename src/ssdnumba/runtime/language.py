@@ -15,6 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 Long = Annotated[int, "int64"]
 Double = Annotated[float, "float64"]
+Real = Annotated[float, "float32 or float64, as given"]
 Pointer = Annotated[int, "pointer"]  # a byte address in global memory
 
 DEVICE_FUNCTIONS: set[Callable[..., Any]] = set()
@@ -121,3 +122,8 @@ class Kernel(Static):
     def blocks_per_sm(self) -> int:
         """How many blocks must fit on a multiprocessor, which caps the registers."""
         return 1
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether it may start while the kernel before it ends. It must then wait before it touches memory."""
+        return False

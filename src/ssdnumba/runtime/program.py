@@ -70,11 +70,25 @@ def _encode(tensor_map: TensorMap) -> bytes:
     return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
 
 
+def _configure(launch: Launch) -> Any:
+    cuda, kernel = api(), launch.kernel
+    configuration = cuda.CUlaunchConfig()
+    configuration.gridDimX, configuration.blockDimX = launch.blocks, kernel.threads
+    configuration.gridDimY = configuration.gridDimZ = configuration.blockDimY = configuration.blockDimZ = 1
+    configuration.sharedMemBytes = kernel.shared_bytes
+    if kernel.starts_early:
+        attribute = cuda.CUlaunchAttribute()
+        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        configuration.attrs, configuration.numAttrs = [attribute], 1
+    return configuration
+
+
 class _PackedLaunch:
     def __init__(self, launch: Launch, device: int) -> None:
         with _LOADING:
-            function = _load(launch.kernel, device)
-        self._configuration = (function, launch.blocks, 1, 1, launch.kernel.threads, 1, 1, launch.kernel.shared_bytes)
+            self._function = _load(launch.kernel, device)
+        self._configuration, self._stream = _configure(launch), 0
         kinds = _parameter_types(type(launch.arguments))
         # Every scalar gets 8 bytes, and a tensor map gets room to be aligned to its size.
         self._memory = (ctypes.c_int64 * (len(kinds) + kinds.count(TensorMap) * _TENSOR_MAP_BYTES // 4))()
@@ -100,7 +114,9 @@ class _PackedLaunch:
             memory[index] = pointers[buffer] + offset
         for tensor_map, buffer, offset in self._maps:
             checked(cuda.cuTensorMapReplaceAddress(tensor_map, pointers[buffer] + offset))
-        checked(cuda.cuLaunchKernel(*self._configuration, stream, ctypes.addressof(self._table), 0))
+        if stream != self._stream:
+            self._configuration.hStream = self._stream = stream
+        checked(cuda.cuLaunchKernelEx(self._configuration, self._function, ctypes.addressof(self._table), 0))
 
 
 def _clear(step: Clear, pointers: Pointers, stream: int) -> None:

@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 from ssdnumba.ptx.arithmetic import at_least, exp2
-from ssdnumba.ptx.memory import global_half_if, global_word_if, prefetch, set_shared_float_quad
+from ssdnumba.ptx.memory import global_half_if, global_word_if, set_shared_float_quad
 from ssdnumba.ptx.registers import Floats, Words, floats
 from ssdnumba.ptx.threads import lane_index
-from ssdnumba.runtime.language import F32, Count, Double, Pointer, device, to_double, to_single
+from ssdnumba.runtime.language import F32, Count, Real, device, to_single
 from ssdnumba.tiles.activations import LOG2E, step_size
 from ssdnumba.tiles.elements import decode, load_or_zero
 from ssdnumba.tiles.scan import running_sums
-from ssdnumba.tiles.sizes import TILE, WARP
+from ssdnumba.tiles.sizes import TILE
 from ssdnumba.tiles.tensor import Steps, Tensor
 
 LANE_TOKENS = Count(4)
@@ -21,8 +21,8 @@ LOG_DECAY_FLOOR = -110.0  # exp of it is 0 in float32 already, and the floor kee
 class HeadSteps(NamedTuple):
     """One head of one batch row."""
 
-    dt: Pointer
-    log_decay: Pointer
+    batch: int
+    head: int
     A: float
     bias: float
 
@@ -49,21 +49,21 @@ def lane_token() -> int:
 @device
 def head_steps(steps: Steps, batch: int, head: int) -> HeadSteps:
     A, bias = load_or_zero(steps.A, head, 0, True), load_or_zero(steps.bias, head, 0, True)
-    return HeadSteps(steps.dt.at(batch, 0, head, 0), steps.log_decay.at(batch, 0, head, 0), A, bias)
+    return HeadSteps(batch, head, A, bias)
 
 
 @device
-def fetch_steps(raw: Words, steps: Steps, head: HeadSteps, separate: bool, token: int, count: int) -> None:
+def fetch_steps(raw: Words, steps: Steps, separate: bool, batch: int, head: int, token: int, count: int) -> None:
     """Start loading the `count` tokens from `token` on."""
-    _fetch(raw, 0, steps.dt, head.dt, token, count)
+    _fetch(raw, 0, steps.dt, batch, head, token, count)
     if separate:
-        _fetch(raw, LANE_TOKENS.count, steps.log_decay, head.log_decay, token, count)
+        _fetch(raw, LANE_TOKENS.count, steps.log_decay, batch, head, token, count)
 
 
 @device
-def _fetch(raw: Words, first: int, tensor: Tensor, head: Pointer, token: int, count: int) -> None:
+def _fetch(raw: Words, first: int, tensor: Tensor, batch: int, head: int, token: int, count: int) -> None:
     """Nothing here touches a loaded value, so the warp does not wait for it."""
-    address, stride, left = head + (token + lane_token()) * tensor.strides[1], tensor.strides[1], count - lane_token()
+    address, stride, left = tensor.at(batch, token + lane_token(), head, 0), tensor.strides[1], count - lane_token()
     if tensor.dtype == F32.code:
         for i in range(LANE_TOKENS.count):
             raw[first + i] = global_word_if(i < left, address + i * stride)
@@ -73,23 +73,18 @@ def _fetch(raw: Words, first: int, tensor: Tensor, head: Pointer, token: int, co
 
 
 @device
-def prefetch_steps(steps: Steps, head: HeadSteps, token: int, count: int) -> None:
-    """Once for each token: the strips of a block nearly always share a sector."""
-    for i in range(TILE // WARP):
-        mine = lane_index() + i * WARP
-        if mine < count:
-            prefetch(head.dt + (token + mine) * steps.dt.strides[1])
+def sum_steps(dt: Floats, sums: Floats, raw: Words, steps: Steps, head: HeadSteps, separate: bool, count: int) -> Real:
+    """Fill in the step sizes and the running sums s. Returns the last sum. Tokens past `count` do nothing.
 
-
-@device
-def sum_steps(dt: Floats, sums: Floats, raw: Words, steps: Steps, head: HeadSteps, separate: bool, count: int) -> Double:
-    """Fill in the step sizes and the running sums s. Returns the last sum. Tokens past `count` do nothing."""
+    Under strong decay a difference of float32 sums is off by up to 2.4e-4, which 16-bit inputs can
+    afford. float32 inputs need `sums` in float64.
+    """
     for i in range(LANE_TOKENS.count):
         real = lane_token() + i < count
         size = step_size(steps, decode(raw[i], steps.dt.dtype) + head.bias)
         log = decode(raw[LANE_TOKENS.count + i], steps.log_decay.dtype) if separate else size * head.A
         dt[i] = size if real else 0.0
-        sums[i] = to_double(at_least(log if real else 0.0, LOG_DECAY_FLOOR) * LOG2E)
+        sums[i] = at_least(log if real else 0.0, LOG_DECAY_FLOOR) * LOG2E
     return running_sums(sums, 4)
 
 
@@ -99,7 +94,7 @@ def store_vector(vector: int, values: Floats) -> None:
 
 
 @device
-def store_decays(decays: Decays, dt: Floats, sums: Floats, total: Double) -> None:
+def store_decays(decays: Decays, dt: Floats, sums: Floats, total: Real) -> None:
     log, into, out = floats(LANE_TOKENS), floats(LANE_TOKENS), floats(LANE_TOKENS)
     for i in range(LANE_TOKENS.count):
         log[i] = to_single(sums[i])

@@ -5,7 +5,14 @@ Value `4 j + 2 i + e` of a thread is at row `fragment_row() + 8 i` and column
 """
 
 from ssdnumba.ptx.arithmetic import fma, opaque, pack
-from ssdnumba.ptx.memory import FloatPair, global_float_pair, set_global_float_pair, set_shared_float, shared_float, shared_float_pair
+from ssdnumba.ptx.memory import (
+    FloatPair,
+    global_float_pair,
+    set_global_float_pair,
+    set_shared_float,
+    shared_float,
+    shared_float_pair,
+)
 from ssdnumba.ptx.registers import Floats, Words
 from ssdnumba.ptx.threads import thread_index
 from ssdnumba.runtime.language import F32, Element, device, unrolled
@@ -55,12 +62,16 @@ def scale_rows(values: Floats, factors: FloatPair) -> None:
 
 
 @device
-def scale_columns(values: Floats, vector: int) -> None:
-    for j in range(len(values) // 4):
-        left, right = at_columns(vector, j)
-        for i in range(2):
-            values[4 * j + 2 * i] *= left
-            values[4 * j + 2 * i + 1] *= right
+def load_columns(factors: Floats, vector: int) -> None:
+    """A shared float32 vector, at this thread's columns."""
+    for j in range(len(factors) // 2):
+        factors[2 * j], factors[2 * j + 1] = at_columns(vector, j)
+
+
+@device
+def scale_columns(values: Floats, factors: Floats) -> None:
+    for i in range(len(values)):
+        values[i] *= factors[(i >> 2) * 2 + (i & 1)]
 
 
 @device
@@ -70,13 +81,11 @@ def round_into(pairs: Words, element: Element, values: Floats) -> None:
 
 
 @device
-def weigh_columns(pairs: Words, element: Element, vector: int) -> None:
+def weigh_columns(pairs: Words, element: Element, factors: Floats) -> None:
     """Scale in float32 and round once."""
-    for j in range(len(pairs) // 2):
-        left, right = at_columns(vector, j)
-        for i in range(2):
-            low, high = unpack(element, pairs[2 * j + i])
-            pairs[2 * j + i] = pack(element, low * left, high * right)
+    for i in range(len(pairs)):
+        low, high = unpack(element, pairs[i])
+        pairs[i] = pack(element, low * factors[i & -2], high * factors[i | 1])
 
 
 @device
@@ -89,25 +98,19 @@ def add_scaled_rows(values: Floats, element: Element, pairs: Words, factors: Flo
 
 
 @device
-def add_scaled_columns(values: Floats, element: Element, pairs: Words, vector: int) -> None:
-    for j in range(len(pairs) // 2):
-        left, right = at_columns(vector, j)
-        for i in range(2 * j, 2 * j + 2):
-            low, high = unpack(element, pairs[i])
-            values[2 * i] = fma(low, left, values[2 * i])
-            values[2 * i + 1] = fma(high, right, values[2 * i + 1])
+def add_scaled_columns(values: Floats, element: Element, pairs: Words, factors: Floats) -> None:
+    for i in range(len(pairs)):
+        low, high = unpack(element, pairs[i])
+        values[2 * i] = fma(low, factors[i & -2], values[2 * i])
+        values[2 * i + 1] = fma(high, factors[i | 1], values[2 * i + 1])
 
 
 @device
-def diagonal_of(values: Floats) -> FloatPair:
-    """A square fragment's diagonal at this thread's two rows. Only one thread in four holds it."""
-    row = fragment_row()
-    upper, lower = 0.0, 0.0
-    for warp in range(4):
-        first = values[8 * warp + 1] if row & 1 else values[8 * warp]
-        second = values[8 * warp + 7] if row & 1 else values[8 * warp + 6]
-        upper, lower = (first, second) if row >> 4 == warp else (upper, lower)
-    return upper, lower
+def diagonal_of(values: Floats, warp: int) -> FloatPair:
+    """A square fragment's diagonal at this thread's two rows, if it holds it. `warp` must be a constant."""
+    if fragment_row() & 1:
+        return values[8 * warp + 1], values[8 * warp + 7]
+    return values[8 * warp], values[8 * warp + 6]
 
 
 @device
@@ -138,8 +141,9 @@ def load_matrix(values: Floats, matrix: Matrix) -> None:
     if _in_float_pairs(matrix):
         for i in range(2):
             start = matrix.at(row + 8 * i, column)
+            columns = matrix.columns - column if row + 8 * i < matrix.rows else 0
             for j in unrolled(len(values) // 4):
-                if matrix.holds(row + 8 * i, column + 8 * j):
+                if 8 * j < columns:
                     values[4 * j + 2 * i], values[4 * j + 2 * i + 1] = global_float_pair(start + 32 * j)
     else:
         for first in range(0, opaque(2 * len(values)), 2 * _BATCH):
@@ -156,8 +160,9 @@ def store_matrix(matrix: Matrix, values: Floats) -> None:
     if _in_float_pairs(matrix):
         for i in range(2):
             start = matrix.at(row + 8 * i, column)
+            columns = matrix.columns - column if row + 8 * i < matrix.rows else 0
             for j in unrolled(len(values) // 4):
-                if matrix.holds(row + 8 * i, column + 8 * j):
+                if 8 * j < columns:
                     set_global_float_pair(start + 32 * j, (values[4 * j + 2 * i], values[4 * j + 2 * i + 1]))
     else:
         for first in range(0, opaque(2 * len(values)), 2 * _BATCH):

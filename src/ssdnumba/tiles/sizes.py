@@ -9,7 +9,7 @@ BLOCK_BYTES = TILE * TILE * 2
 DECAYS_BYTES = 4 * TILE * 4  # one `Decays`
 
 TILE_VALUES = Count(TILE * TILE // WARPGROUP)  # of a tile, in each thread of a warpgroup
-TILE_PAIRS = Count(TILE_VALUES.count // 2)
+TILE_COLUMNS = TILE_PAIRS = Count(TILE_VALUES.count // 2)
 
 
 @device

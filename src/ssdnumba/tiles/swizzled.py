@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ssdnumba.ptx.memory import load_matrices, store_matrices
+from ssdnumba.ptx.memory import Quad, load_matrices, store_matrices
 from ssdnumba.ptx.registers import Words
 from ssdnumba.ptx.threads import thread_index
 from ssdnumba.runtime.language import device
@@ -51,7 +51,12 @@ def load_fragment(pairs: Words, tile: Tile) -> None:
 
 
 @device
+def store_square(tile: Tile, step: int, pairs: Quad) -> None:
+    """The 16 x 16 values in this warp's rows and columns 16 `step` on."""
+    store_matrices(tile.order, _matrices_at(tile, step), pairs)
+
+
+@device
 def store_fragment(tile: Tile, pairs: Words) -> None:
     for step in range(4):
-        i = 4 * step
-        store_matrices(tile.order, _matrices_at(tile, step), (pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]))
+        store_square(tile, step, (pairs[4 * step], pairs[4 * step + 1], pairs[4 * step + 2], pairs[4 * step + 3]))

@@ -27,7 +27,7 @@ class Stage(NamedTuple):
 class Scores(NamedTuple):
     """What each token of a tile gives to each output, for one strip."""
 
-    others: Tile  # (output token, input token), 0 on the diagonal
+    others: Tile  # (input token, output token); 0 on the diagonal and below
     # A token's share in its own output, with D if that is per head. It stays float32: it often
     # dominates y, and then no other term averages its rounding away.
     diagonal: int

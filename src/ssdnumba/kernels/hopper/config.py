@@ -39,6 +39,7 @@ class Sweep(Kernel):
     exp: int = 0
 
     entry = "ssdnumba.kernels.hopper.sweep:sweep"
+    starts_early = True
 
     @property
     def threads(self) -> int:
@@ -65,7 +66,11 @@ class Sweep(Kernel):
     @property
     def decay_warps(self) -> int:
         """One barely keeps up, but with a gate the fourth mover loads z."""
-        return 1 if self.gated or self.exp & 4 else 2
+        return 1 if self.gated else 2
+
+    @property
+    def wide(self) -> bool:
+        return self.dstate > MAX_PAIRED_DSTATE
 
     @property
     def input_order(self) -> Order:

@@ -1,22 +1,19 @@
 """The sweep's first warpgroup. Each of its warps moves one kind of data."""
 
-from ssdnumba.kernels.arguments import RELAY, SUMMARISE
+from ssdnumba.kernels.arguments import SUMMARISE, Heads
 from ssdnumba.kernels.hopper.buffers import gate_at, output_at, post_piece, rings_of, stage_at, take_piece
 from ssdnumba.kernels.hopper.config import Maps, Sweep, SweepArguments
 from ssdnumba.kernels.schedule import NO_SLOT, Piece, Share, continues, piece_at, share_of
 from ssdnumba.kernels.sequences import NO_ROW, Strip, strip_at
-from ssdnumba.ptx.barriers import arrive_expecting, take_ticket
-from ssdnumba.ptx.memory import set_global_float, set_global_half_if, set_global_word
-from ssdnumba.ptx.registers import doubles, floats, words
-from ssdnumba.ptx.threads import block_index, elected, lane_index, uniform
+from ssdnumba.ptx.barriers import arrive_expecting, fence_for_async_readers, take_ticket
+from ssdnumba.ptx.memory import set_global_half_if, set_global_word
+from ssdnumba.ptx.registers import floats, words
+from ssdnumba.ptx.threads import block_index, elected, lane_index, uniform, wait_for_earlier_kernels
 from ssdnumba.ptx.tma import commit_stores, load_box, store_box, wait_until_stores_have_read
-from ssdnumba.runtime.language import device, to_single
+from ssdnumba.runtime.language import device
 from ssdnumba.tiles.boxes import corner
-from ssdnumba.tiles.decay import LANE_TOKENS, RAW_WORDS, fetch_steps, head_steps, prefetch_steps, store_decays, sum_steps
+from ssdnumba.tiles.decay import LANE_TOKENS, RAW_WORDS, fetch_steps, head_steps, store_decays, sum_steps
 from ssdnumba.tiles.sizes import BLOCK_BYTES, TILE, WARP
-from ssdnumba.kernels.arguments import Heads
-
-DT_PREFETCH_TILES = 6
 
 Strips = tuple[Strip, Strip]
 
@@ -29,7 +26,10 @@ def _strips_of(kernel: Sweep, heads: Heads, piece: Piece) -> Strips:
 
 @device
 def claim_share(args: SweepArguments) -> Share:
-    block = block_index()
+    block, sequences = block_index(), args.sequences
+    has_indices = sequences.offsets.present() or sequences.initial_rows.present() or sequences.final_rows.present()
+    if has_indices or args.carry.flags != 0:
+        wait_for_earlier_kernels()
     if args.carry.tickets != 0:  # with shares dealt in order of arrival, a block waits only for one that already runs
         block = uniform(take_ticket(args.carry.tickets) if lane_index() == 0 else 0)
     share = share_of(args.schedule, args.sequences, block)
@@ -45,6 +45,7 @@ def load_inputs(kernel: Sweep, args: SweepArguments, share: Share, pieces: int) 
     for index in range(pieces):
         piece = piece_at(args.schedule, args.sequences, share, index)
         strips = _strips_of(kernel, args.heads, piece)
+        wait_for_earlier_kernels()  # no other warp touches memory before it has a piece
         if piece.padding:
             _write_zeros(kernel, args, piece, strips)
             piece = Piece(0, 0, 0, 0, 0, 0, 0, 0, NO_ROW, NO_SLOT, NO_ROW, NO_SLOT)
@@ -85,26 +86,22 @@ def _write_zeros(kernel: Sweep, args: SweepArguments, piece: Piece, strips: Stri
 @device
 def sum_decays(kernel: Sweep, args: SweepArguments, pieces: int, rank: int) -> None:
     """Turn dt into each stage's decays, half a warp for each strip. Two such warps take turns."""
-    raw, dt, sums = words(RAW_WORDS), floats(LANE_TOKENS), doubles(LANE_TOKENS)
+    raw, dt, sums = words(RAW_WORDS), floats(LANE_TOKENS), floats(LANE_TOKENS)  # float64 would wait for the tensor cores' pipe
     ring, steps, separate, stride = rings_of(kernel).inputs, args.steps, kernel.separate_decay, kernel.decay_warps
     strip = min(lane_index() >> 4, kernel.strips - 1)
     turn, tiles_before = rank, 0
     for index in range(pieces):
         piece = take_piece(kernel, index)
-        head = head_steps(steps, piece.batch, strip_at(args.heads, piece.lane * kernel.strips + strip).head)
-        first = piece.first_tile + turn - tiles_before
+        head, first = strip_at(args.heads, piece.lane * kernel.strips + strip).head, piece.first_tile + turn - tiles_before
         token, count = piece.tokens(first)
-        fetch_steps(raw, steps, head, separate, token, count)
+        fetch_steps(raw, steps, separate, piece.batch, head, token, count)
+        constants = head_steps(steps, piece.batch, head)
         for tile in range(first, piece.end_tile, stride):
-            if not kernel.exp & 1:
-                total = sum_steps(dt, sums, raw, steps, head, separate, count)
-                token, count = piece.tokens(tile + stride)
-                fetch_steps(raw, steps, head, separate, token, count)
-                if not kernel.exp & 8:
-                    far_token, far_count = piece.tokens(tile + DT_PREFETCH_TILES)
-                    prefetch_steps(steps, head, far_token, far_count)
+            total = sum_steps(dt, sums, raw, steps, constants, separate, count)
+            token, count = piece.tokens(tile + stride)
+            fetch_steps(raw, steps, separate, piece.batch, head, token, count)
             stage = stage_at(kernel, ring.wait_until_empty(turn), strip)
-            if lane_index() < 16 * kernel.strips and not kernel.exp & 1:
+            if lane_index() < 16 * kernel.strips:
                 store_decays(stage.decays, dt, sums, total)
             ring.publish(turn)
             turn += stride
@@ -122,6 +119,7 @@ def store_outputs(kernel: Sweep, args: SweepArguments, pieces: int) -> None:
             token, count = piece.tokens(tile)
             slot = ring.wait_until_full(turn)
             if elected():
+                fence_for_async_readers()  # here and not in the writers, whose time is dearer
                 for i in range(kernel.strips):
                     at = corner(kernel.output_order, piece.batch, token, count, strips[i].head, strips[i].channel)
                     store_box(output_at(kernel, slot, i).address, args.maps.y, at, kernel.y_policy)

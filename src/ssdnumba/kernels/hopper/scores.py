@@ -1,25 +1,29 @@
-"""The sweep's second warpgroup: how much each token of a tile gives to each later one."""
+"""The sweep's second warpgroup: how much each token of a tile gives to each later one.
 
-from ssdnumba.kernels.hopper.buffers import rings_of, scores_at, stage_at, take_piece
-from ssdnumba.kernels.hopper.config import Sweep, SweepArguments
-from ssdnumba.ptx.arithmetic import exp2, fma, opaque, pack
-from ssdnumba.ptx.barriers import fence_for_async_readers
-from ssdnumba.ptx.registers import Floats, Words, floats, words
-from ssdnumba.runtime.language import device
-from ssdnumba.tiles.decay import Decays
-from ssdnumba.tiles.fragments import at_columns, at_rows, diagonal_of, fragment_column, fragment_row, store_diagonal
-from ssdnumba.tiles.elements import load_or_zero
+scores[j, i] = dt_j (B_j . C_i) 2**(s_i - s_j) for j <= i. With the input token j as the row, only
+s_i is a vector along the columns, and such vectors are what costs shared-memory bandwidth.
+"""
+
+from ssdnumba.kernels.hopper.buffers import Scores, rings_of, scores_at, stage_at, take_piece
+from ssdnumba.kernels.hopper.config import SCORE_SLOTS, Sweep, SweepArguments
 from ssdnumba.kernels.sequences import strip_at
+from ssdnumba.ptx.arithmetic import exp2, fma, pack, zero_unless
+from ssdnumba.ptx.barriers import fence_for_async_readers
+from ssdnumba.ptx.registers import Floats, floats, words
+from ssdnumba.runtime.language import device, unrolled
+from ssdnumba.tiles.decay import Decays
+from ssdnumba.tiles.elements import load_or_zero
+from ssdnumba.tiles.fragments import at_columns, at_rows, diagonal_of, fragment_column, fragment_row, store_diagonal
 from ssdnumba.tiles.products import ALL, finish, start_shared_product
-from ssdnumba.tiles.sizes import TILE, TILE_PAIRS, TILE_VALUES
-from ssdnumba.tiles.swizzled import store_fragment
+from ssdnumba.tiles.sizes import TILE_PAIRS, TILE_VALUES
+from ssdnumba.tiles.swizzled import store_square
 
 
 @device
-def make_scores(kernel: Sweep, args: SweepArguments, pieces: int) -> None:
-    """scores[i, j] = (C_i . B_j) 2**(s_i - s_j) dt_j for j <= i. The strips share the product."""
-    products, scores = floats(TILE_VALUES), words(TILE_PAIRS)
-    rings = rings_of(kernel)
+def make_scores(kernel: Sweep, args: SweepArguments, warp: int, pieces: int) -> None:
+    """The strips share the product of B and C."""
+    products, rings = floats(TILE_VALUES), rings_of(kernel)
+    _clear_scores(kernel)
     turn, output_turn = 0, 0
     for index in range(pieces):
         piece = take_piece(kernel, index)
@@ -28,20 +32,27 @@ def make_scores(kernel: Sweep, args: SweepArguments, pieces: int) -> None:
             slot = rings.inputs.wait_until_full(turn)
             if tile >= piece.first_output_tile:
                 stage = stage_at(kernel, slot, 0)
-                start_shared_product(products, stage.C, stage.B.transposed(), kernel.dstate, False)
+                start_shared_product(products, stage.B, stage.C.transposed(), kernel.dstate, False)
+                score_slot = rings.scores.wait_until_empty(output_turn)
                 finish(products, ALL)
-                own, score_slot = diagonal_of(products), rings.scores.wait_until_empty(output_turn)
-                for strip in range(0 if kernel.exp & 2 else kernel.strips):
-                    decays, target = stage_at(kernel, slot, strip).decays, scores_at(kernel, score_slot, strip)
-                    _decay_and_mask(scores, kernel, products, decays)
-                    steps, skip = at_rows(decays.step), skips[1] if strip else skips[0]
-                    store_fragment(target.others, scores)
-                    store_diagonal(target.diagonal, fma(own[0], steps[0], skip), fma(own[1], steps[1], skip))
+                for constant_warp in unrolled(4):  # each warp gets code for its own part of the triangle
+                    if constant_warp == warp:
+                        for strip in range(kernel.strips):
+                            target, decays = scores_at(kernel, score_slot, strip), stage_at(kernel, slot, strip).decays
+                            _decay_and_mask(target, kernel, products, decays, skips[1] if strip else skips[0], constant_warp)
                 fence_for_async_readers()
                 rings.scores.publish(output_turn)
                 output_turn += 1
             rings.inputs.release(turn)
             turn += 1
+
+
+@device
+def _clear_scores(kernel: Sweep) -> None:
+    """The squares below the diagonal are never written again."""
+    for index in range(SCORE_SLOTS * kernel.strips):
+        for square in range(4):
+            store_square(scores_at(kernel, 0, 0).others.block(index), square, (0, 0, 0, 0))
 
 
 @device
@@ -51,15 +62,21 @@ def _skip_of(args: SweepArguments, strip: int) -> float:
 
 
 @device
-def _decay_and_mask(scores: Words, kernel: Sweep, products: Floats, decays: Decays) -> None:
-    row_sums = at_rows(decays.log_decay)
-    below_diagonal = opaque(fragment_row() - fragment_column())  # or the comparisons are kept in registers
-    for j in range(TILE // 8):
-        sums, steps = at_columns(decays.log_decay, j), at_columns(decays.step, j)
-        for i in range(2):
-            left = products[4 * j + 2 * i] * steps[0] * exp2(row_sums[i] - sums[0])
-            right = products[4 * j + 2 * i + 1] * steps[1] * exp2(row_sums[i] - sums[1])
-            ahead = 8 * (j - i)
-            scores[2 * j + i] = pack(
-                kernel.element, left if ahead < below_diagonal else 0.0, right if ahead + 1 < below_diagonal else 0.0
-            )
+def _decay_and_mask(target: Scores, kernel: Sweep, products: Floats, decays: Decays, skip: float, warp: int) -> None:
+    pairs, row_sums, steps = words(TILE_PAIRS), at_rows(decays.log_decay), at_rows(decays.step)
+    gap = (fragment_row() & 7) - fragment_column()
+    for j in unrolled(8):
+        if j >= 2 * warp:
+            sums = at_columns(decays.log_decay, j)
+            for i in range(2):
+                left = products[4 * j + 2 * i] * steps[i] * exp2(sums[0] - row_sums[i])
+                right = products[4 * j + 2 * i + 1] * steps[i] * exp2(sums[1] - row_sums[i])
+                if j == 2 * warp + i:
+                    left, right = zero_unless(gap < 0, left), zero_unless(gap < 1, right)
+                pairs[2 * j + i] = pack(kernel.element, left, right) if j >= 2 * warp + i else 0
+    for square in unrolled(4):
+        if square >= warp:
+            i = 4 * square
+            store_square(target.others, square, (pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]))
+    own = diagonal_of(products, warp)
+    store_diagonal(target.diagonal, fma(own[0], steps[0], skip), fma(own[1], steps[1], skip))

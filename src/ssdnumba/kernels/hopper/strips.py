@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from ssdnumba.kernels.arguments import RELAY, SUMMARISE
 from ssdnumba.kernels.hopper.buffers import Stage, gate_at, output_at, rings_of, scores_at, stage_at, take_piece
-from ssdnumba.kernels.hopper.config import MAX_PAIRED_DSTATE, Sweep, SweepArguments
+from ssdnumba.kernels.hopper.config import Sweep, SweepArguments
 from ssdnumba.kernels.schedule import NO_SLOT
 from ssdnumba.kernels.sequences import state_of, strip_at
-from ssdnumba.ptx.barriers import count_release, fence_for_async_readers, load_acquire
+from ssdnumba.ptx.barriers import count_release, load_acquire
 from ssdnumba.ptx.memory import FloatPair, set_global_float, shared_float
-from ssdnumba.ptx.registers import Floats, floats, pin, words
+from ssdnumba.ptx.registers import Floats, Words, floats, pin, words
 from ssdnumba.ptx.threads import elected, sync_threads, sync_warp
 from ssdnumba.runtime.language import device
 from ssdnumba.tiles.activations import silu
@@ -23,6 +23,7 @@ from ssdnumba.tiles.fragments import (
     add_scaled_rows,
     clear,
     fragment_row,
+    load_columns,
     load_matrix,
     round_into,
     scale,
@@ -30,8 +31,8 @@ from ssdnumba.tiles.fragments import (
     store_matrix,
     weigh_columns,
 )
-from ssdnumba.tiles.products import ALL, ALL_BUT_ONE, finish, start_product
-from ssdnumba.tiles.sizes import TILE, TILE_PAIRS, TILE_VALUES, WARPGROUP
+from ssdnumba.tiles.products import ALL, finish, start_product
+from ssdnumba.tiles.sizes import TILE, TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
 from ssdnumba.tiles.swizzled import load_fragment, store_fragment
 from ssdnumba.tiles.tensor import Matrix, Tensor
 
@@ -46,7 +47,6 @@ class ChannelSkip(NamedTuple):
 @device
 def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> None:
     state = floats(kernel.state_values)
-    inputs = rings_of(kernel).inputs
     turn, output_turn = 0, 0
     for index in range(pieces):
         piece = take_piece(kernel, index)
@@ -54,9 +54,7 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
         _receive_state(state, kernel, args, piece.lane, strip, piece.source_row, piece.source_slot)
         decay = 1.0
         for _ in range(piece.first_tile, piece.first_output_tile):
-            decay *= _start_update(state, kernel, stage_at(kernel, inputs.wait_until_full(turn), strip))
-            finish(state, ALL)
-            inputs.release(turn)
+            decay *= _advance_tile(state, kernel, strip, turn)
             turn += 1
         if args.schedule.handover == SUMMARISE and piece.sink_slot != NO_SLOT and elected():
             set_global_float(args.carry.decays + 4 * (piece.sink_slot * kernel.strips + strip), decay)
@@ -69,51 +67,75 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
 
 @device
 def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn: int, output_turn: int) -> None:
-    """y = (S C^T) 2**s + D x + x scores^T, and S moves on past the tile."""
-    y, x, rounded_state = floats(TILE_VALUES), words(TILE_PAIRS), words(kernel.state_pairs)
-    rings = rings_of(kernel)
+    """y = (S C^T) 2**s + x scores + D x, and S = S 2**s_last + (x weights) B.
 
-    round_into(rounded_state, kernel.element, state)
+    A warp's reads of shared memory queue behind its own products. So each product starts after the
+    reads for the arithmetic that is to overlap it.
+    """
+    y, rounded_state, x, weighted_x = floats(TILE_VALUES), words(kernel.state_pairs), words(TILE_PAIRS), words(TILE_PAIRS)
+    weights, decays, diagonal = floats(TILE_COLUMNS), floats(TILE_COLUMNS), floats(TILE_COLUMNS)
+    element, rings = kernel.element, rings_of(kernel)
+
     stage = stage_at(kernel, rings.inputs.wait_until_full(turn), strip)
+    if not kernel.wide:
+        decay = _read_update(weighted_x, weights, stage)
+    round_into(rounded_state, element, state)
     start_product(y, rounded_state, stage.C.transposed(), False)
-    if kernel.dstate > MAX_PAIRED_DSTATE:
-        finish(y, ALL)  # frees the rounded state's registers for x
-    _start_update(state, kernel, stage)
+    if kernel.wide:  # its rounded state leaves no registers for x until the product is done
+        finish(y, ALL)
+        decay = _read_update(weighted_x, weights, stage)
+    weigh_columns(weighted_x, element, weights)
+    scale(state, decay)
+    pin(weighted_x)  # before the wait, which queues behind the product too
+    pin(state)
 
-    finish(y, ALL_BUT_ONE)
-    load_fragment(x, stage.x.transposed())  # again, or ptxas keeps x unpacked and spills it
-    scale_columns(y, stage.decays.out_of_state)
     scores = scores_at(kernel, rings.scores.wait_until_full(output_turn), strip)
-    add_scaled_columns(y, kernel.element, x, scores.diagonal)
+    finish(y, ALL)
+    load_fragment(x, stage.x.transposed())
+    load_columns(decays, stage.decays.out_of_state)
+    load_columns(diagonal, scores.diagonal)
+    start_product(state, weighted_x, stage.B, True)
+    scale_columns(y, decays)
+    add_scaled_columns(y, element, x, diagonal)
     if skip.per_channel:
         load_fragment(x, stage.x.transposed())  # with this ptxas branches, and the usual case pays nothing
-        add_scaled_rows(y, kernel.element, x, skip.weights)
-    start_product(y, x, scores.others.transposed(), True)
+        add_scaled_rows(y, element, x, skip.weights)
 
+    start_product(y, x, scores.others, True)
+    slot = rings.gates.wait_until_full(output_turn) if kernel.gated else rings.outputs.wait_until_empty(output_turn)
     finish(y, ALL)
     pin(state)
     rings.inputs.release(turn)
     rings.scores.release(output_turn)
-    _emit(y, kernel, strip, output_turn)
+    _write_output(y, kernel, slot, strip)
+    rings.outputs.publish(output_turn)
 
 
 @device
-def _start_update(state: Floats, kernel: Sweep, stage: Stage) -> float:
-    """S = S 2**s_last + (x weights) B. Returns that decay."""
-    x, decay = words(TILE_PAIRS), shared_float(stage.decays.out_of_state + 4 * (TILE - 1))
-    load_fragment(x, stage.x.transposed())
+def _advance_tile(state: Floats, kernel: Sweep, strip: int, turn: int) -> float:
+    """The state's part alone. Returns the tile's decay."""
+    x, weights, inputs = words(TILE_PAIRS), floats(TILE_COLUMNS), rings_of(kernel).inputs
+    stage = stage_at(kernel, inputs.wait_until_full(turn), strip)
+    decay = _read_update(x, weights, stage)
+    weigh_columns(x, kernel.element, weights)
     scale(state, decay)
-    weigh_columns(x, kernel.element, stage.decays.into_state)
     start_product(state, x, stage.B, True)
+    finish(state, ALL)
+    inputs.release(turn)
     return decay
 
 
 @device
-def _emit(y: Floats, kernel: Sweep, strip: int, turn: int) -> None:
-    """Gate y, round it, and hand it to the storer."""
-    pairs, rings = words(TILE_PAIRS), rings_of(kernel)
+def _read_update(x: Words, weights: Floats, stage: Stage) -> float:
+    load_fragment(x, stage.x.transposed())
+    load_columns(weights, stage.decays.into_state)
+    return shared_float(stage.decays.out_of_state + 4 * (TILE - 1))
+
+
+@device
+def _write_output(y: Floats, kernel: Sweep, slot: int, strip: int) -> None:
+    pairs = words(TILE_PAIRS)
     if kernel.gated:
-        slot = rings.gates.wait_until_full(turn)
         load_fragment(pairs, gate_at(kernel, slot, strip).transposed())
         for i in range(len(pairs)):
             low, high = unpack(kernel.element, pairs[i])
@@ -121,12 +143,8 @@ def _emit(y: Floats, kernel: Sweep, strip: int, turn: int) -> None:
             y[2 * i + 1] *= silu(high)
         if kernel.time_fastest != kernel.time_fastest_output:
             sync_threads(1 + strip, WARPGROUP)  # this warp's y lands on the other warps' z
-    else:
-        slot = rings.outputs.wait_until_empty(turn)
     round_into(pairs, kernel.element, y)
     store_fragment(output_at(kernel, slot, strip).transposed(), pairs)
-    fence_for_async_readers()
-    rings.outputs.publish(turn)
 
 
 @device

@@ -5,16 +5,25 @@ from ssdnumba.kernels.hopper.config import Sweep, SweepArguments
 from ssdnumba.kernels.hopper.movers import claim_share, load_gates, load_inputs, store_outputs, sum_decays
 from ssdnumba.kernels.hopper.scores import make_scores
 from ssdnumba.kernels.hopper.strips import scan_strip
-from ssdnumba.ptx.barriers import fence_for_async_readers
 from ssdnumba.kernels.schedule import Cut, Share, piece_count
+from ssdnumba.ptx.barriers import fence_for_async_readers
 from ssdnumba.ptx.memory import set_shared_word, shared_word
-from ssdnumba.ptx.threads import claim_registers, elected, release_registers, sync_block, thread_index, uniform
+from ssdnumba.ptx.threads import (
+    claim_registers,
+    elected,
+    let_next_kernel_start,
+    release_registers,
+    sync_block,
+    thread_index,
+    uniform,
+)
 from ssdnumba.ptx.tma import declare_tensor_maps, prefetch_tensor_map
 from ssdnumba.tiles.sizes import WARP
 
 
 def sweep(kernel: Sweep, args: SweepArguments) -> None:
     declare_tensor_maps()
+    let_next_kernel_start()
     warp = uniform(thread_index() // WARP)
     share = Share(0, Cut(0, 0), Cut(0, 0))
     if warp == 0:
@@ -42,7 +51,7 @@ def sweep(kernel: Sweep, args: SweepArguments) -> None:
             load_gates(kernel, args, pieces)
     elif warp < 8:
         release_registers(kernel.score_registers)
-        make_scores(kernel, args, pieces)
+        make_scores(kernel, args, warp - 4, pieces)
     else:
         claim_registers(kernel.strip_registers)
         scan_strip(kernel, args, warp // 4 - 2, pieces)

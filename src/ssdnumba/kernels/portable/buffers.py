@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ssdnumba.kernels.portable.config import Portable
-from ssdnumba.ptx.arithmetic import exp2
+from ssdnumba.ptx.arithmetic import exp2, zero_unless
 from ssdnumba.ptx.memory import FloatPair, set_shared_float_pair, shared_float_pair, shared_memory
 from ssdnumba.ptx.registers import Floats, doubles, floats, words
 from ssdnumba.ptx.threads import thread_index
@@ -63,7 +63,7 @@ def fill_decays(decays: PreciseDecays, steps: Steps, head: HeadSteps, token: int
         return
     raw, dt, sums, errors = words(RAW_WORDS), floats(LANE_TOKENS), doubles(LANE_TOKENS), floats(LANE_TOKENS)
     separate = steps.log_decay.present()
-    fetch_steps(raw, steps, head, separate, token, count)
+    fetch_steps(raw, steps, separate, head.batch, head.head, token, count)
     total = sum_steps(dt, sums, raw, steps, head, separate, count)
     if thread_index() < WARP // 2:
         store_decays(decays.vectors, dt, sums, total)
@@ -76,11 +76,12 @@ def fill_decays(decays: PreciseDecays, steps: Steps, head: HeadSteps, token: int
 
 @device
 def decay_and_mask(values: Floats, decays: PreciseDecays) -> None:
-    """values[i, j] *= 2**(s_i - s_j) below the diagonal, and 0 elsewhere."""
+    """values[i, j] *= dt_j 2**(s_i - s_j) below the diagonal, and 0 elsewhere."""
     sums, errors = at_rows(decays.vectors.log_decay), at_rows(decays.log_decay_error)
     for j in unrolled(TILE // 8):
         column_sums, column_errors = at_columns(decays.vectors.log_decay, j), at_columns(decays.log_decay_error, j)
+        steps = at_columns(decays.vectors.step, j)
         for i in range(2):
             for e in range(2):
-                decayed = values[4 * j + 2 * i + e] * exp2((sums[i] - column_sums[e]) + (errors[i] - column_errors[e]))
-                values[4 * j + 2 * i + e] = decayed if fragment_column() + 8 * j + e < fragment_row() + 8 * i else 0.0
+                decayed = values[4 * j + 2 * i + e] * steps[e] * exp2((sums[i] - column_sums[e]) + (errors[i] - column_errors[e]))
+                values[4 * j + 2 * i + e] = zero_unless(fragment_column() + 8 * j + e < fragment_row() + 8 * i, decayed)

@@ -15,9 +15,18 @@ from ssdnumba.runtime.language import Pointer, device, unrolled, widen
 from ssdnumba.tiles.activations import silu
 from ssdnumba.tiles.decay import HeadSteps, head_steps
 from ssdnumba.tiles.elements import load_or_zero
-from ssdnumba.tiles.fragments import at_rows, clear, diagonal_of, store_diagonal, fragment_column, load_matrix, scale_columns, scale_rows, store_matrix
+from ssdnumba.tiles.fragments import (
+    at_rows,
+    clear,
+    diagonal_of,
+    fragment_column,
+    load_matrix,
+    scale_rows,
+    store_diagonal,
+    store_matrix,
+)
 from ssdnumba.tiles.padded import add_product, read_fragment, write_fragment
-from ssdnumba.tiles.sizes import TILE, TILE_VALUES, WARPGROUP, ceil_div
+from ssdnumba.tiles.sizes import TILE, TILE_VALUES, WARP, WARPGROUP, ceil_div
 from ssdnumba.tiles.tensor import Matrix, Tensor
 from ssdnumba.tiles.transfers import start_load, store_tile
 
@@ -74,9 +83,11 @@ def _scan_tile(
     sync_block()
     if args.z.present():
         start_load(b, _channels(args.z, args, extent, strip, token))
-    scale_columns(scores, decays.vectors.step)
-    own = diagonal_of(scores)
-    store_diagonal(decays.diagonal, own[0], own[1])
+    steps = at_rows(decays.vectors.step)
+    for warp in unrolled(4):
+        if warp == thread_index() // WARP:
+            upper, lower = diagonal_of(scores, warp)
+            store_diagonal(decays.diagonal, upper * steps[0], lower * steps[1])
     decay_and_mask(scores, decays)
     write_fragment(spare, scores)
     sync_warp()  # a warp reads only its own rows of the scores

@@ -1,0 +1,99 @@
+"""Figures that stand alone: packed sequences, the repack, the portable backend, and the host's costs."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from itertools import pairwise
+
+import torch
+
+import ssdnumba
+from benchmarks import oracle
+from benchmarks.cases import CASES, Case
+from benchmarks.forward import input_sets, timed
+from benchmarks.report import Measurement, Row
+from benchmarks.timing import device_microseconds, floor_microseconds, host_microseconds
+from ssdnumba.runtime.program import Program
+from ssdnumba.runtime.steps import WORKSPACE
+
+_FIRST_CALL = """
+import time, torch
+from benchmarks.cases import CASES
+tensors = CASES["mamba2-370m"].inputs(0)
+torch.cuda.synchronize()
+began = time.perf_counter()
+import ssdnumba
+imported = time.perf_counter()
+ssdnumba.ssd(**tensors)
+torch.cuda.synchronize()
+print(imported - began, time.perf_counter() - imported)
+"""
+
+
+def figure(name: str, value: float, unit: str, target: str, note: str = "") -> Row:
+    return {"figure": name, "value": value, "unit": unit, "target": target, "note": note}
+
+
+def _packed() -> Row:
+    sets = input_sets(Case("packed", 1, 32768, 80))
+    offsets = [0, *sorted((torch.randperm(32767)[:63] + 1).tolist()), 32768]
+    on_gpu = torch.tensor(offsets, device="cuda", dtype=torch.int32)
+    calls = [partial(ssdnumba.ssd, **tensors, dt_softplus=True, cu_seqlens=on_gpu) for tensors in sets]
+    y, states = calls[0]()
+    for index, (start, stop) in enumerate(pairwise(offsets)):
+        part = {name: tensor[:, start:stop] if tensor.ndim > 1 else tensor for name, tensor in sets[0].items()}
+        oracle.check_forward(part, y[:, start:stop], states[index : index + 1])
+    ours, floor = device_microseconds(calls), floor_microseconds([*sets[0].values(), y, states])
+    return figure("32,768 tokens in 64 packed sequences, 80 heads", 100 * floor / ours, "% of floor", ">= 50", f"{ours:.0f} us")
+
+
+def _repack() -> Row:
+    """The copy's launch alone, taken from the plan."""
+    tensors = Case("repack", 8, 4095, 32).inputs(0)
+    sources = [tensors["x"].permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2) for _ in range(2)]
+    plan = ssdnumba.explain(**tensors | {"x": sources[0]})
+    target = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+    program = Program(plan.steps[:1], target.get_device())
+
+    def copy(source: torch.Tensor) -> None:
+        program.run({"x": source.data_ptr(), WORKSPACE: target.data_ptr()}, torch.cuda.current_stream().cuda_stream)
+
+    copy(sources[0])
+    if not torch.equal(target[: sources[0].nbytes].view(torch.bfloat16), tensors["x"].flatten()):
+        raise AssertionError("the repack is wrong")
+    ours = device_microseconds([partial(copy, source) for source in sources])
+    share = 100 * floor_microseconds(sources) / ours
+    return figure("repack of a time-fastest x with 4095 tokens", share, "% of copy rate", ">= 70", f"{ours:.0f} us")
+
+
+def _portable(dtype: torch.dtype) -> Row:
+    ours = timed(input_sets(CASES["mamba2-370m"], dtype=dtype), backend="portable")[0]
+    return figure(f"portable backend, mamba2-370m, {dtype}", ours, "us", "<= 660" if dtype == torch.bfloat16 else "")
+
+
+def _host(name: str) -> Row:
+    call = partial(ssdnumba.ssd, **CASES[name].inputs(0), dt_softplus=True)
+    return figure(f"host time of an eager call, {name}", host_microseconds(call), "us", "<= 50")
+
+
+def _first_call(cache: "tempfile.TemporaryDirectory[str]", state: str, target: str) -> Row:
+    environment = os.environ | {"SSDNUMBA_CACHE_DIR": cache.name}
+    printed = subprocess.run([sys.executable, "-c", _FIRST_CALL], env=environment, capture_output=True, check=True).stdout
+    importing, calling = map(float, printed.split())
+    return figure(f"first call, {state} cache", calling, "s", target, f"after {importing:.2f} s of import")
+
+
+def special(_: list[Case]) -> list[Measurement]:
+    return [
+        _packed,
+        _repack,
+        *(partial(_portable, dtype) for dtype in (torch.bfloat16, torch.float32)),
+        *(partial(_host, name) for name in ("mamba2-370m", "mamba2-2.7b", "long-context", "short-prompt")),
+    ]
+
+
+def first_call(_: list[Case]) -> list[Measurement]:
+    cache = tempfile.TemporaryDirectory()
+    return [partial(_first_call, cache, "cold", "< 10"), partial(_first_call, cache, "warm", "< 1")]

@@ -1,0 +1,75 @@
+import os
+import stat
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+
+from ssdnumba.cli import main
+from ssdnumba.dtypes import FLOAT32
+from ssdnumba.kernels.variants import Combine, Cumsum
+from ssdnumba.plan.variants import variants_for
+from ssdnumba.runtime import cache, compiler
+
+pytestmark = pytest.mark.compiler
+SM_90 = (9, 0)
+ELF = b"\x7fELF"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SSDNUMBA_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def builds():
+    with mock.patch.object(compiler, "build", wraps=compiler.build) as spy:
+        yield spy
+
+
+def test_a_kernel_is_built_once_for_each_variant_target_and_toolchain(builds):
+    first = cache.cubin_for(Combine(), SM_90)
+    assert cache.cubin_for(Combine(), SM_90) == first
+    assert builds.call_count == 1
+    assert cache.cubin_for(Cumsum(), SM_90) != first
+    assert cache.cubin_for(Cumsum(), (8, 0)) != cache.cubin_for(Cumsum(), SM_90)
+    with mock.patch.object(cache, "_toolchain_digest", lambda: "edited"):
+        cache.cubin_for(Combine(), SM_90)
+    assert builds.call_count == 4
+    assert all(entry.stat().st_mode & stat.S_IROTH for entry in cache.entries())
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: b"", lambda data: data[:-9] + b"x" * 9])
+def test_a_damaged_entry_is_rebuilt(builds, damage):
+    cache.cubin_for(Combine(), SM_90)
+    (entry,) = cache.entries()
+    entry.write_bytes(damage(entry.read_bytes()))
+    rebuilt = cache.cubin_for(Combine(), SM_90)
+    assert rebuilt.startswith(ELF)
+    assert cache.cubin_for(Combine(), SM_90) == rebuilt
+    assert builds.call_count == 2
+
+
+def test_an_unwritable_folder_only_warns(folder, capsys):
+    folder.write_text("a file in the way, which stops root too")
+    with pytest.warns(UserWarning, match="SSDNUMBA_CACHE_DIR"):
+        assert cache.cubin_for(Combine(), SM_90).startswith(ELF)
+    assert main(["precompile"]) == 2
+    assert "cannot write" in capsys.readouterr().err
+
+
+def test_eight_processes_share_a_cold_cache(builds):
+    script = "from ssdnumba.runtime.cache import *; from ssdnumba.kernels.variants import *; cubin_for(Combine(), (9, 0))"
+    processes = [subprocess.Popen([sys.executable, "-c", script], env=os.environ) for _ in range(8)]
+    assert [process.wait() for process in processes] == [0] * 8
+    assert cache.cubin_for(Combine(), SM_90).startswith(ELF)
+    assert (len(cache.entries()), builds.call_count) == (1, 0)
+
+
+def test_precompile_needs_no_gpu_and_leaves_nothing_to_build(builds):
+    command = [sys.executable, "-m", "ssdnumba", "precompile", "--dtype=float32", "--arch=sm_86", "--jobs=2"]
+    subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    assert all(cache.cubin_for(variant, (8, 6)).startswith(ELF) for variant in variants_for(FLOAT32, 64, 128, (8, 6)))
+    assert builds.call_count == 0

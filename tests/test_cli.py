@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+from ssdnumba.cli import main, run
+from tests.harness import every_backend
+
+
+@every_backend
+@pytest.mark.parametrize("flags", [[], ["--layout", "chunked", "--z"], ["--seqlen=77", "--dtype=float16", "--headdim=24"]])
+def test_run_verifies_and_times(backend, flags, capsys):
+    assert main(["run", f"--backend={backend}", "--iterations=2", *flags]) == 0
+    printed = capsys.readouterr().out
+    assert f"backend {backend}" in printed
+    assert "passed" in printed
+    assert "GB/s" in printed
+    assert ("B shared" in printed) == (backend != "cpu")
+
+
+def test_run_takes_the_flags_of_cutlass(capsys):
+    assert main(["run", "--G=3", "--B=1", "--E=3", "--H=2", "--without_verify", "--verbose", "--backend=cpu"]) == 0
+    printed = capsys.readouterr().out
+    assert "x: (1, 1024, 6, 64) bfloat16" in printed
+    assert "B: (1, 1024, 3, 128) bfloat16" in printed
+    assert "passed" not in printed
+
+
+@pytest.mark.parametrize("wrong", [1.02, np.nan])
+def test_run_fails_on_a_mismatch(wrong, monkeypatch, capsys):
+    right = run.ssd
+
+    def broken(**arguments):
+        y, state = right(**arguments)
+        y[:, :, -1] *= wrong
+        return y, state
+
+    monkeypatch.setattr(run, "ssd", broken)
+    assert main(["run", "--backend=cpu", "--seqlen=64"]) == 1
+    assert "MISMATCH" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("flags", "message"), [(["--G=3"], "3 groups"), (["--layout=chunked", "--seqlen=100"], "multiple of 128")])
+def test_bad_sizes_get_a_message(flags, message, capsys):
+    assert main(["run", "--backend=cpu", *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_info_shows_the_tools_and_the_cache(capsys, monkeypatch):
+    monkeypatch.setenv("SSDNUMBA_CACHE_DIR", "/nowhere")
+    assert main(["info"]) == 0
+    printed = capsys.readouterr().out
+    assert np.__version__ in printed
+    assert "/nowhere: 0 kernels" in printed

@@ -1,0 +1,35 @@
+"""What the tests on torch tensors share."""
+
+import functools
+
+import torch
+
+from benchmarks.cases import Case
+
+# Batch, tokens and heads for which an H100 takes each kind of schedule.
+SCHEDULES = {"whole": (2, 50, 4), "relay": (4, 1024, 80), "replay": (1, 640, 8), "summaries": (1, 16384, 6)}
+
+
+def device_of(backend):
+    return "cpu" if backend == "cpu" else "cuda"
+
+
+def torch_inputs(backend, batch, seqlen, nheads, seed=0, dtype=torch.bfloat16, **sizes):
+    return Case("test", batch, seqlen, nheads, **sizes).inputs(seed, dtype, gated=True, device=device_of(backend))
+
+
+def assert_equal(results, expected):
+    for got, want in zip(results, expected, strict=True):
+        assert (got is None and want is None) or torch.equal(got, want)
+
+
+@functools.cache
+def _busy_work():
+    return torch.cuda.Stream(), torch.randn(1024, 4096, device="cuda"), torch.empty(1024, 1024, device="cuda")
+
+
+def keep_gpu_busy():
+    """Another stream takes some multiprocessors for a while, so our blocks start late and out of order."""
+    stream, matrix, product = _busy_work()
+    with torch.cuda.stream(stream):
+        torch.mm(matrix, matrix.T, out=product)
