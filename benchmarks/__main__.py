@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks import cpu, forward, peers, plot, special
+from benchmarks import cpu, decode, forward, frameworks, layer, peers, plot, special, training
 from benchmarks.cases import CASES
 from benchmarks.report import table_of
 from benchmarks.timing import copy_rate
@@ -20,6 +20,12 @@ SUITES = {
     "special": special.special,
     "first-call": special.first_call,
     "sweep": forward.sweep,
+    "training": training.training,
+    "decode": decode.decode,
+    "layer": layer.layer,
+    "layer-parts": layer.layer_parts,
+    "jax": frameworks.jax_adapter,
+    "context-parallel": frameworks.context_parallel,
     "cpu": cpu.cpu,
 }
 

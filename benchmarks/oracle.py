@@ -19,6 +19,7 @@ def scan(tensors: Tensors, chunk: int = CHUNK) -> tuple[torch.Tensor, torch.Tens
         logs = dt * tensors["A"].double()
     group = torch.arange(x.shape[2], device=x.device) // (x.shape[2] // B.shape[2])
     state, outputs = dt.new_zeros(len(x), *x.shape[2:], B.shape[3]), []
+    state = state + tensors.get("initial_state", 0)
     for parts in zip(*(tensor.split(chunk, 1) for tensor in (x, dt, logs, B, C)), strict=True):
         u, step, log, b, c = (part.double().transpose(1, 2) for part in parts)
         sums, u = log.cumsum(-1)[..., None], u * step[..., None]
@@ -41,3 +42,14 @@ def check_forward(tensors: Tensors, y: torch.Tensor, state: torch.Tensor, chunk:
     """The largest error of any head."""
     bound, (want_y, want_state) = BOUNDS[torch_dtypes()[y.dtype]].outputs, scan(tensors, chunk)
     return max(require_close("y", y, want_y, 2, bound), require_close("the final state", state, want_state, 1, bound))
+
+
+def check_gradients(tensors: Tensors, dy: torch.Tensor, gradients: tuple[torch.Tensor, ...]) -> float:
+    """The largest error of any head or group, or of any parameter's whole vector."""
+    leaves = {name: tensor.double().requires_grad_() for name, tensor in tensors.items()}
+    expected = torch.autograd.grad(scan(leaves)[0], list(leaves.values()), dy.double())
+    bounds = BOUNDS[torch_dtypes()[dy.dtype]]
+    return max(
+        require_close(f"the gradient of {name}", got, want, *((2, bounds.gradients) if got.ndim > 1 else (None, bounds.parameter_gradients)))
+        for name, got, want in zip(leaves, gradients, expected, strict=True)
+    )

@@ -17,6 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU from other workers
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
 
 
 def pytest_addoption(parser):

@@ -9,10 +9,8 @@ from ssdnumba import ArgumentError, reference, ssd
 from ssdnumba.accuracy import BOUNDS, worst_error
 from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ssdnumba.kernels.arguments import RELAY, REPLAY, RESUME
-from ssdnumba.samples import mamba_inputs
+from tests.hard_inputs import OFFSETS, every_backend_and_dtype, sample, with_strong_decay
 from tests.harness import (
-    HOPPER,
-    PORTABLE,
     STYLES,
     assert_matches_reference,
     assert_same_bits,
@@ -21,25 +19,7 @@ from tests.harness import (
     gpu_backends,
     run,
 )
-from tests.strategies import float_types, tokens_of
-
-every_backend_and_dtype = pytest.mark.parametrize(
-    ("backend", "dtype"),
-    [
-        pytest.param(param.values[0], dtype, marks=param.marks, id=f"{param.values[0]}-{dtype}")
-        for param in (pytest.param("cpu"), PORTABLE, HOPPER)
-        for dtype in float_types(param.values[0])[:3]
-    ],
-)
-OFFSETS = np.array([0, 5, 70, 71, 71, 200], np.int32)
-
-
-def sample(seqlen, dtype=BFLOAT16, batch=1, nheads=2, headdim=64, ngroups=1, dstate=128, nseqs=None):
-    """With every optional input but z."""
-    inputs = mamba_inputs(batch, seqlen, nheads, headdim, ngroups, dstate, dtype)
-    del inputs["z"]
-    shape = batch if nseqs is None else nseqs, nheads, headdim, dstate
-    return inputs | {"initial_state": np.random.default_rng(1).standard_normal(shape, np.float32)}
+from tests.strategies import tokens_of
 
 
 def check(backend, inputs, styles=None, dt_softplus=True):
@@ -71,11 +51,7 @@ def test_a_million_tokens(backend):
 @every_backend_and_dtype
 @pytest.mark.parametrize("ordinary_share", [0, 0.05, 0.7])
 def test_strong_decay(backend, dtype, ordinary_share):
-    inputs, random = sample(130, dtype), np.random.default_rng(2)
-    shape = inputs["dt"].shape
-    inputs["dt"] = np.where(random.random(shape) < ordinary_share, 0.01, random.uniform(24, 26, shape)).astype(dtype)
-    inputs["A"][:], inputs["dt_bias"][:] = -16, 0
-    check(backend, inputs, dt_softplus=False)
+    check(backend, with_strong_decay(sample(130, dtype), ordinary_share), dt_softplus=False)
 
 
 @every_backend_and_dtype

@@ -34,7 +34,7 @@ def follow(piece, slots):
         state = slots[piece.source_slot]  # a KeyError here is a wait that would never end
     else:
         state = [("initial", piece.source_row)] if piece.source_row >= 0 else []
-    return state + [(piece.lane, piece.batch, *piece.tokens(tile)) for tile in range(piece.first_tile, piece.end_tile)]
+    return state + [(piece.lane, piece.batch, *piece.tokens(tile, False)) for tile in range(piece.first_tile, piece.end_tile)]
 
 
 def summaries(schedule, problem, offsets):
@@ -73,8 +73,8 @@ def test_every_tile_is_output_once_and_every_state_is_whole(case, multiprocessor
         outputs, finals = Counter(), {}
         for _, pieces in pieces_by_block(schedule, problem, offsets):  # in order of tickets, each to its end
             for index, piece in enumerate(pieces):
-                outputs.update((piece.lane, piece.batch, *piece.tokens(t)) for t in range(piece.first_output_tile, piece.end_tile))
-                if piece.padding:
+                outputs.update((piece.lane, piece.batch, *piece.tokens(t, False)) for t in range(piece.first_output_tile, piece.end_tile))
+                if piece.sequence == device_schedule.PADDING:
                     continue
                 state = follow(piece, slots)
                 assert choice.has_cuts or max(piece.source_slot, piece.sink_slot) < 0

@@ -5,6 +5,8 @@ import functools
 import torch
 
 from benchmarks.cases import Case
+from ssdnumba.accuracy import BOUNDS, worst_error
+from ssdnumba.runtime.views import torch_dtypes
 
 # Batch, tokens and heads for which an H100 takes each kind of schedule.
 SCHEDULES = {"whole": (2, 50, 4), "relay": (4, 1024, 80), "replay": (1, 640, 8), "summaries": (1, 16384, 6)}
@@ -33,3 +35,14 @@ def keep_gpu_busy():
     stream, matrix, product = _busy_work()
     with torch.cuda.stream(stream):
         torch.mm(matrix, matrix.T, out=product)
+
+
+def leaves_of(inputs):
+    return {name: tensor.detach().clone().requires_grad_() for name, tensor in inputs.items()}
+
+
+def assert_near(got, want, dtype, kind):
+    """Within the contract's bound of that `kind` for a scan in `dtype`. Axis 2 of a 4-axis tensor counts as the heads."""
+    assert got.shape == want.shape
+    got, want = (tensor.detach().double().cpu().numpy() for tensor in (got, want))
+    assert worst_error(got, want, 2 if got.ndim == 4 else None) <= getattr(BOUNDS[torch_dtypes()[dtype]], kind)

@@ -2,9 +2,11 @@
 
 from ssdnumba import reference
 from ssdnumba.errors import ArgumentError, ArgumentTypeError, PlatformError, SSDError
+from ssdnumba.ops.backward import Gradients, ssd_backward
 from ssdnumba.ops.chunked import ssd_chunked
 from ssdnumba.ops.cumsum import cumsum
 from ssdnumba.ops.ssd import explain, ssd
+from ssdnumba.ops.step import ssd_step
 from ssdnumba.plan.plan import Plan
 
 __version__ = "0.1.0"
@@ -12,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
+    "Gradients",
     "Plan",
     "PlatformError",
     "SSDError",
@@ -19,5 +22,7 @@ __all__ = [
     "explain",
     "reference",
     "ssd",
+    "ssd_backward",
     "ssd_chunked",
+    "ssd_step",
 ]

@@ -14,9 +14,14 @@ from ssdnumba.layout import HOST, Layouts, device_name
 BACKENDS = ("hopper", "portable", "cpu")
 INDEX_TENSORS = ("cu_seqlens", "state_indices", "initial_state_indices")
 WRITTEN_TENSORS = ("out", "final_state", "state")
+DIFFERENTIABLE = ("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_state")
 NO_LIMIT = (-math.inf, math.inf)
 
 Shape = tuple[int, ...]
+
+
+def gradient_name(name: str) -> str:
+    return f"d{name}"
 
 
 class Options(NamedTuple):
@@ -131,9 +136,9 @@ def expect_states(layouts: Layouts, name: str, problem: Problem, pooled: bool) -
         expect(layouts, name, f"{'rows' if pooled else 'nseqs'}, nheads, headdim, dstate", (*rows, *problem.state_shape[1:]))
 
 
-def scan_problem(layouts: Layouts, options: Options) -> Problem:
+def scan_problem(layouts: Layouts, options: Options, also_required: Sequence[str] = ()) -> Problem:
     """For `ssd` and `ssd_backward`."""
-    check_tensors(layouts, ("x", "dt", "A", "B", "C"))
+    check_tensors(layouts, ("x", "dt", "A", "B", "C", *also_required))
     x_axes, group_axes = "batch, seqlen, nheads, headdim", "batch, seqlen, ngroups, dstate"
     batch, seqlen, nheads, headdim = shape_of(layouts, "x", x_axes)
     ngroups, dstate = shape_of(layouts, "B", group_axes)[2:]
@@ -146,7 +151,8 @@ def scan_problem(layouts: Layouts, options: Options) -> Problem:
             raise ArgumentError(f"x has batch {batch}; with cu_seqlens a batch of 1 is needed")
     problem = Problem(batch, seqlen, nheads, headdim, ngroups, dstate, nseqs, layouts["x"].dtype, packed, options)
 
-    expect(layouts, "dt", "batch, seqlen, nheads", (batch, seqlen, nheads))
+    for name in ("dt", "log_decay"):
+        expect(layouts, name, "batch, seqlen, nheads", (batch, seqlen, nheads))
     for name in ("B", "C"):
         expect(layouts, name, group_axes, (batch, seqlen, ngroups, dstate))
     for name in ("A", "dt_bias"):
@@ -178,4 +184,21 @@ def chunked_problem(layouts: Layouts, options: Options) -> Problem:
     expect_skip(layouts, problem)
     for name in ("initial_state", "final_state"):
         expect_states(layouts, name, problem, pooled=False)
+    return problem
+
+
+def step_problem(layouts: Layouts, options: Options) -> Problem:
+    check_tensors(layouts, ("x", "state", "dt", "A", "B", "C"))
+    batch, nheads, headdim = shape_of(layouts, "x", "batch, nheads, headdim")
+    ngroups, dstate = shape_of(layouts, "B", "batch, ngroups, dstate")[1:]
+    problem = Problem(batch, 1, nheads, headdim, ngroups, dstate, batch, layouts["x"].dtype, False, options)
+    expect(layouts, "dt", "batch, nheads [, headdim]", (batch, nheads), (batch, nheads, headdim))
+    expect(layouts, "A", "nheads [, headdim, dstate]", (nheads,), (nheads, headdim, dstate))
+    expect(layouts, "dt_bias", "nheads [, headdim]", (nheads,), (nheads, headdim))
+    for name in ("B", "C"):
+        expect(layouts, name, "batch, ngroups, dstate", (batch, ngroups, dstate))
+    expect(layouts, "state_indices", "batch", (batch,))
+    expect_like_x(layouts, "batch, nheads, headdim")
+    expect_skip(layouts, problem)
+    expect_states(layouts, "state", problem, "state_indices" in layouts)
     return problem

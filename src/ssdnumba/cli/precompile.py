@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=["bfloat16"], help="default bfloat16")
     parser.add_argument("--arch", type=_capability, default="sm_90", help="default sm_90, the H100")
     parser.add_argument("--chunked", action="store_true", help="also the kernels of ssd_chunked")
+    parser.add_argument("--backward", action="store_true", help="also the kernels for training")
     parser.add_argument("--jobs", type=positive, help="processes; default one for each core")
 
 
@@ -34,7 +35,7 @@ def execute(flags: argparse.Namespace) -> int:
     variants = {
         variant
         for dtype, headdim, dstate in sizes
-        for variant in variants_for(DTYPES[dtype], headdim, dstate, flags.arch, flags.chunked)
+        for variant in variants_for(DTYPES[dtype], headdim, dstate, flags.arch, flags.chunked, flags.backward)
     }
     built = list(track(cache.fill(variants, flags.arch, flags.jobs), "compiling", total=len(variants), transient=True))
     print(f"{len(built)} kernels are in {cache.directory()}")

@@ -21,9 +21,9 @@ def step_sizes(problem: Problem, dt: Array, bias: Array | None) -> tuple[Array, 
 
 
 def _exp(logs: Array, dtype: DType) -> Array:
-    """Flushes what would be tiny to 0: denormals slow BLAS down a hundredfold."""
+    """Flushes to 0 just above the denormals, which slow BLAS down."""
     logs = logs.astype(dtype)
-    logs[logs < 0.8 * np.log(np.finfo(dtype).tiny)] = -np.inf
+    logs[logs < 0.95 * np.log(np.finfo(dtype).tiny)] = -np.inf
     return np.asarray(np.exp(logs, out=logs))
 
 
@@ -32,7 +32,9 @@ class Chunk:
         self.problem, self.index, dtype = problem, index, problem.state_dtype
         self.x, self.B, self.C = (self.read(arrays[name]) for name in ("x", "B", "C"))
         self.unclipped, step = step_sizes(problem, arrays["dt"][index], arrays.get("dt_bias"))
-        logs = arrays["log_decay"][index].astype(FLOAT64) if "log_decay" in arrays else step * arrays["A"].astype(FLOAT64)
+        logs = step * arrays["A"].astype(FLOAT64) if "A" in arrays else np.zeros_like(step)
+        if "log_decay" in arrays:
+            logs += arrays["log_decay"][index].astype(FLOAT64)
         # Differences of these sums cancel, so they are formed in float64.
         sums = self.by_head(np.maximum(logs, LOG_DECAY_FLOOR)[..., None]).cumsum(-2)
         self.step = self.by_head(step[..., None]).astype(dtype)
@@ -43,6 +45,12 @@ class Chunk:
         self.skip = None
         if "D" in arrays:
             self.skip = arrays["D"].astype(dtype).reshape(problem.ngroups, problem.nheads // problem.ngroups, 1, -1)
+
+    def step_slope(self) -> Array:
+        """Of the step size in the raw dt. At a limit itself the gradient passes, as in PyTorch."""
+        lower, upper = self.problem.options.limits
+        slope = -np.expm1(-self.unclipped) if self.problem.options.softplus else 1.0
+        return self.by_head(np.where((self.unclipped < lower) | (self.unclipped > upper), 0.0, slope)[..., None])
 
     def by_head(self, values: Array) -> Array:
         """From (sequence, token, head or group, channel)."""
@@ -66,6 +74,11 @@ class Chunk:
         """Turn the state that enters into the one that leaves."""
         np.multiply(state, self.decay, out=state, casting="same_kind")
         state += (self.x * (self.step * self.to_end)).swapaxes(-1, -2) @ self.B
+
+    def retreat(self, gradient: Array, g: Array) -> None:
+        """Turn the gradient of the state that leaves into that of the one that enters. `g` is the ungated y's."""
+        np.multiply(gradient, self.decay, out=gradient, casting="same_kind")
+        gradient += (g * self.from_start).swapaxes(-1, -2) @ self.C
 
 
 def by_group(problem: Problem, states: Array) -> Array:

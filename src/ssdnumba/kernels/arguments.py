@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ssdnumba.runtime.language import Pointer
-from ssdnumba.tiles.tensor import Tensor
+from ssdnumba.tiles.tensor import Steps, Tensor
 
 
 class Sequences(NamedTuple):
@@ -55,3 +55,51 @@ SUMMARISE = 2  # a first launch finds what each share adds to the state,
 RESUME = 3  # and a second starts from the sums of these
 
 SEQUENCE_COST = 2  # positions on the line for each packed sequence: its partial tile and its states
+
+
+class Spans(NamedTuple):
+    """The backward cuts each sequence into spans, and keeps a state at each boundary between them."""
+
+    length: int  # tokens; 0 when no state is kept
+    per_row: int  # slots for the boundaries inside the sequences of one batch row
+    first_edge: int  # then a slot for each sequence's own start or end, which exists only if
+    has_initial: int  # the state there is not known to be zero
+    has_final: int
+
+
+NO_SPANS = Spans(0, 0, 0, 0, 0)
+
+
+class Side(NamedTuple):
+    """What the gradient of C, or that of B, is made from. The two mirror each other."""
+
+    values: Tensor  # g, the gradient of y before the gate; or x
+    keys: Tensor  # C; or B
+    states: Tensor  # S, which enters a span; or E, the gradient of the state that leaves. (slot, channel, head, dstate)
+    gradient: Tensor  # (slice of the strips and batch, token, group, dstate)
+
+
+class Sums(NamedTuple):
+    """What the gradients of B and C leave for that of dt, all in float32. A term is one strip and part of dstate."""
+
+    tokens: Tensor  # (side, term, batch, token), two each: (r + row, g . x) for C, and (v, column) for B
+    states: Tensor  # (span, term, 8): shares of <S, E>
+    keys: Tensor  # (batch, token, group, part): C . B
+    parts: int
+
+
+class KeyWork(NamedTuple):
+    """A block takes one span, group, slice of the group's strips, part of dstate, and side."""
+
+    sides: tuple[Side, Side]
+    sums: Sums
+    spans: Spans
+    sequences: Sequences
+    heads: Heads
+    steps: Steps
+    batch: int
+    groups: int
+    slices: int
+
+
+C_SIDE, B_SIDE = 0, 1

@@ -13,11 +13,11 @@ chains of one lane, and a block finds its cuts by bisecting the offsets.
 from typing import NamedTuple
 
 from ssdnumba.kernels.arguments import RELAY, REPLAY, RESUME, SEQUENCE_COST, SUMMARISE, Schedule, Sequences
-from ssdnumba.kernels.sequences import NO_ROW, extent_of, offset_of
+from ssdnumba.kernels.sequences import NO_ROW, extent_of, offset_of, position_of, sequence_at
 from ssdnumba.runtime.language import device
 from ssdnumba.tiles.sizes import TILE, ceil_div
 
-NO_SLOT = -1
+NO_SLOT = PADDING = -1
 
 
 class Cut(NamedTuple):
@@ -41,22 +41,19 @@ class Piece(NamedTuple):
     first_tile: int
     first_output_tile: int  # the tiles before this one only update the state
     end_tile: int
-    padding: int
+    sequence: int  # or PADDING
     source_row: int
     source_slot: int
     sink_row: int
     sink_slot: int
 
     @device
-    def tokens(self, tile: int) -> tuple[int, int]:
-        """The tile's first token, and how many it has."""
+    def tokens(self, tile: int, reverse: bool) -> tuple[int, int]:
+        """The tile's first token, and how many it has. In reverse, tiles count from the sequence's end."""
+        if reverse:
+            tile = ceil_div(self.stop - self.start, TILE) - 1 - tile
         token = self.start + tile * TILE
-        return token, min(TILE, self.stop - token)
-
-
-@device
-def _position(sequences: Sequences, sequence: int) -> int:
-    return offset_of(sequences, sequence) // TILE + SEQUENCE_COST * sequence
+        return token, 0 if reverse and tile < 0 else min(TILE, self.stop - token)
 
 
 @device
@@ -65,16 +62,9 @@ def cut_before(schedule: Schedule, sequences: Sequences, block: int) -> Cut:
     line, offset = position // schedule.line, position % schedule.line
     if not sequences.offsets.present():
         return Cut(schedule.rounds * schedule.blocks + line, offset)
-    # Bisection is monotonic in its key even if the offsets are not, so shares never overlap.
-    sequence, above = 0, sequences.total + 1
-    while above - sequence > 1:
-        middle = (sequence + above) >> 1
-        if _position(sequences, middle) <= offset:
-            sequence = middle
-        else:
-            above = middle
-    tiles = ceil_div(max(0, offset_of(sequences, above) - offset_of(sequences, sequence)), TILE)
-    tile = tiles - (_position(sequences, above) - offset)
+    sequence = sequence_at(sequences, offset, TILE, SEQUENCE_COST)
+    tiles = ceil_div(max(0, offset_of(sequences, sequence + 1) - offset_of(sequences, sequence)), TILE)
+    tile = tiles - (position_of(sequences, sequence + 1, TILE, SEQUENCE_COST) - offset)
     return Cut(line * (sequences.total + 1) + sequence, max(0, min(tile, tiles - 1)))
 
 
@@ -136,6 +126,6 @@ def piece_at(schedule: Schedule, sequences: Sequences, share: Share, index: int)
     if handover == RESUME and hands_on and source_row != NO_ROW:
         source_slot = spare_slot
     return Piece(
-        lane, extent.batch, extent.start, extent.stop, first, first_output, end, int(extent.padding),
+        lane, extent.batch, extent.start, extent.stop, first, first_output, end, PADDING if extent.padding else sequence,
         source_row, source_slot, sink_row, sink_slot,
     )  # fmt: skip

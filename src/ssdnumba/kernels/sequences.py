@@ -60,6 +60,25 @@ def offset_of(sequences: Sequences, sequence: int) -> int:
 
 
 @device
+def position_of(sequences: Sequences, sequence: int, unit: int, cost: int) -> int:
+    """A packed sequence's place on a line with a position for each `unit` tokens, and `cost` more for each sequence."""
+    return offset_of(sequences, sequence) // unit + cost * sequence
+
+
+@device
+def sequence_at(sequences: Sequences, position: int, unit: int, cost: int) -> int:
+    """Bisection is monotonic in its key even if the offsets are not."""
+    sequence, above = 0, sequences.total + 1
+    while above - sequence > 1:
+        middle = (sequence + above) >> 1
+        if position_of(sequences, middle, unit, cost) <= position:
+            sequence = middle
+        else:
+            above = middle
+    return sequence
+
+
+@device
 def pool_row(rows: Tensor, sequence: int, pool: int) -> int:
     row = load_integer(rows, sequence) if rows.present() else widen(sequence)
     return narrow(row) if 0 <= row < pool else NO_ROW

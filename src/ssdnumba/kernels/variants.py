@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.kernels.arguments import Carry
-from ssdnumba.runtime.language import Element, Kernel, Long, Pointer
+from ssdnumba.kernels.arguments import Carry, KeyWork, Sequences
+from ssdnumba.runtime.language import Count, Element, Kernel, Long, Pointer
 from ssdnumba.tiles.sizes import TILE, WARP
-from ssdnumba.tiles.tensor import Tensor
+from ssdnumba.tiles.tensor import Steps, Tensor
 
 REPACK_PITCH = TILE + 1  # words in a row of the tile; the odd one keeps a column in distinct banks
 
@@ -72,3 +72,90 @@ class CombineArguments(NamedTuple):
     slots: int
     strips: int
     blocks_per_strip: int
+
+
+@dataclass(frozen=True)
+class Ungate(Kernel):
+    entry = "ssdnumba.kernels.ungate:ungate"
+    threads = 256
+    blocks_per_sm = 4
+    block_values = 4 * threads
+
+
+class UngateArguments(NamedTuple):
+    dy: Tensor
+    z: Tensor
+    g: Tensor  # y before the gate, which becomes its gradient
+    dz: Tensor
+    sequences: Sequences
+    headdim: int
+    row_values: int  # of one token
+
+
+@dataclass(frozen=True)
+class StepGradients(Kernel):
+    entry = "ssdnumba.kernels.step_gradients:step_gradients"
+    threads = 256
+    blocks_per_sm = 2
+
+
+class StepGradientArguments(NamedTuple):
+    work: KeyWork
+    nheads: int
+    ddt: Tensor
+    # Each span's float32 share of these gradients: (span, head), and for D (span, head, channel or 1).
+    dA: Tensor
+    dbias: Tensor
+    dD: Tensor
+
+
+@dataclass(frozen=True)
+class AddRows(Kernel):
+    entry = "ssdnumba.kernels.add_rows:add_rows"
+    threads = 512
+    shared_bytes = 4 * threads
+    blocks_per_sm = 2
+
+
+class AddRowsArguments(NamedTuple):
+    source: Pointer  # float32 (rows, columns)
+    target: Tensor  # (columns,)
+    rows: int
+    columns: int
+    ways: int  # threads that share a column: a power of two
+
+
+@dataclass(frozen=True)
+class Decode(Kernel):
+    state: Element
+    vectors: bool  # the state moves 16 bytes at a time, and A is the same along dstate
+
+    entry = "ssdnumba.kernels.decode:decode_step"
+    threads = 128
+    blocks_per_sm = 5
+    rows = 4  # of the state, in each thread
+
+    @property
+    def width(self) -> Count:
+        """Consecutive values of a row in each thread."""
+        return Count(16 // self.state.size if self.vectors else 1)
+
+
+class DecodeArguments(NamedTuple):
+    state: Tensor
+    x: Tensor
+    B: Tensor
+    C: Tensor
+    D: Tensor
+    z: Tensor
+    y: Tensor
+    indices: Tensor
+    steps: Steps  # with dt as (batch, head, channel), and A as (head, channel, dstate)
+    pool: int
+    nheads: int
+    heads_per_group: int
+    headdim: int
+    dstate: int
+    lane_bits: int  # 2**lane_bits lanes share a row: 4 to 32
+    warps_per_head: int
+    warps: int

@@ -84,9 +84,7 @@ def _check_index_values(framework: Framework, prepared: _Prepared, views: Views,
         check_indices({name: as_numpy(name, views[name]) for name in visible}, prepared.layouts, one_pool)
 
 
-def _read(operation: Operation, tensors: Tensors, options: Options, stream: Any) -> tuple[Framework, Views, Pointers, _Prepared]:
-    name, leader = next(iter(tensors.items()))
-    framework = framework_of(name, leader, stream)
+def _read(framework: Framework, operation: Operation, tensors: Tensors, options: Options) -> tuple[Views, Pointers, _Prepared]:
     views = {
         name: _view_indices(framework, name, tensor) if name in INDEX_TENSORS else framework.view(name, tensor)
         for name, tensor in tensors.items()
@@ -100,16 +98,20 @@ def _read(operation: Operation, tensors: Tensors, options: Options, stream: Any)
         prepared, pointers[GIVEN_OUT] = _prepare(operation, names, descriptions, options, True), pointers["out"]
     if prepared.indices:
         _check_index_values(framework, prepared, views, pointers)
-    return framework, views, pointers, prepared
+    return views, pointers, prepared
 
 
 def plan_call(operation: Operation, tensors: Tensors, options: Options, stream: Any) -> Plan:
-    return _read(operation, tensors, options, stream)[-1].plan
+    return _read(framework_of(*next(iter(tensors.items())), stream), operation, tensors, options)[-1].plan
 
 
 def run_call(operation: Operation, tensors: Tensors, options: Options, stream: Any) -> Tensors:
     """Returns `tensors` with the results that were allocated. The first tensor decides the framework."""
-    framework, views, pointers, prepared = _read(operation, tensors, options, stream)
+    return run_in(framework_of(*next(iter(tensors.items())), stream), operation, tensors, options)
+
+
+def run_in(framework: Framework, operation: Operation, tensors: Tensors, options: Options) -> Tensors:
+    views, pointers, prepared = _read(framework, operation, tensors, options)
     plan, results = prepared.plan, {}
     for name, (shape, dtype) in plan.results.items():
         results[name], pointers[name] = framework.empty(shape, dtype)

@@ -1,4 +1,4 @@
-"""Plans `ssd` and `ssd_chunked`."""
+"""Plans `ssd`, its pass for the states alone, and `ssd_chunked`."""
 
 from ssdnumba.layout import Layouts
 from ssdnumba.plan import hopper, portable
@@ -24,14 +24,23 @@ def _sweep(builder: Builder, backend: str, problem: Problem, operands: Operands)
     (hopper if on_hopper else portable).plan_sweep(builder, problem, operands)
 
 
-def plan_forward(layouts: Layouts, options: Options, gpu: Gpu | None) -> Plan:
-    problem = scan_problem(layouts, options)
+def _plan_scan(problem: Problem, layouts: Layouts, results: Results, gpu: Gpu | None) -> Plan:
     if gpu is None:
-        return cpu_plan(problem, _results(problem, layouts))
-    builder = Builder(gpu, layouts, _results(problem, layouts))
+        return cpu_plan(problem, results)
+    builder = Builder(gpu, layouts, results)
     backend, reason = gpu_backend(problem, builder.operands, gpu)
     _sweep(builder, backend, problem, builder.operands)
     return builder.finish(backend, reason, problem)
+
+
+def plan_forward(layouts: Layouts, options: Options, gpu: Gpu | None) -> Plan:
+    problem = scan_problem(layouts, options)
+    return _plan_scan(problem, layouts, _results(problem, layouts), gpu)
+
+
+def plan_states(layouts: Layouts, options: Options, gpu: Gpu | None) -> Plan:
+    problem = scan_problem(layouts, options)
+    return _plan_scan(problem, layouts, {"final_state": (problem.state_shape, problem.state_dtype)}, gpu)
 
 
 def _by_token(chunked: Operand) -> Operand | None:

@@ -1,14 +1,14 @@
 """Plans a sweep on the Hopper backend."""
 
-from ssdnumba.dtypes import FLOAT32, INT32
-from ssdnumba.kernels.arguments import RELAY, RESUME, SUMMARISE, Carry
+from ssdnumba.dtypes import FLOAT32, INT32, DType
+from ssdnumba.kernels.arguments import NO_SPANS, RELAY, RESUME, SUMMARISE, Carry, Spans
 from ssdnumba.kernels.hopper.config import Maps, Sweep, SweepArguments
 from ssdnumba.kernels.variants import Combine, CombineArguments
 from ssdnumba.layout import ALIGNMENT
 from ssdnumba.plan import schedule
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.copies import copy, repacked, scratch_along
-from ssdnumba.plan.operand import Operands, tensor_of
+from ssdnumba.plan.operand import Operand, Operands, tensor_of
 from ssdnumba.plan.records import heads_of, sequences_of, steps_of
 from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, TOKEN_AXIS, tensor_map, tma_can_read
 from ssdnumba.problem import Problem
@@ -42,31 +42,39 @@ def _carry(builder: Builder, kernel: Sweep, choice: schedule.Choice, has_initial
     return Carry(states, 0, counters.address, counters.indexed(blocks).address)
 
 
-def plan_sweep(builder: Builder, problem: Problem, operands: Operands) -> None:
-    """`operands` are by `ssd`'s names and axes."""
-    operands, axis, out = dict(operands), _input_axis(problem, operands), operands["out"]
-    for name in TILED_INPUTS:
-        if name in operands and not (operands[name].dtype == problem.dtype and tma_can_read(operands[name], axis)):
-            operands[name] = repacked(builder, name, operands[name], problem.dtype, axis)
-    whole_vectors = problem.seqlen * problem.dtype.itemsize % ALIGNMENT == 0  # TMA stores 16 bytes at a time
-    time_fastest_output = axis == TOKEN_AXIS and "log_decay" in operands and whole_vectors and tma_can_read(out, axis)
-    output_axis = TOKEN_AXIS if time_fastest_output else CHANNEL_AXIS
-    y = out if tma_can_read(out, output_axis) else scratch_along(builder, out.shape, out.dtype, output_axis)
+def readable(builder: Builder, name: str, operand: Operand, dtype: DType, axis: int) -> Operand:
+    """The operand itself if TMA can read it, and else a copy."""
+    return operand if operand.dtype == dtype and tma_can_read(operand, axis) else repacked(builder, name, operand, dtype, axis)
 
-    may_replay = "initial_state" not in operands or "final_state" not in operands or "final_state" in builder.results
+
+def plan_sweep(builder: Builder, problem: Problem, operands: Operands, spans: Spans = NO_SPANS, reverse: bool = False) -> None:
+    """`operands` are by `ssd`'s names and axes. Without `out`, it makes only states."""
+    out, is_plain = operands.get("out"), "out" in operands and "saved" not in operands
+    axis = _input_axis(problem, operands) if is_plain else CHANNEL_AXIS
+    operands = operands | {name: readable(builder, name, operands[name], problem.dtype, axis) for name in TILED_INPUTS if name in operands}
+    whole_vectors = problem.seqlen * problem.dtype.itemsize % ALIGNMENT == 0  # TMA stores 16 bytes at a time
+    is_chunked = axis == TOKEN_AXIS and "A" not in operands
+    output_axis = TOKEN_AXIS if is_chunked and whole_vectors and out and tma_can_read(out, axis) else CHANNEL_AXIS
+    y = out if out is None or tma_can_read(out, output_axis) else scratch_along(builder, out.shape, out.dtype, output_axis)
+
+    final = operands.get("final_state")
+    may_replay = "initial_state" not in operands or final is None or final.address.buffer in builder.results
     choice = schedule.choose_schedule(problem, builder.gpu.multiprocessors, may_replay)
     kernel = Sweep(
         element=ELEMENTS[problem.dtype],
         dstate=round_up(problem.dstate, TILE),
         strips=choice.strips,
         time_fastest=axis == TOKEN_AXIS,
-        time_fastest_output=time_fastest_output,
+        time_fastest_output=output_axis == TOKEN_AXIS,
         gated="z" in operands,
-        separate_decay="log_decay" in operands,
+        reverse=reverse,
+        saves_states=not is_plain,
+        makes_output=out is not None,
     )
-    x, B, C, z = (tensor_map(operands.get(name, operands["x"]), axis) for name in TILED_INPUTS)
+    x, B, C = (tensor_map(operands[name], axis) for name in ("x", "B", "C"))
+    z = tensor_map(operands["z"], axis) if "z" in operands else x
     arguments = SweepArguments(
-        maps=Maps(x, B, C, z, tensor_map(y, output_axis)),
+        maps=Maps(x, B, C, z, tensor_map(y, output_axis) if y else x, tensor_map(operands["saved"], axis) if "saved" in operands else x),
         schedule=choice.schedule,
         sequences=sequences_of(problem, operands),
         heads=heads_of(problem),
@@ -76,6 +84,7 @@ def plan_sweep(builder: Builder, problem: Problem, operands: Operands) -> None:
         initial=tensor_of(operands.get("initial_state")),
         final=tensor_of(operands.get("final_state")),
         carry=_carry(builder, kernel, choice, "initial_state" in operands),
+        spans=spans,
     )
     blocks = choice.schedule.blocks
     if choice.schedule.handover == RESUME:
@@ -85,5 +94,5 @@ def plan_sweep(builder: Builder, problem: Problem, operands: Operands) -> None:
         combine = CombineArguments(arguments.carry, blocks, kernel.strips, parts)
         builder.launch("the state at each cut", Combine(), blocks * kernel.strips * parts, combine)
     builder.launch(str(choice), kernel, blocks, arguments)
-    if y is not out:
+    if y and out and y is not out:
         copy(builder, f"copy of y to strides {out.strides}", y, out)

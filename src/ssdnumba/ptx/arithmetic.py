@@ -52,6 +52,6 @@ def opaque(value: int) -> int:
     """The same value, which the compiler cannot trace. What follows from it is not hoisted or shared."""
 
 
-@instruction("{ .reg .pred p; setp.ne.b32 p, <wanted>, 0; selp.f32 <result>, <value>, 0f00000000, p; }", pure=True)
-def zero_unless(wanted: int, value: float) -> float:
-    """Always a select. For a conditional expression LLVM may branch around what computes the value."""
+@instruction("{ .reg .pred p; setp.ne.b32 p, <condition>, 0; selp.f32 <result>, <then>, <otherwise>, p; }")
+def select(condition: int, then: float, otherwise: float) -> float:
+    """For a conditional expression LLVM may branch, or index registers at run time, which puts them in memory."""

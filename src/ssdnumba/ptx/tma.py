@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from llvmlite import ir
 
 from ssdnumba.ptx.inline import instruction
-from ssdnumba.runtime.language import Long, TensorMap
+from ssdnumba.runtime.language import TensorMap
 from ssdnumba.runtime.numba_bridge import TensorMapType, Typed, cgutils, intrinsic, models, register_model, types
 
 Coordinates = tuple[int, int, int, int, int]
@@ -52,15 +52,15 @@ def prefetch_tensor_map(tensor: TensorMap) -> None: ...
 
 
 @instruction(
-    "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-    " [<address>], [<tensor>, <corner>], [<barrier>], <policy>;"
+    "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    " [<address>], [<tensor>, <corner>], [<barrier>];"
 )
-def load_box(address: int, tensor: TensorMap, corner: Coordinates, barrier: int, policy: Long) -> None:
+def load_box(address: int, tensor: TensorMap, corner: Coordinates, barrier: int) -> None:
     """What lies outside the tensor arrives as zero."""
 
 
-@instruction("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint [<tensor>, <corner>], [<address>], <policy>;")
-def store_box(address: int, tensor: TensorMap, corner: Coordinates, policy: Long) -> None:
+@instruction("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [<tensor>, <corner>], [<address>];")
+def store_box(address: int, tensor: TensorMap, corner: Coordinates) -> None:
     """What lies outside the tensor is dropped."""
 
 

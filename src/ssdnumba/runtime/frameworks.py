@@ -112,13 +112,19 @@ class DeviceArray:
         with on_device(device):
             self._stream = _core_stream(stream)
             buffer = Device(device).memory_resource.allocate(max(1, math.prod(shape)) * dtype.itemsize, stream=self._stream)
+        self._written: Any = None
         self.address = int(buffer.handle)
         self._view = StridedMemoryView.from_buffer(buffer, shape, dtype=dtype)
 
+    def mark_written(self) -> None:
+        """Consumers wait for the work that is in the stream now."""
+        with on_device(self._device):
+            self._written = self._stream.record()
+
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
-        if stream != -1:
+        if stream != -1 and self._written is not None:
             with on_device(self._device):
-                _core_stream(stream or 0).wait(self._stream)
+                _core_stream(stream or 0).wait(self._written)
         return self._view.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -139,6 +145,8 @@ class AnyProducer(Framework):
         return array, array.address
 
     def hand_over(self, result: Any) -> Any:
+        if isinstance(result, DeviceArray):
+            result.mark_written()
         if not hasattr(self._x, "__array_namespace__"):
             return result
         namespace = self._x.__array_namespace__()

@@ -108,7 +108,11 @@ def _view_dlpack(name: str, tensor: Any, device: int, stream: int) -> View:
         if device != HOST:
             raise PlatformError(f"{name} is on a GPU, but cuda-core is missing; {INSTALL_HINT}") from error
         return _view_numpy(name, np.from_dlpack(tensor))
-    view = StridedMemoryView.from_dlpack(tensor, _NO_STREAM if device == HOST else stream or _LEGACY_DEFAULT_STREAM)
+    if device == HOST:
+        view = StridedMemoryView.from_dlpack(tensor, _NO_STREAM)
+    else:
+        with on_device(device):  # ordering two streams needs a context
+            view = StridedMemoryView.from_dlpack(tensor, stream or _LEGACY_DEFAULT_STREAM)
     dtype = BFLOAT16 if view.dtype.name == BFLOAT16.name else view.dtype
     writable = not view.readonly and not is_instance(tensor, "jax", "Array")  # JAX's are immutable but do not say so
     strides = view.strides or dense_strides(view.shape)

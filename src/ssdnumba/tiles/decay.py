@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ssdnumba.ptx.arithmetic import at_least, exp2
+from ssdnumba.ptx.arithmetic import at_least, exp2, fma
 from ssdnumba.ptx.memory import global_half_if, global_word_if, set_shared_float_quad
 from ssdnumba.ptx.registers import Floats, Words, floats
 from ssdnumba.ptx.threads import lane_index
@@ -14,7 +14,7 @@ from ssdnumba.tiles.sizes import TILE
 from ssdnumba.tiles.tensor import Steps, Tensor
 
 LANE_TOKENS = Count(4)
-RAW_WORDS = Count(2 * LANE_TOKENS.count)  # dt, then the separate log decays
+RAW_WORDS = Count(2 * LANE_TOKENS.count)  # dt, then the extra log decays
 LOG_DECAY_FLOOR = -110.0  # exp of it is 0 in float32 already, and the floor keeps the sums small
 
 
@@ -28,7 +28,7 @@ class HeadSteps(NamedTuple):
 
 
 class Decays(NamedTuple):
-    """Vectors in shared memory, with a float32 for each token of a tile."""
+    """Vectors in shared memory, with a float32 for each token of a tile. In reverse the last two trade places."""
 
     log_decay: int  # s: the running sum of dt A, in base 2
     step: int  # dt
@@ -39,6 +39,11 @@ class Decays(NamedTuple):
 @device
 def decays_at(address: int) -> Decays:
     return Decays(address, address + 4 * TILE, address + 8 * TILE, address + 12 * TILE)
+
+
+@device
+def tile_decay_at(decays: Decays, reverse: bool) -> int:
+    return (decays.into_state if reverse else decays.out_of_state) + 4 * (TILE - 1)
 
 
 @device
@@ -53,11 +58,14 @@ def head_steps(steps: Steps, batch: int, head: int) -> HeadSteps:
 
 
 @device
-def fetch_steps(raw: Words, steps: Steps, separate: bool, batch: int, head: int, token: int, count: int) -> None:
+def fetch_steps(raw: Words, steps: Steps, batch: int, head: int, token: int, count: int) -> None:
     """Start loading the `count` tokens from `token` on."""
     _fetch(raw, 0, steps.dt, batch, head, token, count)
-    if separate:
+    if steps.log_decay.present():
         _fetch(raw, LANE_TOKENS.count, steps.log_decay, batch, head, token, count)
+    else:
+        for i in range(LANE_TOKENS.count):
+            raw[LANE_TOKENS.count + i] = 0
 
 
 @device
@@ -73,7 +81,7 @@ def _fetch(raw: Words, first: int, tensor: Tensor, batch: int, head: int, token:
 
 
 @device
-def sum_steps(dt: Floats, sums: Floats, raw: Words, steps: Steps, head: HeadSteps, separate: bool, count: int) -> Real:
+def sum_steps(dt: Floats, sums: Floats, raw: Words, steps: Steps, head: HeadSteps, count: int) -> Real:
     """Fill in the step sizes and the running sums s. Returns the last sum. Tokens past `count` do nothing.
 
     Under strong decay a difference of float32 sums is off by up to 2.4e-4, which 16-bit inputs can
@@ -82,7 +90,7 @@ def sum_steps(dt: Floats, sums: Floats, raw: Words, steps: Steps, head: HeadStep
     for i in range(LANE_TOKENS.count):
         real = lane_token() + i < count
         size = step_size(steps, decode(raw[i], steps.dt.dtype) + head.bias)
-        log = decode(raw[LANE_TOKENS.count + i], steps.log_decay.dtype) if separate else size * head.A
+        log = fma(size, head.A, decode(raw[LANE_TOKENS.count + i], steps.log_decay.dtype))
         dt[i] = size if real else 0.0
         sums[i] = at_least(log if real else 0.0, LOG_DECAY_FLOOR) * LOG2E
     return running_sums(sums, 4)
@@ -94,7 +102,7 @@ def store_vector(vector: int, values: Floats) -> None:
 
 
 @device
-def store_decays(decays: Decays, dt: Floats, sums: Floats, total: Real) -> None:
+def store_decays(decays: Decays, dt: Floats, sums: Floats, total: Real, reverse: bool) -> None:
     log, into, out = floats(LANE_TOKENS), floats(LANE_TOKENS), floats(LANE_TOKENS)
     for i in range(LANE_TOKENS.count):
         log[i] = to_single(sums[i])
@@ -102,5 +110,5 @@ def store_decays(decays: Decays, dt: Floats, sums: Floats, total: Real) -> None:
         out[i] = exp2(log[i])
     store_vector(decays.log_decay, log)
     store_vector(decays.step, dt)
-    store_vector(decays.into_state, into)
-    store_vector(decays.out_of_state, out)
+    store_vector(decays.out_of_state if reverse else decays.into_state, into)
+    store_vector(decays.into_state if reverse else decays.out_of_state, out)

@@ -1,6 +1,6 @@
 """Reading and writing single elements, whose type is a constant or is learnt at run time."""
 
-from ssdnumba.ptx.arithmetic import bits_of, float_from_bits, high_float16, low_float16, pack
+from ssdnumba.ptx.arithmetic import bits_of, float_from_bits, high_float16, low_float16, pack, select
 from ssdnumba.ptx.memory import (
     FloatPair,
     global_half_if,
@@ -32,14 +32,14 @@ def load_bits(address: Pointer, dtype: int, wanted: bool) -> int:
 @device
 def decode(bits: int, dtype: int) -> float:
     half, other = low_float16(bits), float_from_bits(bits << (16 if dtype == BF16.code else 0))
-    return half if dtype == F16.code else other
+    return select(dtype == F16.code, half, other)
 
 
 @device
-def encode(value: float, dtype: int) -> int:
-    """The rounded value, in the low bits."""
-    brain, half, single = pack(BF16, value, 0.0), pack(F16, value, 0.0), bits_of(value)
-    return single if dtype == F32.code else half if dtype == F16.code else brain
+def encode_pair(low: float, high: float, dtype: int) -> int:
+    """For a 16-bit dtype."""
+    brain, half = pack(BF16, low, high), pack(F16, low, high)
+    return half if dtype == F16.code else brain
 
 
 @device
@@ -49,9 +49,9 @@ def load_element(address: Pointer, dtype: int, wanted: bool) -> float:
 
 @device
 def store_element(address: Pointer, dtype: int, wanted: bool, value: float) -> None:
-    bits, wide = encode(value, dtype), dtype == F32.code
-    set_global_word_if(wanted & wide, address, bits)
-    set_global_half_if(wanted & (not wide), address, bits)
+    wide = dtype == F32.code
+    set_global_word_if(wanted & wide, address, bits_of(value))
+    set_global_half_if(wanted & (not wide), address, encode_pair(value, 0.0, dtype))
 
 
 @device

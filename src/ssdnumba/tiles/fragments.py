@@ -4,11 +4,12 @@ Value `4 j + 2 i + e` of a thread is at row `fragment_row() + 8 i` and column
 `fragment_column() + 8 j + e`. Rounded to 16 bits, the two values of one `i` and `j` are pair `2 j + i`.
 """
 
-from ssdnumba.ptx.arithmetic import fma, opaque, pack
+from ssdnumba.ptx.arithmetic import fma, opaque, pack, select
 from ssdnumba.ptx.memory import (
     FloatPair,
     global_float_pair,
     set_global_float_pair,
+    set_global_word_if,
     set_shared_float,
     shared_float,
     shared_float_pair,
@@ -16,7 +17,8 @@ from ssdnumba.ptx.memory import (
 from ssdnumba.ptx.registers import Floats, Words
 from ssdnumba.ptx.threads import thread_index
 from ssdnumba.runtime.language import F32, Element, device, unrolled
-from ssdnumba.tiles.elements import load_element, store_element, unpack
+from ssdnumba.tiles.elements import encode_pair, load_element, store_element, unpack
+from ssdnumba.tiles.scan import sum_lanes
 from ssdnumba.tiles.tensor import Matrix
 
 _BATCH = 16  # values that a thread moves together when it must move them one by one
@@ -108,15 +110,51 @@ def add_scaled_columns(values: Floats, element: Element, pairs: Words, factors: 
 @device
 def diagonal_of(values: Floats, warp: int) -> FloatPair:
     """A square fragment's diagonal at this thread's two rows, if it holds it. `warp` must be a constant."""
-    if fragment_row() & 1:
-        return values[8 * warp + 1], values[8 * warp + 7]
-    return values[8 * warp], values[8 * warp + 6]
+    odd, first = fragment_row() & 1, 8 * warp
+    return select(odd, values[first + 1], values[first]), select(odd, values[first + 7], values[first + 6])
+
+
+@device
+def own_diagonal(values: Floats) -> FloatPair:
+    """The same for whichever warp this is."""
+    upper, lower = diagonal_of(values, 0)
+    for warp in range(1, 4):
+        found, is_ours = diagonal_of(values, warp), warp == fragment_row() >> 4
+        upper, lower = select(is_ours, found[0], upper), select(is_ours, found[1], lower)
+    return upper, lower
+
+
+@device
+def clear_diagonal(values: Floats) -> None:
+    for i in unrolled(len(values)):
+        values[i] = select(fragment_row() + 4 * (i & 2) != fragment_column() + 8 * (i >> 2) + (i & 1), values[i], 0.0)
+
+
+@device
+def sum_rows(upper: float, lower: float) -> FloatPair:
+    """Add up the shares of the four threads that have the same two rows."""
+    return sum_lanes(upper, 0, 1), sum_lanes(lower, 0, 1)
+
+
+@device
+def dot_rows(first: Floats, second: Floats) -> FloatPair:
+    """The dot products of this thread's two rows."""
+    upper, lower = 0.0, 0.0
+    for j in unrolled(len(first) // 4):
+        for e in range(4 * j, 4 * j + 2):
+            upper, lower = fma(first[e], second[e], upper), fma(first[e + 2], second[e + 2], lower)
+    return sum_rows(upper, lower)
+
+
+@device
+def holds_diagonal() -> bool:
+    return fragment_row() & 6 == fragment_column()
 
 
 @device
 def store_diagonal(vector: int, upper: float, lower: float) -> None:
     """From the threads that hold the diagonal."""
-    if fragment_row() & 6 == fragment_column():
+    if holds_diagonal():
         set_shared_float(vector + 4 * fragment_row(), upper)
         set_shared_float(vector + 4 * fragment_row() + 32, lower)
 
@@ -164,6 +202,13 @@ def store_matrix(matrix: Matrix, values: Floats) -> None:
             for j in unrolled(len(values) // 4):
                 if 8 * j < columns:
                     set_global_float_pair(start + 32 * j, (values[4 * j + 2 * i], values[4 * j + 2 * i + 1]))
+    elif matrix.dtype != F32.code and matrix.aligned(matrix.dtype, 2, 4) and matrix.columns & 1 == 0:
+        for i in range(2):
+            start = matrix.at(row + 8 * i, column)
+            columns = matrix.columns - column if row + 8 * i < matrix.rows else 0
+            for j in unrolled(len(values) // 4):
+                pair = encode_pair(values[4 * j + 2 * i], values[4 * j + 2 * i + 1], matrix.dtype)
+                set_global_word_if(8 * j < columns, start + 16 * j, pair)
     else:
         for first in range(0, opaque(2 * len(values)), 2 * _BATCH):
             for i in unrolled(_BATCH):

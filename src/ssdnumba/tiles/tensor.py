@@ -60,7 +60,7 @@ class Steps(NamedTuple):
     dt: Tensor  # (batch, token, head)
     A: Tensor
     bias: Tensor
-    log_decay: Tensor  # like dt. If present, it takes the place of dt A
+    log_decay: Tensor  # like dt, and added to dt A: `ssd_chunked`'s delta_a, or -inf where a state is reset
     softplus: int
     lower: float
     upper: float

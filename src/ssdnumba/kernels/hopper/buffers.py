@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
-from ssdnumba.kernels.hopper.config import MAX_STAGES, OUTPUT_SLOTS, PIECE_BYTES, PIECE_SLOTS, SCORE_SLOTS, Sweep
-from ssdnumba.kernels.schedule import Piece
+from ssdnumba.kernels.arguments import Spans
+from ssdnumba.kernels.hopper.config import MAX_STAGES, OUTPUT_SLOTS, PIECE_BYTES, PIECE_SLOTS, SCORE_SLOTS, SPAN, Sweep
+from ssdnumba.kernels.schedule import NO_SLOT, Piece
+from ssdnumba.kernels.spans import boundary_slot
 from ssdnumba.ptx.memory import set_shared_quad, shared_memory, shared_quad
 from ssdnumba.ptx.threads import elected, uniform
 from ssdnumba.runtime.language import device
-from ssdnumba.tiles.decay import Decays, decays_at
+from ssdnumba.tiles.decay import Decays, decays_at, tile_decay_at
 from ssdnumba.tiles.ring import Ring
 from ssdnumba.tiles.sizes import BLOCK_BYTES, DECAYS_BYTES, TILE
 from ssdnumba.tiles.swizzled import Tile
@@ -22,6 +24,7 @@ class Stage(NamedTuple):
     C: Tile
     x: Tile
     decays: Decays
+    tile_decay: int  # the address of 2**s_last
 
 
 class Scores(NamedTuple):
@@ -35,8 +38,8 @@ class Scores(NamedTuple):
 
 class Rings(NamedTuple):
     inputs: Ring  # loader and decay warp -> scores and strips. It turns at every tile
-    scores: Ring  # scores -> strips. This and the next two turn at every tile with an output
-    outputs: Ring  # strips -> storer
+    scores: Ring  # scores -> strips. It turns at every tile with an output
+    outputs: Ring  # strips -> storer. It turns at those tiles too, and at each block of a saved state
     gates: Ring  # gate loader -> strips. z arrives in the buffer that y will leave from
     pieces: Ring  # loader -> all others
 
@@ -69,7 +72,8 @@ def stage_at(kernel: Sweep, slot: int, strip: int) -> Stage:
     B = Tile(shared_memory() + kernel.stages_offset + slot * kernel.stage_bytes, kernel.input_order)
     C = B.block(kernel.state_blocks)
     x = C.block(kernel.state_blocks)
-    return Stage(B, C, x.block(strip), decays_at(x.block(kernel.strips).address + strip * DECAYS_BYTES))
+    decays = decays_at(x.block(kernel.strips).address + strip * DECAYS_BYTES)
+    return Stage(B, C, x.block(strip), decays, tile_decay_at(decays, kernel.reverse))
 
 
 @device
@@ -82,6 +86,18 @@ def scores_at(kernel: Sweep, slot: int, strip: int) -> Scores:
 @device
 def output_at(kernel: Sweep, slot: int, strip: int) -> Tile:
     return Tile(shared_memory() + kernel.outputs_offset + (slot * kernel.strips + strip) * BLOCK_BYTES, kernel.output_order)
+
+
+@device
+def saved_slot(kernel: Sweep, spans: Spans, piece: Piece, tile: int) -> int:
+    """Where the state that enters this tile is kept for the backward, if it is."""
+    if not kernel.saves_states or spans.length == 0:
+        return NO_SLOT
+    token, count = piece.tokens(tile, kernel.reverse)
+    edge = token + count if kernel.reverse else token
+    if (edge - piece.start) % SPAN and edge != piece.stop:
+        return NO_SLOT
+    return uniform(boundary_slot(spans, piece.sequence, piece.batch, piece.start, piece.stop, edge))
 
 
 @device
@@ -105,7 +121,7 @@ def post_piece(kernel: Sweep, turn: int, piece: Piece) -> None:
     address = _queue_at(kernel, ring.wait_until_empty(turn))
     if elected():
         set_shared_quad(address, (piece.lane, piece.batch, piece.start, piece.stop))
-        set_shared_quad(address + 16, (piece.first_tile, piece.first_output_tile, piece.end_tile, piece.padding))
+        set_shared_quad(address + 16, (piece.first_tile, piece.first_output_tile, piece.end_tile, piece.sequence))
         set_shared_quad(address + 32, (piece.source_row, piece.source_slot, piece.sink_row, piece.sink_slot))
     ring.publish(turn)
 
@@ -115,10 +131,10 @@ def take_piece(kernel: Sweep, turn: int) -> Piece:
     ring = rings_of(kernel).pieces
     address = _queue_at(kernel, ring.wait_until_full(turn))
     lane, batch, start, stop = shared_quad(address)
-    first, first_output, end, padding = shared_quad(address + 16)
+    first, first_output, end, sequence = shared_quad(address + 16)
     source_row, source_slot, sink_row, sink_slot = shared_quad(address + 32)
     ring.release(turn)
     return Piece(
-        uniform(lane), batch, start, stop, uniform(first), uniform(first_output), uniform(end), padding,
+        uniform(lane), batch, start, stop, uniform(first), uniform(first_output), uniform(end), sequence,
         source_row, source_slot, sink_row, sink_slot,
     )  # fmt: skip

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.kernels.arguments import Carry, Heads, Schedule, Sequences
+from ssdnumba.kernels.arguments import Carry, Heads, KeyWork, Schedule, Sequences, Spans
 from ssdnumba.runtime.language import Count, Element, Kernel, TensorMap
 from ssdnumba.tiles.order import Order
-from ssdnumba.tiles.sizes import BLOCK_BYTES, DECAYS_BYTES, TILE, WARPGROUP
+from ssdnumba.tiles.sizes import BLOCK_BYTES, DECAYS_BYTES, TILE, WARPGROUP, round_up
 from ssdnumba.tiles.tensor import Steps, Tensor
 
 SHARED_LIMIT = 227 * 1024
+SPAN = 2 * TILE  # tokens between the backward's saved states, which then take no more memory than x
 MAX_DSTATE = 256
 MAX_PAIRED_DSTATE = 128  # two wider states do not fit in the register file
 
@@ -18,8 +19,6 @@ SCORE_SLOTS = OUTPUT_SLOTS = 2
 MAX_STAGES = 4
 DIAGONALS_BYTES = SCORE_SLOTS * 2 * 4 * TILE
 CONTROL_BYTES = 512  # the barriers and the queue of pieces
-
-EVICT_NORMAL, EVICT_FIRST, EVICT_LAST = 0x10F0 << 48, 0x12F0 << 48, 0x14F0 << 48
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,10 @@ class Sweep(Kernel):
     time_fastest: bool = False  # x, B, C and z
     time_fastest_output: bool = False
     gated: bool = False
-    separate_decay: bool = False
-    x_policy: int = EVICT_NORMAL
-    y_policy: int = EVICT_NORMAL
-    bc_policy: int = EVICT_NORMAL
+    # The backward's sweeps. In reverse x is the gradient of y, and B and C trade places.
+    reverse: bool = False
+    saves_states: bool = False
+    makes_output: bool = True
     exp: int = 0
 
     entry = "ssdnumba.kernels.hopper.sweep:sweep"
@@ -137,6 +136,7 @@ class Maps(NamedTuple):
     C: TensorMap
     z: TensorMap
     y: TensorMap
+    saved: TensorMap  # (slot, channel, head, dstate)
 
 
 class SweepArguments(NamedTuple):
@@ -150,3 +150,63 @@ class SweepArguments(NamedTuple):
     initial: Tensor
     final: Tensor
     carry: Carry
+    spans: Spans
+
+
+KEY_STAGES = 3
+SPAN_DECAYS_BYTES = 5 * 4 * TILE  # one `SpanDecays`
+
+
+@dataclass(frozen=True)
+class KeyGradients(Kernel):
+    """The gradients of B and C over one span."""
+
+    element: Element
+    width: int  # of a part of dstate: 64 or 128
+
+    entry = "ssdnumba.kernels.hopper.key_gradients:key_gradients"
+    threads = 3 * WARPGROUP
+    launch_registers = 168
+    mover_registers, tile_registers = Count(56), Count(224)
+
+    @property
+    def order(self) -> Order:
+        return Order(self.element, row_major=True)
+
+    @property
+    def blocks(self) -> int:
+        return self.width // TILE
+
+    @property
+    def gradient_values(self) -> Count:
+        return Count(TILE * self.width // WARPGROUP)
+
+    @property
+    def stage_bytes(self) -> int:
+        """Both sides' values for two tiles, a state, and the two tiles' decays."""
+        return (4 + self.blocks) * BLOCK_BYTES + round_up(2 * SPAN_DECAYS_BYTES, 1024)
+
+    @property
+    def stages_offset(self) -> int:
+        """Before the stages lie two tiles of this side's keys, and three of products of keys."""
+        return (2 * self.blocks + 3) * BLOCK_BYTES
+
+    @property
+    def control_offset(self) -> int:
+        return self.stages_offset + KEY_STAGES * self.stage_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.control_offset + 16 * KEY_STAGES
+
+
+class SideMaps(NamedTuple):
+    values: TensorMap
+    keys: TensorMap
+    states: TensorMap
+
+
+class KeyArguments(NamedTuple):
+    C_maps: SideMaps
+    B_maps: SideMaps
+    work: KeyWork

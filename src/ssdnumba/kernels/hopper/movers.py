@@ -1,16 +1,16 @@
 """The sweep's first warpgroup. Each of its warps moves one kind of data."""
 
 from ssdnumba.kernels.arguments import SUMMARISE, Heads
-from ssdnumba.kernels.hopper.buffers import gate_at, output_at, post_piece, rings_of, stage_at, take_piece
+from ssdnumba.kernels.hopper.buffers import gate_at, output_at, post_piece, rings_of, saved_slot, stage_at, take_piece
 from ssdnumba.kernels.hopper.config import Maps, Sweep, SweepArguments
-from ssdnumba.kernels.schedule import NO_SLOT, Piece, Share, continues, piece_at, share_of
+from ssdnumba.kernels.schedule import NO_SLOT, PADDING, Piece, Share, continues, piece_at, share_of
 from ssdnumba.kernels.sequences import NO_ROW, Strip, strip_at
 from ssdnumba.ptx.barriers import arrive_expecting, fence_for_async_readers, take_ticket
 from ssdnumba.ptx.memory import set_global_half_if, set_global_word
 from ssdnumba.ptx.registers import floats, words
 from ssdnumba.ptx.threads import block_index, elected, lane_index, uniform, wait_for_earlier_kernels
-from ssdnumba.ptx.tma import commit_stores, load_box, store_box, wait_until_stores_have_read
-from ssdnumba.runtime.language import device
+from ssdnumba.ptx.tma import Coordinates, commit_stores, load_box, store_box, wait_until_stores_have_read
+from ssdnumba.runtime.language import TensorMap, device
 from ssdnumba.tiles.boxes import corner
 from ssdnumba.tiles.decay import LANE_TOKENS, RAW_WORDS, fetch_steps, head_steps, store_decays, sum_steps
 from ssdnumba.tiles.sizes import BLOCK_BYTES, TILE, WARP
@@ -46,7 +46,7 @@ def load_inputs(kernel: Sweep, args: SweepArguments, share: Share, pieces: int) 
         piece = piece_at(args.schedule, args.sequences, share, index)
         strips = _strips_of(kernel, args.heads, piece)
         wait_for_earlier_kernels()  # no other warp touches memory before it has a piece
-        if piece.padding:
+        if piece.sequence == PADDING:
             _write_zeros(kernel, args, piece, strips)
             piece = Piece(0, 0, 0, 0, 0, 0, 0, 0, NO_ROW, NO_SLOT, NO_ROW, NO_SLOT)
         post_piece(kernel, index, piece)
@@ -58,24 +58,26 @@ def load_inputs(kernel: Sweep, args: SweepArguments, share: Share, pieces: int) 
 @device
 def _load_stage(kernel: Sweep, maps: Maps, piece: Piece, strips: Strips, tile: int, turn: int) -> None:
     ring, order, batch = rings_of(kernel).inputs, kernel.input_order, piece.batch
-    token, count = piece.tokens(tile)
-    needs_C = tile >= piece.first_output_tile
+    token, count = piece.tokens(tile, kernel.reverse)
+    needs_C = kernel.makes_output and tile >= piece.first_output_tile
     stage, full = stage_at(kernel, ring.wait_until_empty(turn), 0), ring.full_barrier(turn)
     if elected():
         arrive_expecting(full, BLOCK_BYTES * (kernel.strips + kernel.state_blocks * (2 if needs_C else 1)))
         for i in range(kernel.strips):
             at = corner(order, batch, token, count, strips[i].head, strips[i].channel)
-            load_box(stage.x.block(i).address, maps.x, at, full, kernel.x_policy)
+            load_box(stage.x.block(i).address, maps.x, at, full)
         for i in range(kernel.state_blocks):
             at = corner(order, batch, token, count, strips[0].group, i * TILE)
-            load_box(stage.B.block(i).address, maps.B, at, full, kernel.bc_policy)
+            load_box(stage.B.block(i).address, maps.B, at, full)
             if needs_C:
-                load_box(stage.C.block(i).address, maps.C, at, full, kernel.bc_policy)
+                load_box(stage.C.block(i).address, maps.C, at, full)
 
 
 @device
 def _write_zeros(kernel: Sweep, args: SweepArguments, piece: Piece, strips: Strips) -> None:
-    stop = min(piece.stop, piece.start + piece.end_tile * TILE)
+    if not kernel.makes_output:
+        return
+    stop = min(piece.stop, piece.start + piece.end_tile * TILE)  # zeros need no order, so also in reverse
     for token in range(piece.start + piece.first_output_tile * TILE, stop):
         for i in range(kernel.strips):
             for half in range(TILE // WARP):
@@ -87,22 +89,22 @@ def _write_zeros(kernel: Sweep, args: SweepArguments, piece: Piece, strips: Stri
 def sum_decays(kernel: Sweep, args: SweepArguments, pieces: int, rank: int) -> None:
     """Turn dt into each stage's decays, half a warp for each strip. Two such warps take turns."""
     raw, dt, sums = words(RAW_WORDS), floats(LANE_TOKENS), floats(LANE_TOKENS)  # float64 would wait for the tensor cores' pipe
-    ring, steps, separate, stride = rings_of(kernel).inputs, args.steps, kernel.separate_decay, kernel.decay_warps
+    ring, steps, stride = rings_of(kernel).inputs, args.steps, kernel.decay_warps
     strip = min(lane_index() >> 4, kernel.strips - 1)
     turn, tiles_before = rank, 0
     for index in range(pieces):
         piece = take_piece(kernel, index)
         head, first = strip_at(args.heads, piece.lane * kernel.strips + strip).head, piece.first_tile + turn - tiles_before
-        token, count = piece.tokens(first)
-        fetch_steps(raw, steps, separate, piece.batch, head, token, count)
+        token, count = piece.tokens(first, kernel.reverse)
+        fetch_steps(raw, steps, piece.batch, head, token, count)
         constants = head_steps(steps, piece.batch, head)
         for tile in range(first, piece.end_tile, stride):
-            total = sum_steps(dt, sums, raw, steps, constants, separate, count)
-            token, count = piece.tokens(tile + stride)
-            fetch_steps(raw, steps, separate, piece.batch, head, token, count)
+            total = sum_steps(dt, sums, raw, steps, constants, count)
+            token, count = piece.tokens(tile + stride, kernel.reverse)
+            fetch_steps(raw, steps, piece.batch, head, token, count)
             stage = stage_at(kernel, ring.wait_until_empty(turn), strip)
             if lane_index() < 16 * kernel.strips:
-                store_decays(stage.decays, dt, sums, total)
+                store_decays(stage.decays, dt, sums, total, kernel.reverse)
             ring.publish(turn)
             turn += stride
         tiles_before += piece.end_tile - piece.first_tile
@@ -110,23 +112,36 @@ def sum_decays(kernel: Sweep, args: SweepArguments, pieces: int, rank: int) -> N
 
 @device
 def store_outputs(kernel: Sweep, args: SweepArguments, pieces: int) -> None:
-    ring = rings_of(kernel).outputs
-    turn = 0
+    turn, headdim, order = 0, args.heads.headdim, kernel.output_order
     for index in range(pieces):
         piece = take_piece(kernel, index)
-        strips = _strips_of(kernel, args.heads, piece)
+        one, other = _strips_of(kernel, args.heads, piece)
         for tile in range(piece.first_output_tile, piece.end_tile):
-            token, count = piece.tokens(tile)
-            slot = ring.wait_until_full(turn)
-            if elected():
-                fence_for_async_readers()  # here and not in the writers, whose time is dearer
-                for i in range(kernel.strips):
-                    at = corner(kernel.output_order, piece.batch, token, count, strips[i].head, strips[i].channel)
-                    store_box(output_at(kernel, slot, i).address, args.maps.y, at, kernel.y_policy)
-                commit_stores()
-                wait_until_stores_have_read()
-            ring.release(turn)
-            turn += 1
+            slot = saved_slot(kernel, args.spans, piece, tile)
+            for block in range(0 if slot == NO_SLOT else kernel.state_blocks):
+                first = corner(order, slot, one.channel, min(TILE, headdim - one.channel), one.head, block * TILE)
+                second = corner(order, slot, other.channel, min(TILE, headdim - other.channel), other.head, block * TILE)
+                _store_strips(kernel, args.maps.saved, turn, first, second)
+                turn += 1
+            if kernel.makes_output:
+                token, count = piece.tokens(tile, kernel.reverse)
+                first = corner(order, piece.batch, token, count, one.head, one.channel)
+                _store_strips(kernel, args.maps.y, turn, first, corner(order, piece.batch, token, count, other.head, other.channel))
+                turn += 1
+
+
+@device
+def _store_strips(kernel: Sweep, tensor: TensorMap, turn: int, first: Coordinates, second: Coordinates) -> None:
+    ring = rings_of(kernel).outputs
+    slot = ring.wait_until_full(turn)
+    if elected():
+        fence_for_async_readers()  # here and not in the writers, whose time is dearer
+        store_box(output_at(kernel, slot, 0).address, tensor, first)
+        if kernel.strips == 2:
+            store_box(output_at(kernel, slot, 1).address, tensor, second)
+        commit_stores()
+        wait_until_stores_have_read()
+    ring.release(turn)
 
 
 @device
@@ -137,11 +152,11 @@ def load_gates(kernel: Sweep, args: SweepArguments, pieces: int) -> None:
         piece = take_piece(kernel, index)
         strips = _strips_of(kernel, args.heads, piece)
         for tile in range(piece.first_output_tile, piece.end_tile):
-            token, count = piece.tokens(tile)
+            token, count = piece.tokens(tile, kernel.reverse)
             slot, full = rings.outputs.wait_until_empty(turn), rings.gates.full_barrier(turn)
             if elected():
                 arrive_expecting(full, BLOCK_BYTES * kernel.strips)
                 for i in range(kernel.strips):
                     at = corner(kernel.input_order, piece.batch, token, count, strips[i].head, strips[i].channel)
-                    load_box(gate_at(kernel, slot, i).address, args.maps.z, at, full, kernel.x_policy)
+                    load_box(gate_at(kernel, slot, i).address, args.maps.z, at, full)
             turn += 1

@@ -2,12 +2,13 @@
 
 scores[j, i] = dt_j (B_j . C_i) 2**(s_i - s_j) for j <= i. With the input token j as the row, only
 s_i is a vector along the columns, and such vectors are what costs shared-memory bandwidth.
+In reverse the outputs are the earlier tokens, and dt is theirs.
 """
 
 from ssdnumba.kernels.hopper.buffers import Scores, rings_of, scores_at, stage_at, take_piece
 from ssdnumba.kernels.hopper.config import SCORE_SLOTS, Sweep, SweepArguments
 from ssdnumba.kernels.sequences import strip_at
-from ssdnumba.ptx.arithmetic import exp2, fma, pack, zero_unless
+from ssdnumba.ptx.arithmetic import exp2, fma, pack, select
 from ssdnumba.ptx.barriers import fence_for_async_readers
 from ssdnumba.ptx.registers import Floats, floats, words
 from ssdnumba.runtime.language import device, unrolled
@@ -30,7 +31,7 @@ def make_scores(kernel: Sweep, args: SweepArguments, warp: int, pieces: int) -> 
         skips = _skip_of(args, piece.lane * kernel.strips), _skip_of(args, (piece.lane + 1) * kernel.strips - 1)
         for tile in range(piece.first_tile, piece.end_tile):
             slot = rings.inputs.wait_until_full(turn)
-            if tile >= piece.first_output_tile:
+            if kernel.makes_output and tile >= piece.first_output_tile:
                 stage = stage_at(kernel, slot, 0)
                 start_shared_product(products, stage.B, stage.C.transposed(), kernel.dstate, False)
                 score_slot = rings.scores.wait_until_empty(output_turn)
@@ -49,7 +50,7 @@ def make_scores(kernel: Sweep, args: SweepArguments, warp: int, pieces: int) -> 
 
 @device
 def _clear_scores(kernel: Sweep) -> None:
-    """The squares below the diagonal are never written again."""
+    """The squares on the empty side of the diagonal are never written again."""
     for index in range(SCORE_SLOTS * kernel.strips):
         for square in range(4):
             store_square(scores_at(kernel, 0, 0).others.block(index), square, (0, 0, 0, 0))
@@ -64,18 +65,21 @@ def _skip_of(args: SweepArguments, strip: int) -> float:
 @device
 def _decay_and_mask(target: Scores, kernel: Sweep, products: Floats, decays: Decays, skip: float, warp: int) -> None:
     pairs, row_sums, steps = words(TILE_PAIRS), at_rows(decays.log_decay), at_rows(decays.step)
-    gap = (fragment_row() & 7) - fragment_column()
+    later = -1 if kernel.reverse else 1  # the direction of the outputs, along the columns
+    gap = later * (fragment_column() - (fragment_row() & 7))
     for j in unrolled(8):
-        if j >= 2 * warp:
+        if later * ((j >> 1) - warp) >= 0:
             sums = at_columns(decays.log_decay, j)
+            output_steps = at_columns(decays.step, j) if kernel.reverse else steps
             for i in range(2):
-                left = products[4 * j + 2 * i] * steps[i] * exp2(sums[0] - row_sums[i])
-                right = products[4 * j + 2 * i + 1] * steps[i] * exp2(sums[1] - row_sums[i])
+                weights = output_steps if kernel.reverse else (steps[i], steps[i])
+                left = products[4 * j + 2 * i] * weights[0] * exp2(later * (sums[0] - row_sums[i]))
+                right = products[4 * j + 2 * i + 1] * weights[1] * exp2(later * (sums[1] - row_sums[i]))
                 if j == 2 * warp + i:
-                    left, right = zero_unless(gap < 0, left), zero_unless(gap < 1, right)
-                pairs[2 * j + i] = pack(kernel.element, left, right) if j >= 2 * warp + i else 0
+                    left, right = select(gap > 0, left, 0.0), select(gap + later > 0, right, 0.0)
+                pairs[2 * j + i] = pack(kernel.element, left, right) if later * (j - 2 * warp - i) >= 0 else 0
     for square in unrolled(4):
-        if square >= warp:
+        if later * (square - warp) >= 0:
             i = 4 * square
             store_square(target.others, square, (pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]))
     own = diagonal_of(products, warp)

@@ -7,15 +7,26 @@ products, which may come from registers, so it never visits shared memory.
 from typing import NamedTuple
 
 from ssdnumba.kernels.arguments import RELAY, SUMMARISE
-from ssdnumba.kernels.hopper.buffers import Stage, gate_at, output_at, rings_of, scores_at, stage_at, take_piece
+from ssdnumba.kernels.hopper.buffers import (
+    Stage,
+    gate_at,
+    output_at,
+    rings_of,
+    saved_slot,
+    scores_at,
+    stage_at,
+    take_piece,
+)
 from ssdnumba.kernels.hopper.config import Sweep, SweepArguments
 from ssdnumba.kernels.schedule import NO_SLOT
 from ssdnumba.kernels.sequences import state_of, strip_at
+from ssdnumba.ptx.arithmetic import pack
 from ssdnumba.ptx.barriers import count_release, load_acquire
 from ssdnumba.ptx.memory import FloatPair, set_global_float, shared_float
+from ssdnumba.ptx.mma import end_basic_block
 from ssdnumba.ptx.registers import Floats, Words, floats, pin, words
 from ssdnumba.ptx.threads import elected, sync_threads, sync_warp
-from ssdnumba.runtime.language import device
+from ssdnumba.runtime.language import device, unrolled
 from ssdnumba.tiles.activations import silu
 from ssdnumba.tiles.elements import load_or_zero, unpack
 from ssdnumba.tiles.fragments import (
@@ -31,10 +42,18 @@ from ssdnumba.tiles.fragments import (
     store_matrix,
     weigh_columns,
 )
-from ssdnumba.tiles.products import ALL, finish, start_product
+from ssdnumba.tiles.products import ALL, ALL_BUT_ONE, finish, start_product
 from ssdnumba.tiles.sizes import TILE, TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
 from ssdnumba.tiles.swizzled import load_fragment, store_fragment
 from ssdnumba.tiles.tensor import Matrix, Tensor
+
+
+class Turns(NamedTuple):
+    """Of the rings with these names."""
+
+    inputs: int
+    scores: int
+    outputs: int
 
 
 class ChannelSkip(NamedTuple):
@@ -47,7 +66,7 @@ class ChannelSkip(NamedTuple):
 @device
 def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> None:
     state = floats(kernel.state_values)
-    turn, output_turn = 0, 0
+    turn, score_turn, output_turn = 0, 0, 0
     for index in range(pieces):
         piece = take_piece(kernel, index)
         skip = _channel_skip(kernel, args, piece.lane, strip)
@@ -58,15 +77,22 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
             turn += 1
         if args.schedule.handover == SUMMARISE and piece.sink_slot != NO_SLOT and elected():
             set_global_float(args.carry.decays + 4 * (piece.sink_slot * kernel.strips + strip), decay)
-        for _ in range(piece.first_output_tile, piece.end_tile):
-            _scan_tile(state, kernel, strip, skip, turn, output_turn)
+        for tile in range(piece.first_output_tile, piece.end_tile):
+            if saved_slot(kernel, args.spans, piece, tile) != NO_SLOT:
+                _save_state(state, kernel, strip, output_turn)
+                output_turn += kernel.state_blocks
+            if kernel.makes_output:
+                _scan_tile(state, kernel, strip, skip, Turns(turn, score_turn, output_turn))
+                score_turn += 1
+                output_turn += 1
+            else:
+                _advance_tile(state, kernel, strip, turn)
             turn += 1
-            output_turn += 1
         _pass_on_state(state, kernel, args, piece.lane, strip, piece.sink_row, piece.sink_slot)
 
 
 @device
-def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn: int, output_turn: int) -> None:
+def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turns: Turns) -> None:
     """y = (S C^T) 2**s + x scores + D x, and S = S 2**s_last + (x weights) B.
 
     A warp's reads of shared memory queue behind its own products. So each product starts after the
@@ -76,11 +102,17 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
     weights, decays, diagonal = floats(TILE_COLUMNS), floats(TILE_COLUMNS), floats(TILE_COLUMNS)
     element, rings = kernel.element, rings_of(kernel)
 
-    stage = stage_at(kernel, rings.inputs.wait_until_full(turn), strip)
+    if kernel.exp & 1:
+        scores = scores_at(kernel, rings.scores.wait_until_full(turns.scores), strip)
+        stage = stage_at(kernel, rings.inputs.slot(turns.inputs), strip)
+    else:
+        stage = stage_at(kernel, rings.inputs.wait_until_full(turns.inputs), strip)
     if not kernel.wide:
         decay = _read_update(weighted_x, weights, stage)
     round_into(rounded_state, element, state)
     start_product(y, rounded_state, stage.C.transposed(), False)
+    if kernel.exp & 8:
+        end_basic_block()
     if kernel.wide:  # its rounded state leaves no registers for x until the product is done
         finish(y, ALL)
         decay = _read_update(weighted_x, weights, stage)
@@ -89,12 +121,18 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
     pin(weighted_x)  # before the wait, which queues behind the product too
     pin(state)
 
-    scores = scores_at(kernel, rings.scores.wait_until_full(output_turn), strip)
-    finish(y, ALL)
+    if not kernel.exp & 1:
+        scores = scores_at(kernel, rings.scores.wait_until_full(turns.scores), strip)
+    if not kernel.exp & 4:
+        finish(y, ALL)
     load_fragment(x, stage.x.transposed())
     load_columns(decays, stage.decays.out_of_state)
     load_columns(diagonal, scores.diagonal)
     start_product(state, weighted_x, stage.B, True)
+    if kernel.exp & 16:
+        end_basic_block()
+    if kernel.exp & 6:
+        finish(y, ALL_BUT_ONE)
     scale_columns(y, decays)
     add_scaled_columns(y, element, x, diagonal)
     if skip.per_channel:
@@ -102,13 +140,13 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
         add_scaled_rows(y, element, x, skip.weights)
 
     start_product(y, x, scores.others, True)
-    slot = rings.gates.wait_until_full(output_turn) if kernel.gated else rings.outputs.wait_until_empty(output_turn)
+    slot = rings.gates.wait_until_full(turns.outputs) if kernel.gated else rings.outputs.wait_until_empty(turns.outputs)
     finish(y, ALL)
     pin(state)
-    rings.inputs.release(turn)
-    rings.scores.release(output_turn)
+    rings.inputs.release(turns.inputs)
+    rings.scores.release(turns.scores)
     _write_output(y, kernel, slot, strip)
-    rings.outputs.publish(output_turn)
+    rings.outputs.publish(turns.outputs)
 
 
 @device
@@ -126,10 +164,22 @@ def _advance_tile(state: Floats, kernel: Sweep, strip: int, turn: int) -> float:
 
 
 @device
+def _save_state(state: Floats, kernel: Sweep, strip: int, turn: int) -> None:
+    """Rounded, one block at a time through the output's buffers."""
+    pairs, outputs = words(TILE_PAIRS), rings_of(kernel).outputs
+    for block in unrolled(kernel.state_blocks):
+        for i in range(len(pairs)):
+            first = 2 * (block * len(pairs) + i)
+            pairs[i] = pack(kernel.element, state[first], state[first + 1])
+        store_fragment(output_at(kernel, outputs.wait_until_empty(turn + block), strip), pairs)
+        outputs.publish(turn + block)
+
+
+@device
 def _read_update(x: Words, weights: Floats, stage: Stage) -> float:
     load_fragment(x, stage.x.transposed())
     load_columns(weights, stage.decays.into_state)
-    return shared_float(stage.decays.out_of_state + 4 * (TILE - 1))
+    return shared_float(stage.tile_decay)
 
 
 @device

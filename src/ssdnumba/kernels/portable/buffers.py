@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ssdnumba.kernels.portable.config import Portable
-from ssdnumba.ptx.arithmetic import exp2, zero_unless
+from ssdnumba.ptx.arithmetic import exp2, select
 from ssdnumba.ptx.memory import FloatPair, set_shared_float_pair, shared_float_pair, shared_memory
 from ssdnumba.ptx.registers import Floats, doubles, floats, words
 from ssdnumba.ptx.threads import thread_index
@@ -21,7 +21,7 @@ from ssdnumba.tiles.decay import (
     store_vector,
     sum_steps,
 )
-from ssdnumba.tiles.fragments import at_columns, at_rows, fragment_column, fragment_row
+from ssdnumba.tiles.fragments import at_columns, at_rows, fragment_column, fragment_row, scale_rows
 from ssdnumba.tiles.padded import PaddedTile
 from ssdnumba.tiles.sizes import DECAYS_BYTES, TILE, WARP
 from ssdnumba.tiles.tensor import Steps
@@ -31,6 +31,7 @@ class PreciseDecays(NamedTuple):
     vectors: Decays
     log_decay_error: int  # what rounding s to float32 lost; under strong decay a difference of sums needs it
     diagonal: int  # of the scores, which stays float32 as in the Hopper sweep
+    to_end: int  # 2**(s_last - s)
     tile_decay: int  # 2**s_last as a sum of two floats, or its rounding piles up over a long sequence
 
     @device
@@ -47,7 +48,7 @@ def tile_at(kernel: Portable, index: int) -> PaddedTile:
 def precise_decays(kernel: Portable) -> PreciseDecays:
     address = shared_memory() + kernel.vectors_offset
     rest = address + DECAYS_BYTES
-    return PreciseDecays(decays_at(address), rest, rest + 4 * TILE, rest + 8 * TILE)
+    return PreciseDecays(decays_at(address), rest, rest + 4 * TILE, rest + 8 * TILE, rest + 12 * TILE)
 
 
 @device
@@ -57,31 +58,46 @@ def _split(value: Double) -> FloatPair:
 
 
 @device
-def fill_decays(decays: PreciseDecays, steps: Steps, head: HeadSteps, token: int, count: int) -> None:
+def fill_decays(decays: PreciseDecays, steps: Steps, head: HeadSteps, token: int, count: int, reverse: bool) -> None:
     """The first warp does it. A barrier must follow."""
     if thread_index() >= WARP:
         return
-    raw, dt, sums, errors = words(RAW_WORDS), floats(LANE_TOKENS), doubles(LANE_TOKENS), floats(LANE_TOKENS)
-    separate = steps.log_decay.present()
-    fetch_steps(raw, steps, separate, head.batch, head.head, token, count)
-    total = sum_steps(dt, sums, raw, steps, head, separate, count)
+    raw, dt, sums, vector = words(RAW_WORDS), floats(LANE_TOKENS), doubles(LANE_TOKENS), floats(LANE_TOKENS)
+    fetch_steps(raw, steps, head.batch, head.head, token, count)
+    total = sum_steps(dt, sums, raw, steps, head, count)
     if thread_index() < WARP // 2:
-        store_decays(decays.vectors, dt, sums, total)
-        for i in range(len(errors)):
-            errors[i] = _split(sums[i])[1]
-        store_vector(decays.log_decay_error, errors)
+        store_decays(decays.vectors, dt, sums, total, reverse)
+        for i in range(len(vector)):
+            vector[i] = _split(sums[i])[1]
+        store_vector(decays.log_decay_error, vector)
+        for i in range(len(vector)):
+            vector[i] = exp2(to_single(total - sums[i]))
+        store_vector(decays.to_end, vector)
     if thread_index() == 0:
         set_shared_float_pair(decays.tile_decay, _split(math.exp(total / LOG2E)))
 
 
 @device
-def decay_and_mask(values: Floats, decays: PreciseDecays) -> None:
-    """values[i, j] *= dt_j 2**(s_i - s_j) below the diagonal, and 0 elsewhere."""
-    sums, errors = at_rows(decays.vectors.log_decay), at_rows(decays.log_decay_error)
+def decay_and_mask(values: Floats, decays: PreciseDecays, reverse: bool, diagonal: bool) -> None:
+    """values[i, j] *= 2**(s_i - s_j) below the diagonal, and 0 above. In reverse it is the transpose of that."""
+    sums, errors, sign = at_rows(decays.vectors.log_decay), at_rows(decays.log_decay_error), -1 if reverse else 1
     for j in unrolled(TILE // 8):
         column_sums, column_errors = at_columns(decays.vectors.log_decay, j), at_columns(decays.log_decay_error, j)
-        steps = at_columns(decays.vectors.step, j)
         for i in range(2):
             for e in range(2):
-                decayed = values[4 * j + 2 * i + e] * steps[e] * exp2((sums[i] - column_sums[e]) + (errors[i] - column_errors[e]))
-                values[4 * j + 2 * i + e] = zero_unless(fragment_column() + 8 * j + e < fragment_row() + 8 * i, decayed)
+                log = (sums[i] - column_sums[e]) + (errors[i] - column_errors[e])
+                distance = sign * (fragment_row() + 8 * i - fragment_column() - 8 * j - e)
+                values[4 * j + 2 * i + e] = select(distance >= int(not diagonal), values[4 * j + 2 * i + e] * exp2(sign * log), 0.0)
+
+
+@device
+def weigh_by_step(values: Floats, decays: PreciseDecays, reverse: bool) -> None:
+    """By the earlier token's dt: the column's, or in reverse the row's."""
+    if reverse:
+        scale_rows(values, at_rows(decays.vectors.step))
+        return
+    for j in unrolled(TILE // 8):
+        left, right = at_columns(decays.vectors.step, j)
+        for i in range(2):
+            values[4 * j + 2 * i] *= left
+            values[4 * j + 2 * i + 1] *= right

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.kernels.arguments import Heads, Sequences
+from ssdnumba.kernels.arguments import Heads, Sequences, Spans
 from ssdnumba.runtime.language import F32, Element, Kernel, Pointer
 from ssdnumba.tiles.order import Order
 from ssdnumba.tiles.sizes import DECAYS_BYTES, TILE, WARPGROUP
 from ssdnumba.tiles.tensor import Steps, Tensor
 
-VECTOR_BYTES = DECAYS_BYTES + 2 * 4 * TILE + 16  # `PreciseDecays`
+VECTOR_BYTES = DECAYS_BYTES + 3 * 4 * TILE + 16  # `PreciseDecays`
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,16 @@ class Portable(Kernel):
 
 @dataclass(frozen=True)
 class PortableSweep(Portable):
+    reverse: bool = False  # then x is the gradient of y, and B and C trade places
+
     entry = "ssdnumba.kernels.portable.sweep:portable_sweep"
+
+
+@dataclass(frozen=True)
+class PortableKeyGradients(Portable):
+    entry = "ssdnumba.kernels.portable.key_gradients:portable_key_gradients"
+    width = TILE  # of a part of dstate
+    blocks_per_sm = 2
 
 
 class PortableSweepArguments(NamedTuple):
@@ -50,13 +59,15 @@ class PortableSweepArguments(NamedTuple):
     B: Tensor
     C: Tensor
     z: Tensor
-    y: Tensor
+    y: Tensor  # absent in a pass for the states alone
+    saved: Tensor  # (slot, channel, head, dstate)
     D: Tensor
     initial: Tensor
     final: Tensor
     steps: Steps
     sequences: Sequences
     heads: Heads
+    spans: Spans
     strips: int  # of one sequence
     chains: int
     scratch: Pointer  # each block's float32 state

@@ -4,9 +4,18 @@ The state lies in the block's scratch and passes through registers 64 columns at
 variant serves every dstate.
 """
 
-from ssdnumba.kernels.portable.buffers import PreciseDecays, decay_and_mask, fill_decays, precise_decays, tile_at
+from ssdnumba.kernels.portable.buffers import (
+    PreciseDecays,
+    decay_and_mask,
+    fill_decays,
+    precise_decays,
+    tile_at,
+    weigh_by_step,
+)
 from ssdnumba.kernels.portable.config import PortableSweep, PortableSweepArguments
+from ssdnumba.kernels.schedule import NO_SLOT
 from ssdnumba.kernels.sequences import Extent, Strip, extent_of, state_of, strip_at, tokens_of
+from ssdnumba.kernels.spans import boundary_slot, saved_state
 from ssdnumba.ptx.arithmetic import fma
 from ssdnumba.ptx.memory import global_float_quad, set_global_float_quad, wait_for_copies
 from ssdnumba.ptx.registers import Floats, floats
@@ -18,15 +27,15 @@ from ssdnumba.tiles.elements import load_or_zero
 from ssdnumba.tiles.fragments import (
     at_rows,
     clear,
-    diagonal_of,
     fragment_column,
     load_matrix,
+    own_diagonal,
     scale_rows,
     store_diagonal,
     store_matrix,
 )
 from ssdnumba.tiles.padded import add_product, read_fragment, write_fragment
-from ssdnumba.tiles.sizes import TILE, TILE_VALUES, WARP, WARPGROUP, ceil_div
+from ssdnumba.tiles.sizes import TILE, TILE_VALUES, WARPGROUP, ceil_div
 from ssdnumba.tiles.tensor import Matrix, Tensor
 from ssdnumba.tiles.transfers import start_load, store_tile
 
@@ -38,14 +47,19 @@ def portable_sweep(kernel: PortableSweep, args: PortableSweepArguments) -> None:
     for chain in range(block_index(), args.chains, block_count()):
         extent, strip = extent_of(args.sequences, chain // args.strips), strip_at(args.heads, chain % args.strips)
         if extent.padding:
-            _write_zeros(kernel, args, extent, strip)
+            if args.y.present():
+                _write_zeros(kernel, args, extent, strip)
             continue
         for column in range(0, args.heads.dstate, TILE):
             load_matrix(state, state_of(args.initial, args.heads, extent.initial_row, strip).from_column(column))
             _park(args, column, state)
         head = head_steps(args.steps, extent.batch, strip.head)
-        for token in range(extent.start, extent.stop, TILE):
-            _scan_tile(kernel, args, extent, strip, head, token)
+        tiles = ceil_div(extent.stop - extent.start, TILE)
+        for tile in range(tiles):
+            token = extent.start + TILE * (tiles - 1 - tile if kernel.reverse else tile)
+            edge = token + TILE if kernel.reverse else token
+            slot = boundary_slot(args.spans, chain // args.strips, extent.batch, extent.start, extent.stop, edge) if args.saved.present() else NO_SLOT
+            _scan_tile(kernel, args, extent, strip, head, token, slot)
         for column in range(0, args.heads.dstate, TILE):
             _fetch(state, args, column)
             store_matrix(state_of(args.final, args.heads, extent.final_row, strip).from_column(column), state)
@@ -53,7 +67,7 @@ def portable_sweep(kernel: PortableSweep, args: PortableSweepArguments) -> None:
 
 @device
 def _scan_tile(
-    kernel: PortableSweep, args: PortableSweepArguments, extent: Extent, strip: Strip, head: HeadSteps, token: int
+    kernel: PortableSweep, args: PortableSweepArguments, extent: Extent, strip: Strip, head: HeadSteps, token: int, slot: int
 ) -> None:
     y, scores, state = floats(TILE_VALUES), floats(TILE_VALUES), floats(TILE_VALUES)
     x, weighted_x, spare = tile_at(kernel, X), tile_at(kernel, WEIGHTED_X), tile_at(kernel, SPARE)
@@ -67,28 +81,31 @@ def _scan_tile(
         start_load(c, tokens_of(args.C, extent.batch, token, count, strip.group, args.heads.dstate).from_column(column))
         if column == 0:
             start_load(x, _channels(args.x, args, extent, strip, token))
-            fill_decays(decays, args.steps, head, token, count)
+            fill_decays(decays, args.steps, head, token, count, kernel.reverse)
         _fetch(state, args, column)
         write_fragment(spare, state)
         wait_for_copies()
         sync_block()
         if column == 0:
             _weigh_x(kernel, decays)
-        add_product(scores, c, b.transposed(), TILE)
-        add_product(y, c, spare.transposed(), TILE)
+        if slot != NO_SLOT:
+            store_tile(saved_state(args.saved, args.heads, slot, strip).from_column(column), spare)
+        if args.y.present():
+            add_product(scores, c, b.transposed(), TILE)
+            add_product(y, c, spare.transposed(), TILE)
         _decay(state, decays)
         add_product(state, weighted_x.transposed(), b, TILE)
         _park(args, column, state)
+    if not args.y.present():
+        return
 
     sync_block()
     if args.z.present():
         start_load(b, _channels(args.z, args, extent, strip, token))
-    steps = at_rows(decays.vectors.step)
-    for warp in unrolled(4):
-        if warp == thread_index() // WARP:
-            upper, lower = diagonal_of(scores, warp)
-            store_diagonal(decays.diagonal, upper * steps[0], lower * steps[1])
-    decay_and_mask(scores, decays)
+    weigh_by_step(scores, decays, kernel.reverse)
+    upper, lower = own_diagonal(scores)
+    store_diagonal(decays.diagonal, upper, lower)
+    decay_and_mask(scores, decays, kernel.reverse, False)
     write_fragment(spare, scores)
     sync_warp()  # a warp reads only its own rows of the scores
     scale_rows(y, at_rows(decays.vectors.out_of_state))

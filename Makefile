@@ -1,0 +1,36 @@
+PYTHON ?= python3
+# The compiler wheels exist only for Linux and Windows. Elsewhere the CPU backend is all there is.
+CUDA := $(if $(filter Darwin,$(shell uname -s)),,cu13)
+DEMO := .venv-demo/bin
+TEST := .venv-test/bin
+
+.PHONY: demo test test-gpu lint
+
+demo: .venv-demo/installed
+	$(DEMO)/ssdnumba run --iterations=10
+
+test: .venv-test/installed
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(TEST)/pytest -n auto --maxprocesses=12
+
+test-gpu: .venv-test/installed
+	$(TEST)/ssdnumba precompile --dstate 64 128 192 256 --dtype bfloat16 float16 --chunked --backward
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(TEST)/pytest -n auto --maxprocesses=12 -m gpu --require-gpu
+
+lint: .venv-test/installed
+	$(TEST)/ruff check .
+	$(TEST)/ruff format --check .
+	$(TEST)/mypy
+	$(TEST)/lint-imports
+
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	$(DEMO)/pip install --quiet --editable ".$(if $(CUDA),[$(CUDA)])"
+	touch $@
+
+.venv-test/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-test
+	$(TEST)/pip install --quiet torch==2.13.0
+	$(TEST)/pip install --quiet --editable ".[dev$(if $(CUDA),$(comma)$(CUDA))]"
+	touch $@
+
+comma := ,

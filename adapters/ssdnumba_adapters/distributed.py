@@ -1,0 +1,106 @@
+"""Context parallelism: one sequence across the ranks of a `torch.distributed` group.
+
+Each rank finds what its tokens add to the state and how much they decay it. One all-gather
+exchanges these, each rank combines those before it, and the real pass starts from the result. The
+backward is the mirror image. No rank waits on a chain of others.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ssdnumba import explain
+from ssdnumba.errors import ArgumentError, PlatformError
+from ssdnumba.problem import read_options
+from ssdnumba_adapters._operators import operators
+from ssdnumba_adapters._segments import log_decays
+
+__all__ = ["ssd"]
+
+
+def _all_gather(message: Tensor, group: Any) -> Tensor:
+    gathered = message.new_empty(dist.get_world_size(group), *message.shape)
+    if dist.get_backend(group) == dist.Backend.NCCL:
+        dist.all_gather_into_tensor(gathered, message, group)
+    else:
+        dist.all_gather(list(gathered), message, group)
+    return gathered
+
+
+def _carried(states: Tensor, logs: Tensor) -> Tensor:
+    """The state after all these ranks: the sum of their `states`, each decayed by the `logs` of the later ones."""
+    later = torch.cat([logs[1:], torch.zeros_like(logs[:1])]).flip(0).cumsum(0).flip(0)
+    return (states * later.exp()).sum(0)
+
+
+class _ContextParallel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: Any, settings: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, Tensor]:
+        *tensors, initial = inputs
+        x, dt, A, B, C, _, _, dt_bias = tensors
+        rank = dist.get_rank(group)
+        summary = operators.ssd_states(x, dt, A, B, C, None, None, dt_bias, initial if rank == 0 else None, None, None, *settings)
+        log = log_decays(dt, A, dt_bias, settings[0], settings[1:3]).sum(1).to(summary.dtype)
+        gathered = _all_gather(torch.cat([summary.flatten(2), log[..., None]], 2), group)
+        summaries, logs = gathered[..., :-1], gathered[..., -1:]
+        start = initial if rank == 0 else _carried(summaries[:rank], logs[:rank]).view(summary.shape)
+        y, _ = operators.ssd(*tensors, start, None, None, *settings, False)
+        ctx.save_for_backward(*tensors, start, logs.clone())
+        ctx.group, ctx.settings = group, settings
+        return y, _carried(summaries, logs).view(summary.shape)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise PlatformError("ssd has no second derivative: its backward is a kernel that cannot be differentiated again")
+        *tensors, start, logs = ctx.saved_tensors
+        rank = dist.get_rank(ctx.group)
+        # What this rank's outputs ask of the state that enters it, and its share of the final state's gradient.
+        x, dt, A, B, C, _, z, dt_bias = tensors
+        g = dy if z is None else dy * torch.nn.functional.silu(z.to(dfinal.dtype))
+        asked = operators.ssd_state_gradient(g, x, dt, A, B, C, None, None, dt_bias, None, None, None, *ctx.settings)
+        gathered = _all_gather(torch.stack([asked, dfinal]).flatten(3), ctx.group)
+        states = torch.cat([gathered[rank + 1 :, 0], gathered[:, 1].sum(0, keepdim=True)]).flip(0)
+        leaving = _carried(states, torch.cat([logs[rank + 1 :], torch.zeros_like(logs[:1])]).flip(0)).view(dfinal.shape)
+        found = iter(operators.ssd_backward(dy, leaving, *tensors, start, None, None, *ctx.settings))
+        *gradients, dstart = (None if tensor is None else next(found) for tensor in (*tensors, start))
+        if rank > 0:
+            dstart = torch.zeros_like(dfinal) if ctx.needs_input_grad[-1] else None
+        return None, None, *gradients, dstart
+
+
+def ssd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    initial_state: Tensor | None = None,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+    group: Any = None,
+) -> tuple[Tensor, Tensor]:
+    """Each rank passes its consecutive slice of the tokens, and gets its y and the whole sequence's final state.
+
+    Slices may be unequal or empty. A, D, dt_bias and `initial_state` are the same on every rank, and
+    their gradients are each rank's share, to be summed. Every rank must take part in the backward.
+    """
+    if not dist.is_initialized():
+        raise PlatformError("torch.distributed is not initialised; call init_process_group first")
+    if dist.get_rank(group) < 0:
+        raise ArgumentError("this process is not a member of group")
+    options = read_options(backend, dt_softplus, dt_limit, batch_invariant)
+    with torch.no_grad():  # bad input must fail here, before the other ranks wait for this one's message
+        explain(x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, initial_state=initial_state, backend=backend)
+    settings = options.softplus, *options.limits, backend, options.batch_invariant
+    results: tuple[Tensor, Tensor] = _ContextParallel.apply(group, settings, x, dt, A, B, C, D, z, dt_bias, initial_state)
+    return results

@@ -1,0 +1,145 @@
+"""ssdnumba for PyTorch: autograd, autocast, `torch.compile` and CUDA graphs."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import ssdnumba
+from ssdnumba.errors import ArgumentError, ArgumentTypeError
+from ssdnumba.problem import read_options
+from ssdnumba.runtime.frameworks import stream_handle
+from ssdnumba_adapters._operators import operators
+
+__all__ = ["ssd", "ssd_step"]
+
+Indices = Tensor | Sequence[int] | None
+
+
+def _require_tensors(**tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) and (tensor is not None or name in ("state", "x", "dt", "A", "B", "C")):
+            raise ArgumentTypeError(f"{name} is a {type(tensor).__name__}; a torch tensor is needed")
+
+
+def _as_tensor(indices: Indices) -> Tensor | None:
+    return indices if indices is None or isinstance(indices, Tensor) else torch.as_tensor(indices, device="cpu")
+
+
+def _autocast(*tensors: Any) -> tuple[Any, ...]:
+    """Like a matrix product's operands. The step sizes, the decay and the state keep their precision."""
+    device = tensors[0].device.type
+    if not torch.is_autocast_enabled(device):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return tuple(tensor if tensor is None or tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in tensors)
+
+
+def _on(stream: Any, x: Tensor) -> Any:
+    if stream is None or not x.is_cuda:
+        return contextlib.nullcontext()
+    if not isinstance(stream, torch.cuda.Stream):
+        handle = stream_handle(stream)
+        stream = torch.cuda.ExternalStream(handle, x.device) if handle else torch.cuda.default_stream(x.device)
+    stream.wait_stream(torch.cuda.current_stream(x.device))
+    return torch.cuda.stream(stream)
+
+
+def _refuse_gradients(why: str, *tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):
+        raise ArgumentError(f"an input requires a gradient, but {why} is not differentiable; call it under torch.no_grad()")
+
+
+def _rows_of(pool: Tensor | None, rows: Tensor) -> Tensor:
+    if pool is None:
+        raise ArgumentError("initial_state_indices is given, so initial_state is needed: the pool that it points into")
+    if rows.is_cpu and not torch.compiler.is_compiling() and bool((rows >= len(pool)).any()):
+        raise ArgumentError(f"initial_state_indices holds {int(rows.max())}, but initial_state has only {len(pool)} rows")
+    rows = rows.to(pool.device, non_blocking=True)
+    is_real = (rows >= 0) & (rows < len(pool))
+    return torch.where(is_real[:, None, None, None], pool[torch.where(is_real, rows, 0)], 0)
+
+
+def ssd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    initial_state: Tensor | None = None,
+    cu_seqlens: Indices = None,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+    stream: Any = None,
+    return_final_state: bool = True,
+    out: Tensor | None = None,
+    final_state: Tensor | None = None,
+    state_indices: Indices = None,
+    initial_state_indices: Indices = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`ssdnumba.ssd` as an operator. It is differentiable unless it writes into `out`, `final_state` or a pool."""
+    _require_tensors(x=x, dt=dt, A=A, B=B, C=C, D=D, z=z, dt_bias=dt_bias, initial_state=initial_state, out=out, final_state=final_state)
+    options = read_options(backend, dt_softplus, dt_limit, batch_invariant)
+    settings = options.softplus, *options.limits, backend, options.batch_invariant
+    offsets, rows, initial_rows = _as_tensor(cu_seqlens), _as_tensor(state_indices), _as_tensor(initial_state_indices)
+    with _on(stream, x):
+        x, B, C, z = _autocast(x, B, C, z)
+        inputs = x, dt, A, B, C, D, z, dt_bias
+        if out is None and final_state is None and rows is None:
+            start = initial_state if initial_rows is None else _rows_of(initial_state, initial_rows)
+            y, state = operators.ssd(*inputs, start, offsets, None, *settings, bool(return_final_state))
+            return y, state if return_final_state else None
+
+        _refuse_gradients("a call that writes into out, final_state or a pool", *inputs, initial_state, out, final_state)
+        out = x.new_empty(x.shape) if out is None else out
+        if final_state is None and rows is None and return_final_state:
+            shape = len(x) if offsets is None else len(offsets) - 1, *x.shape[2:], B.shape[-1]
+            final_state = x.new_empty(shape, dtype=torch.promote_types(x.dtype, torch.float32))
+        operators.ssd_into(out, final_state, rows, initial_rows, *inputs, initial_state, offsets, None, *settings)
+        return out, final_state if return_final_state else None
+
+
+def ssd_step(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    state_indices: Indices = None,
+    out: Tensor | None = None,
+    backend: str | None = None,
+    stream: Any = None,
+) -> Tensor:
+    """`ssdnumba.ssd_step` as an operator, which mutates `state`. It is not differentiable."""
+    if type(x) is Tensor and type(state) is Tensor and not torch.compiler.is_compiling() and not torch._C._len_torch_dispatch_stack():
+        # Nothing is tracing, so spare a decode loop the dispatcher.
+        _refuse_gradients("ssd_step", state, x, dt, A, B, C, D, z, dt_bias, out)
+        y: Tensor = ssdnumba.ssd_step(
+            state, x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=dt_limit,
+            state_indices=state_indices, out=out, backend=backend, stream=stream,
+        )  # fmt: skip
+        torch.autograd.graph.increment_version((state, y))
+        return y
+    _require_tensors(state=state, x=x, dt=dt, A=A, B=B, C=C, D=D, z=z, dt_bias=dt_bias, out=out)
+    _refuse_gradients("ssd_step", state, x, dt, A, B, C, D, z, dt_bias, out)
+    options = read_options(backend, dt_softplus, dt_limit)
+    with _on(stream, x):
+        out = x.new_empty(x.shape) if out is None else out
+        operators.ssd_step(state, out, x, dt, A, B, C, D, z, dt_bias, _as_tensor(state_indices), options.softplus, *options.limits, backend)
+    return out

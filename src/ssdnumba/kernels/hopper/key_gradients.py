@@ -1,0 +1,228 @@
+"""The gradients of B and C on Hopper. A block takes one side of one span while its group's strips stream past.
+
+For C's side, with i an own token and j an earlier one, and G = C B^T:
+
+    dC_i = sum over strips of e_i (g_i S)  +  sum over j of W_ij B_j
+    W_ij = sum over strips of V_ij dt_j,      V_ij = (g_i . x_j) 2**(s_i - s_j)
+
+B's side is its mirror image, with x for g, E for S, and time reversed. The sums over strips stay in
+registers, so each gradient is written once and in a fixed order. One warpgroup takes the tile
+next to the state. The other takes the far tile, and with it the pairs that cross the span's middle.
+"""
+
+from ssdnumba.kernels.arguments import C_SIDE, KeyWork
+from ssdnumba.kernels.hopper.config import KeyArguments, KeyGradients
+from ssdnumba.kernels.hopper.key_buffers import SpanDecays, key_products, key_ring, key_stage, other_keys, own_keys
+from ssdnumba.kernels.hopper.key_movers import load_span, sum_span_decays
+from ssdnumba.kernels.sequences import strip_at
+from ssdnumba.kernels.spans import (
+    Task,
+    gradient_of,
+    saved_state,
+    store_key_diagonal,
+    store_state_dot,
+    store_token_sums,
+    task_of_block,
+)
+from ssdnumba.ptx.arithmetic import exp2, fma, opaque, select
+from ssdnumba.ptx.barriers import fence_for_async_readers
+from ssdnumba.ptx.memory import FloatPair, global_quad
+from ssdnumba.ptx.registers import Floats, Words, floats, pin, words
+from ssdnumba.ptx.threads import claim_registers, release_registers, sync_block, thread_index, uniform
+from ssdnumba.ptx.tma import declare_tensor_maps
+from ssdnumba.runtime.language import device, unrolled
+from ssdnumba.tiles.elements import unpack
+from ssdnumba.tiles.fragments import (
+    at_columns,
+    at_rows,
+    clear,
+    clear_diagonal,
+    fragment_column,
+    fragment_row,
+    own_diagonal,
+    round_into,
+    store_matrix,
+    sum_rows,
+)
+from ssdnumba.tiles.products import ALL, finish, start_product, start_shared_product
+from ssdnumba.tiles.sizes import TILE, TILE_PAIRS, TILE_VALUES, WARP, WARPGROUP
+from ssdnumba.tiles.swizzled import Tile, load_fragment, store_fragment
+
+CROSSING = 2  # among the products of keys
+
+
+def key_gradients(kernel: KeyGradients, args: KeyArguments) -> None:
+    declare_tensor_maps()
+    task, warp = task_of_block(args.work), uniform(thread_index() // WARP)
+    if task.span.tokens == 0:
+        return
+    if thread_index() == 0:
+        key_ring(kernel).set_up(2, 8)
+        fence_for_async_readers()
+    sync_block()
+    if warp < 4:
+        release_registers(kernel.mover_registers)
+        if warp > 0:
+            sum_span_decays(kernel, args.work, task, warp - 1)
+        elif task.side == C_SIDE:
+            load_span(kernel, args.work, task, args.C_maps, args.B_maps)
+        else:
+            load_span(kernel, args.work, task, args.B_maps, args.C_maps)
+    elif warp < 8:
+        claim_registers(kernel.tile_registers)
+        _take_tile(kernel, args.work, task, False)
+    else:
+        claim_registers(kernel.tile_registers)
+        _take_tile(kernel, args.work, task, True)
+
+
+@device
+def _take_tile(kernel: KeyGradients, work: KeyWork, task: Task, far: bool) -> None:
+    gradient, weights, crossing_weights = floats(kernel.gradient_values), floats(TILE_VALUES), floats(TILE_VALUES)
+    products, entering, leaving = floats(TILE_VALUES), words(TILE_PAIRS), words(TILE_PAIRS)
+    ring, tile = key_ring(kernel), task.side ^ int(far)
+    _multiply_keys(kernel, work, task, tile, far)
+    clear(gradient)
+    clear(weights)
+    clear(crossing_weights)
+
+    for turn in range(1, task.strips + 1):
+        strip = task.first_strip + turn - 1
+        stage = key_stage(kernel, ring.wait_until_full(turn))
+        own, decays = stage.own.block(tile), stage.decays_of(tile)
+        if not far:  # it has time and registers to spare
+            _fetch_states(entering, leaving, kernel, work, task, strip)
+        state_sums = _add_state_term(gradient, kernel, own, stage.state, own_keys(kernel, tile), decays)
+
+        start_shared_product(products, own, stage.other.block(tile).transposed(), TILE, False)
+        finish(products, ALL)
+        diagonal = own_diagonal(products)
+        pair_sums = _add_pairs_within(weights, kernel, products, key_products(kernel, tile), decays, task.side)
+        if far:
+            start_shared_product(products, own, stage.other.block(1 - tile).transposed(), TILE, False)
+            finish(products, ALL)
+            more = _add_crossing_pairs(crossing_weights, kernel, products, decays, stage.decays_of(1 - tile))
+            pair_sums = pair_sums[0] + more[0], pair_sums[1] + more[1]
+        ring.release(turn)
+        store_token_sums(work, task, strip, tile * TILE, state_sums, pair_sums, diagonal)
+        if not far:
+            store_state_dot(work, task, strip, _dot(kernel, entering, leaving))
+
+    slot = ring.wait_until_full(task.strips + 1)
+    _add_weighted_keys(gradient, kernel, weights, other_keys(kernel, slot, tile))
+    if far:
+        _add_weighted_keys(gradient, kernel, crossing_weights, other_keys(kernel, slot, 1 - tile))
+    store_matrix(gradient_of(work, task, tile * TILE, kernel.width), gradient)
+
+
+@device
+def _multiply_keys(kernel: KeyGradients, work: KeyWork, task: Task, tile: int, far: bool) -> None:
+    """G, once for all strips. Its diagonal takes no part in the sums over pairs, and leaves in float32."""
+    products, pairs, ring = floats(TILE_VALUES), words(TILE_PAIRS), key_ring(kernel)
+    slot = ring.wait_until_full(0)
+    for crosses in unrolled(1 + int(far)):
+        other = other_keys(kernel, slot, tile ^ crosses)
+        start_shared_product(products, own_keys(kernel, tile), other.transposed(), kernel.width, False)
+        finish(products, ALL)
+        if not crosses:
+            store_key_diagonal(work, task, tile * TILE, own_diagonal(products))
+            clear_diagonal(products)
+        round_into(pairs, kernel.element, products)
+        store_fragment(key_products(kernel, CROSSING if crosses else tile), pairs)
+    ring.release(0)  # its meeting of the lanes is enough: a warp reads back only its own rows
+
+
+@device
+def _add_state_term(gradient: Floats, kernel: KeyGradients, values: Tile, state: Tile, keys: Tile, decays: SpanDecays) -> FloatPair:
+    """Returns each row's r or v: the decayed product, dotted with the token's own key."""
+    products, pairs = floats(TILE_VALUES), words(TILE_PAIRS)
+    decay, weight = at_rows(decays.state_decay), at_rows(decays.row_weight)
+    upper, lower = 0.0, 0.0
+    for block in unrolled(kernel.blocks):  # a whole product would not fit beside the sums over strips
+        load_fragment(pairs, keys.block(block))
+        start_shared_product(products, values, state.block(block), TILE, False)
+        finish(products, ALL)
+        for pair in unrolled(len(pairs)):
+            i, at = pair & 1, block * len(products) + 2 * pair
+            low, high = unpack(kernel.element, pairs[pair])
+            dotted = fma(products[2 * pair], low, fma(products[2 * pair + 1], high, lower if i else upper))
+            upper, lower = (upper, dotted) if i else (dotted, lower)
+            for e in range(2):
+                gradient[at + e] = fma(products[2 * pair + e], decay[i] * weight[i], gradient[at + e])
+        pin(gradient)
+    return sum_rows(upper * decay[0], lower * decay[1])
+
+
+@device
+def _add_pairs_within(weights: Floats, kernel: KeyGradients, products: Floats, G: Tile, decays: SpanDecays, side: int) -> FloatPair:
+    """Adds V dt to W. Returns each row's sum of G V, with the columns' weights."""
+    pairs, sums, weight = words(TILE_PAIRS), at_rows(decays.log_decay), at_rows(decays.row_weight)
+    load_fragment(pairs, G)
+    gap, backwards = opaque(fragment_row() - fragment_column()), side != C_SIDE
+    upper, lower = 0.0, 0.0
+    for j in unrolled(TILE // 8):
+        column_sums, column_weights = at_columns(decays.log_decay, j), at_columns(decays.column_weight, j)
+        for i in range(2):
+            keys = unpack(kernel.element, pairs[2 * j + i])
+            for e in range(2):
+                at, ahead = 4 * j + 2 * i + e, 8 * (j - i) + e
+                decayed = products[at] * exp2(sums[i] - column_sums[e]) * column_weights[e]
+                value = select((gap - side >= ahead) != backwards, decayed, 0.0)
+                weights[at] = fma(value, weight[i], weights[at])
+                summed = fma(value, keys[e], lower if i else upper)
+                upper, lower = (upper, summed) if i else (summed, lower)
+    pin(weights)
+    return sum_rows(upper, lower)
+
+
+@device
+def _add_crossing_pairs(weights: Floats, kernel: KeyGradients, products: Floats, rows: SpanDecays, columns: SpanDecays) -> FloatPair:
+    """The same across the middle, where a decay is the product of a row's and a column's."""
+    pairs, decay, weight = words(TILE_PAIRS), at_rows(rows.crossing), at_rows(rows.row_weight)
+    load_fragment(pairs, key_products(kernel, CROSSING))
+    upper, lower = 0.0, 0.0
+    for j in unrolled(TILE // 8):
+        factors = at_columns(columns.crossing, j)
+        for i in range(2):
+            keys = unpack(kernel.element, pairs[2 * j + i])
+            for e in range(2):
+                at = 4 * j + 2 * i + e
+                value = products[at] * factors[e]
+                weights[at] = fma(value, decay[i] * weight[i], weights[at])
+                summed = fma(value, keys[e], lower if i else upper)
+                upper, lower = (upper, summed) if i else (summed, lower)
+    pin(weights)
+    return sum_rows(upper * decay[0], lower * decay[1])
+
+
+@device
+def _add_weighted_keys(gradient: Floats, kernel: KeyGradients, weights: Floats, keys: Tile) -> None:
+    pairs = words(TILE_PAIRS)
+    round_into(pairs, kernel.element, weights)
+    start_product(gradient, pairs, keys, True)
+    finish(gradient, ALL)
+
+
+@device
+def _fetch_states(entering: Words, leaving: Words, kernel: KeyGradients, work: KeyWork, task: Task, strip: int) -> None:
+    """Each side takes half the channels of <S, E>. Its loader or the other's brings them into L2 anyway."""
+    where, thread, lines = strip_at(work.heads, strip), thread_index() % WARPGROUP, kernel.width // 8
+    S = saved_state(work.sides[0].states, work.heads, task.span.slots[0], where)
+    E = saved_state(work.sides[1].states, work.heads, task.span.slots[1], where)
+    for step in unrolled(4):
+        row = task.side * (TILE // 2) + step * (WARPGROUP // lines) + thread // lines
+        column, i = task.part * kernel.width + 8 * (thread % lines), 4 * step
+        first = second = (0, 0, 0, 0)
+        if step < 2 * kernel.blocks and S.holds(row, column) and E.holds(row, column):
+            first, second = global_quad(S.address + row * S.row_stride + 2 * column), global_quad(E.address + row * E.row_stride + 2 * column)
+        entering[i], entering[i + 1], entering[i + 2], entering[i + 3] = first
+        leaving[i], leaving[i + 1], leaving[i + 2], leaving[i + 3] = second
+
+
+@device
+def _dot(kernel: KeyGradients, first: Words, second: Words) -> float:
+    low, high = 0.0, 0.0
+    for i in unrolled(8 * kernel.blocks):
+        left, right = unpack(kernel.element, first[i]), unpack(kernel.element, second[i])
+        low, high = fma(left[0], right[0], low), fma(left[1], right[1], high)
+    return low + high

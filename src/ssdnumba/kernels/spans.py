@@ -1,0 +1,126 @@
+"""The backward's spans: where they lie, where their states are kept, and which block takes what."""
+
+from typing import NamedTuple
+
+from ssdnumba.kernels.arguments import C_SIDE, Heads, KeyWork, Sequences, Side, Spans
+from ssdnumba.kernels.schedule import NO_SLOT
+from ssdnumba.kernels.sequences import Strip, extent_of, position_of, sequence_at, tokens_of
+from ssdnumba.ptx.memory import FloatPair, set_global_float, set_global_float_pair
+from ssdnumba.ptx.threads import block_index, lane_index, thread_index, uniform
+from ssdnumba.runtime.language import device
+from ssdnumba.tiles.fragments import fragment_row, holds_diagonal
+from ssdnumba.tiles.scan import sum_lanes
+from ssdnumba.tiles.sizes import WARP, ceil_div
+from ssdnumba.tiles.tensor import Matrix, Tensor
+
+
+class Span(NamedTuple):
+    number: int
+    batch: int
+    token: int
+    tokens: int  # 0 for a number that no span has
+    live: int  # the tokens to read: none in padding, whose gradients are then 0
+    slots: tuple[int, int]  # of the states that enter and leave
+
+
+class Task(NamedTuple):
+    """One block's part of the gradients of B and C."""
+
+    span: Span
+    side: int
+    group: int
+    part: int
+    piece: int  # which slice of the group's strips
+    first_strip: int
+    strips: int
+
+
+@device
+def boundary_slot(spans: Spans, sequence: int, batch: int, start: int, stop: int, token: int) -> int:
+    """Where the state before `token` is kept. It is `NO_SLOT` for a state of zeros.
+
+    Boundaries inside sequences are at least a span apart, so the token alone tells them apart.
+    """
+    if start < token < stop:
+        return batch * spans.per_row + token // spans.length - 1
+    return spans.first_edge + sequence if (spans.has_initial if token == start else spans.has_final) else NO_SLOT
+
+
+@device
+def saved_state(states: Tensor, heads: Heads, slot: int, strip: Strip) -> Matrix:
+    """As (channel, dstate)."""
+    return tokens_of(states, slot, strip.channel, 0 if slot == NO_SLOT else heads.headdim - strip.channel, strip.head, heads.dstate)
+
+
+@device
+def span_at(spans: Spans, sequences: Sequences, number: int) -> Span:
+    if sequences.offsets.present():
+        sequence = sequence_at(sequences, number, spans.length, 1)
+        index = number - position_of(sequences, sequence, spans.length, 1)
+    else:
+        each = ceil_div(sequences.tokens, spans.length)
+        sequence, index = number // each, number % each
+    extent = extent_of(sequences, sequence)
+    token = min(extent.start + index * spans.length, extent.stop)
+    tokens = min(spans.length, extent.stop - token)
+    if extent.padding or tokens == 0:
+        return Span(number, extent.batch, token, tokens, 0, (NO_SLOT, NO_SLOT))
+    entering = boundary_slot(spans, sequence, extent.batch, extent.start, extent.stop, token)
+    leaving = boundary_slot(spans, sequence, extent.batch, extent.start, extent.stop, token + tokens)
+    return Span(number, extent.batch, token, tokens, tokens, (entering, leaving))
+
+
+@device
+def task_of_block(work: KeyWork) -> Task:
+    """The two sides of a span are neighbours, so L2 serves the second one's reads."""
+    rest, side = block_index() >> 1, block_index() & 1
+    rest, part = rest // work.sums.parts, rest % work.sums.parts
+    rest, piece = rest // work.slices, rest % work.slices
+    number, group = rest // work.groups, rest % work.groups
+    each = ceil_div(work.heads.strips_per_group, work.slices)
+    strips = min(each, work.heads.strips_per_group - piece * each)
+    span = span_at(work.spans, work.sequences, number)
+    span = Span(uniform(number), uniform(span.batch), uniform(span.token), uniform(span.tokens), uniform(span.live), (uniform(span.slots[0]), uniform(span.slots[1])))
+    first_strip = group * work.heads.strips_per_group + piece * each
+    return Task(span, side, uniform(group), uniform(part), uniform(piece), uniform(first_strip), uniform(strips))
+
+
+@device
+def sides_of(work: KeyWork, task: Task) -> tuple[Side, Side]:
+    """The block's own, then the other."""
+    return work.sides if task.side == C_SIDE else (work.sides[1], work.sides[0])
+
+
+@device
+def gradient_of(work: KeyWork, task: Task, offset: int, width: int) -> Matrix:
+    """Where the block's result goes, from the span's token `offset` on."""
+    span, target = task.span, sides_of(work, task)[0].gradient
+    rows = tokens_of(target, task.piece * work.batch + span.batch, span.token + offset, span.tokens - offset, task.group, work.heads.dstate)
+    return rows.from_column(task.part * width)
+
+
+@device
+def store_token_sums(work: KeyWork, task: Task, strip: int, offset: int, through_state: FloatPair, pairs: FloatPair, own: FloatPair) -> None:
+    """Of this thread's two rows. `own` is the diagonal of g x^T, in the threads that hold it."""
+    for i in range(2):
+        first, second = through_state[i], pairs[i]
+        row = offset + fragment_row() + 8 * i
+        if holds_diagonal() and row < task.span.live:
+            address = work.sums.tokens.at(task.side, strip * work.sums.parts + task.part, task.span.batch, task.span.token + row)
+            set_global_float_pair(address, (first + second, own[i]) if task.side == C_SIDE else (first, second))
+
+
+@device
+def store_key_diagonal(work: KeyWork, task: Task, offset: int, diagonal: FloatPair) -> None:
+    for i in range(2):
+        row = offset + fragment_row() + 8 * i
+        if task.side == C_SIDE and task.piece == 0 and holds_diagonal() and row < task.span.live:
+            set_global_float(work.sums.keys.at(task.span.batch, task.span.token + row, task.group, task.part), diagonal[i])
+
+
+@device
+def store_state_dot(work: KeyWork, task: Task, strip: int, share: float) -> None:
+    """Each of a side's four warps has a share."""
+    total, warp = sum_lanes(share, 0, 4), (thread_index() // WARP) & 3
+    if lane_index() == 0:
+        set_global_float(work.sums.states.at(task.span.number, strip * work.sums.parts + task.part, 4 * task.side + warp, 0), total)

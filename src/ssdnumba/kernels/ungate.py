@@ -1,0 +1,32 @@
+"""Takes the gradient through y = ungated silu(z)."""
+
+from ssdnumba.kernels.sequences import offset_of
+from ssdnumba.kernels.variants import Ungate, UngateArguments
+from ssdnumba.ptx.registers import floats
+from ssdnumba.ptx.threads import block_index, thread_index
+from ssdnumba.runtime.language import Count, unrolled
+from ssdnumba.tiles.activations import sigmoid
+from ssdnumba.tiles.elements import load_element, store_element
+from ssdnumba.tiles.sizes import ceil_div
+
+VALUES = Count(Ungate.block_values // Ungate.threads)
+
+
+def ungate(kernel: Ungate, args: UngateArguments) -> None:
+    sequences, blocks = args.sequences, ceil_div(args.row_values, kernel.block_values)
+    row, first = block_index() // blocks, block_index() % blocks * kernel.block_values + thread_index()
+    batch, token = row // sequences.tokens, row % sequences.tokens
+    is_real = not sequences.offsets.present() or token < offset_of(sequences, sequences.total)
+    dy, z, ungated = floats(VALUES), floats(VALUES), floats(VALUES)
+    for i in unrolled(VALUES.count):
+        index = first + i * kernel.threads
+        head, channel, wanted = index // args.headdim, index % args.headdim, is_real and index < args.row_values
+        dy[i] = load_element(args.dy.at(batch, token, head, channel), args.dy.dtype, wanted)
+        z[i] = load_element(args.z.at(batch, token, head, channel), args.z.dtype, wanted)
+        ungated[i] = load_element(args.g.at(batch, token, head, channel), args.g.dtype, wanted)
+    for i in unrolled(VALUES.count):
+        index, open_ = first + i * kernel.threads, sigmoid(z[i])
+        head, channel, wanted = index // args.headdim, index % args.headdim, index < args.row_values
+        slope = open_ * (1.0 + z[i] * (1.0 - open_))
+        store_element(args.g.at(batch, token, head, channel), args.g.dtype, wanted, dy[i] * z[i] * open_)
+        store_element(args.dz.at(batch, token, head, channel), args.dz.dtype, wanted, dy[i] * slope * ungated[i])
