@@ -31,7 +31,9 @@ class Case:
         """The small ones fit in L2, and are mostly launch time."""
         return self.batch * self.seqlen >= 8192
 
-    def inputs(self, seed: int, dtype: torch.dtype = torch.bfloat16, gated: bool = False, device: str = "cuda") -> Tensors:
+    def inputs(
+        self, seed: int, dtype: torch.dtype = torch.bfloat16, gated: bool = False, device: str = "cuda"
+    ) -> Tensors:
         """As Mamba-2 starts out: A in [-16, -1] and step sizes around [0.001, 0.1]."""
         torch.manual_seed(seed)
 

@@ -5,8 +5,9 @@ import time
 import tracemalloc
 from collections.abc import Callable
 
-import ssdnumba
 import torch
+
+import ssdnumba
 from benchmarks import oracle
 from benchmarks.cases import Case
 from benchmarks.report import Measurement, Row

@@ -35,7 +35,8 @@ def _measure(batch: int, dtype: torch.dtype) -> Row:
         "ssdnumba us": ours,
         "one pass us": one_pass,
         "% of one pass": 100 * one_pass / ours,
-        "mamba-ssm us": peer and device_microseconds([partial(peer.selective_state_update, s, **token, dt_softplus=True) for s in states]),
+        "mamba-ssm us": peer
+        and device_microseconds([partial(peer.selective_state_update, s, **token, dt_softplus=True) for s in states]),
         "host us": host_microseconds(calls[0], calls=50),
     }
 

@@ -33,7 +33,9 @@ def _standard(case: Case) -> Row:
     ours, floor, error = timed(sets)
     peer = None
     if peers.mamba_ssm():
-        peer = min(device_microseconds([partial(peers.mamba_scan, s, chunk) for s in sets]) for chunk in peers.CHUNK_SIZES)
+        peer = min(
+            device_microseconds([partial(peers.mamba_scan, s, chunk) for s in sets]) for chunk in peers.CHUNK_SIZES
+        )
     return {
         "case": case.name,
         "ssdnumba us": ours,

@@ -51,14 +51,27 @@ def _jax(with_backward: bool) -> Row:
 
     # Several calls in one program, as in a model, so that dispatch does not hide the device's time.
     program = jax.jit(lambda sets, dy: [step(arrays, dy) for arrays in sets])
-    call = partial(program, [{name: jax.numpy.from_dlpack(t.clone()) for name, t in s.items()} for s in sets * 2], jax.numpy.from_dlpack(dy))
+    call = partial(
+        program,
+        [{name: jax.numpy.from_dlpack(t.clone()) for name, t in s.items()} for s in sets * 2],
+        jax.numpy.from_dlpack(dy),
+    )
     y, gradients = call()[0]
     expected = dict(zip(sets[0], training_step(ours, sets[0], dy), strict=True))
-    if not torch.equal(torch.from_dlpack(y), ours(sets[0])[0]) or not all(torch.equal(torch.from_dlpack(g), expected[n]) for n, g in gradients.items()):
+    if not torch.equal(torch.from_dlpack(y), ours(sets[0])[0]) or not all(
+        torch.equal(torch.from_dlpack(g), expected[n]) for n, g in gradients.items()
+    ):
         raise AssertionError("JAX's bits differ from torch's")
     took = _jax_microseconds(call) / (2 * len(sets))
-    plain = device_microseconds([partial(training_step, ours, s, dy) if with_backward else partial(ours, s) for s in sets])
-    return {"mamba2-370m": "forward and backward" if with_backward else "forward", "JAX us": took, "torch us": plain, "ratio": took / plain}
+    plain = device_microseconds(
+        [partial(training_step, ours, s, dy) if with_backward else partial(ours, s) for s in sets]
+    )
+    return {
+        "mamba2-370m": "forward and backward" if with_backward else "forward",
+        "JAX us": took,
+        "torch us": plain,
+        "ratio": took / plain,
+    }
 
 
 def jax_adapter(_: list[Case]) -> list[Measurement]:
@@ -77,7 +90,10 @@ def _rank_work(case: Case, ranks: int) -> Row:
     def parallel(tensors: Any) -> Any:
         return distributed.ssd(**tensors, dt_softplus=True)
 
-    with mock.patch.object(distributed, "_all_gather", gather), mock.patch.multiple(dist, is_initialized=lambda: True, get_rank=lambda _: ranks - 1):
+    with (
+        mock.patch.object(distributed, "_all_gather", gather),
+        mock.patch.multiple(dist, is_initialized=lambda: True, get_rank=lambda _: ranks - 1),
+    ):
         y, state = parallel(sets[0])
         start = _state_after(sets[0], ranks - 1)
         oracle.check_forward(sets[0] | {"initial_state": start}, y, state)
@@ -91,7 +107,8 @@ def _rank_work(case: Case, ranks: int) -> Row:
         "plain us": plain,
         "ratio": forward / plain,
         "training us": training,
-        "training ratio": training / device_microseconds([partial(training_step, ours, s, dy) for s in sets], replays=5),
+        "training ratio": training
+        / device_microseconds([partial(training_step, ours, s, dy) for s in sets], replays=5),
         "MB sent forward": min(sizes) / 1e6,
         "MB sent backward": max(sizes) / 1e6,
     }
@@ -99,7 +116,11 @@ def _rank_work(case: Case, ranks: int) -> Row:
 
 def _state_after(tensors: Any, repeats: int) -> torch.Tensor:
     added = oracle.scan(tensors)[1]
-    decay = (torch.nn.functional.softplus(tensors["dt"].double() + tensors["dt_bias"]) * tensors["A"]).sum(1).exp()[..., None, None]
+    decay = (
+        (torch.nn.functional.softplus(tensors["dt"].double() + tensors["dt_bias"]) * tensors["A"])
+        .sum(1)
+        .exp()[..., None, None]
+    )
     return sum(added * decay**count for count in range(repeats))
 
 

@@ -27,7 +27,9 @@ def _layer() -> tuple[Any, Any]:
     from transformers.models.mamba2 import modeling_mamba2
 
     torch.manual_seed(0)
-    config = modeling_mamba2.Mamba2Config(hidden_size=WIDTH, num_heads=80, head_dim=64, state_size=128, n_groups=1, num_hidden_layers=1)
+    config = modeling_mamba2.Mamba2Config(
+        hidden_size=WIDTH, num_heads=80, head_dim=64, state_size=128, n_groups=1, num_hidden_layers=1
+    )
     return modeling_mamba2, modeling_mamba2.Mamba2Mixer(config, layer_idx=0).to("cuda", torch.bfloat16)
 
 
@@ -89,7 +91,9 @@ def _parts(tokens: int) -> Row:
     repacks = "copy of" in str(ssdnumba.explain(*spy.call_args.args))
     whole_scan, convolution = device_microseconds([scan]), layer.conv1d
     alone = device_microseconds([dense]) if repacks else whole_scan
-    convolve = partial(module.causal_conv1d_fn, mixed.mT, convolution.weight.squeeze(1), convolution.bias, activation="silu")
+    convolve = partial(
+        module.causal_conv1d_fn, mixed.mT, convolution.weight.squeeze(1), convolution.bias, activation="silu"
+    )
     return {
         "tokens": tokens,
         "projections us": device_microseconds([lambda: (layer.in_proj(hidden), layer.out_proj(y))]),

@@ -50,6 +50,11 @@ def check_gradients(tensors: Tensors, dy: torch.Tensor, gradients: tuple[torch.T
     expected = torch.autograd.grad(scan(leaves)[0], list(leaves.values()), dy.double())
     bounds = BOUNDS[torch_dtypes()[dy.dtype]]
     return max(
-        require_close(f"the gradient of {name}", got, want, *((2, bounds.gradients) if got.ndim > 1 else (None, bounds.parameter_gradients)))
+        require_close(
+            f"the gradient of {name}",
+            got,
+            want,
+            *((2, bounds.gradients) if got.ndim > 1 else (None, bounds.parameter_gradients)),
+        )
         for name, got, want in zip(leaves, gradients, expected, strict=True)
     )

@@ -7,7 +7,6 @@ import multiprocessing
 import sys
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 from benchmarks.cases import Case, Tensors
@@ -18,7 +17,9 @@ CHUNK_SIZES = (128, 256)  # it gets the better one
 @functools.cache
 def mamba_ssm(module: str = "ssd_combined") -> Any:
     """A module of `mamba_ssm.ops.triton`, or None."""
-    spec = importlib.util.find_spec("mamba_ssm") if "mamba_ssm" not in sys.modules else sys.modules["mamba_ssm"].__spec__
+    spec = (
+        importlib.util.find_spec("mamba_ssm") if "mamba_ssm" not in sys.modules else sys.modules["mamba_ssm"].__spec__
+    )
     if spec is None:
         return None
     # Its __init__ imports a compiled extension that the scan does not need, so it is not run.
@@ -27,14 +28,16 @@ def mamba_ssm(module: str = "ssd_combined") -> Any:
 
 
 def mamba_scan(tensors: Tensors, chunk_size: int) -> Any:
-    return mamba_ssm().mamba_chunk_scan_combined(**tensors, chunk_size=chunk_size, dt_softplus=True, return_final_states=True)
+    return mamba_ssm().mamba_chunk_scan_combined(
+        **tensors, chunk_size=chunk_size, dt_softplus=True, return_final_states=True
+    )
 
 
 def _compile(case: Case, chunk_size: int, backward: bool) -> None:
     import triton
 
     triton.testing.do_bench = lambda call, **_: (call(), [0.0] * 3)[1]  # the timing process does its own tuning
-    tensors = {name: tensor.requires_grad_(backward) for name, tensor in replace(case, batch=1).inputs(0).items()}
+    tensors = {name: tensor.requires_grad_(backward) for name, tensor in case.inputs(0).items()}
     y, _ = mamba_scan(tensors, chunk_size)
     if backward:
         y.backward(y.detach())

@@ -22,7 +22,9 @@ def draw(rows: list[Row], gpu: str, path: Path) -> None:
     for slot, (label, (times, colour)) in enumerate(series.items()):
         known = [(index, time) for index, time in enumerate(times) if time]
         places = [index + 0.21 * (slot - 1.5) for index, _ in known]
-        bars = axes.bar(places, [100 * rows[index]["floor us"] / time for index, time in known], 0.2, label=label, color=colour)
+        bars = axes.bar(
+            places, [100 * rows[index]["floor us"] / time for index, time in known], 0.2, label=label, color=colour
+        )
         axes.bar_label(bars, [f"{time:.0f}" for _, time in known], fontsize=6.5, padding=1)
     axes.set_xticks(range(len(cases)), [case.name for case in cases], fontsize=8)
     axes.set(ylabel="% of the speed that memory allows", ylim=(0, 112), yticks=range(0, 101, 20))

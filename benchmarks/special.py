@@ -46,7 +46,9 @@ def _packed() -> Row:
         part = {name: tensor[:, start:stop] if tensor.ndim > 1 else tensor for name, tensor in sets[0].items()}
         oracle.check_forward(part, y[:, start:stop], states[index : index + 1])
     ours, floor = device_microseconds(calls), floor_microseconds([*sets[0].values(), y, states])
-    return figure("32,768 tokens in 64 packed sequences, 80 heads", 100 * floor / ours, "% of floor", ">= 50", f"{ours:.0f} us")
+    return figure(
+        "32,768 tokens in 64 packed sequences, 80 heads", 100 * floor / ours, "% of floor", ">= 50", f"{ours:.0f} us"
+    )
 
 
 def _repack() -> Row:
@@ -80,7 +82,9 @@ def _host(name: str) -> Row:
 
 def _first_call(cache: "tempfile.TemporaryDirectory[str]", state: str, target: str) -> Row:
     environment = os.environ | {"SSDNUMBA_CACHE_DIR": cache.name}
-    printed = subprocess.run([sys.executable, "-c", _FIRST_CALL], env=environment, capture_output=True, check=True).stdout
+    printed = subprocess.run(
+        [sys.executable, "-c", _FIRST_CALL], env=environment, capture_output=True, check=True
+    ).stdout
     importing, calling = map(float, printed.split())
     return figure(f"first call, {state} cache", calling, "s", target, f"after {importing:.2f} s of import")
 

@@ -40,7 +40,10 @@ def ours(tensors: Tensors) -> Any:
 
 
 def _measure(case: Case) -> Row:
-    sets = [(case.inputs(seed), torch.randn(case.batch, case.seqlen, case.nheads, case.headdim, device="cuda").bfloat16()) for seed in range(2)]
+    sets = [
+        (case.inputs(seed), torch.randn(case.batch, case.seqlen, case.nheads, case.headdim, device="cuda").bfloat16())
+        for seed in range(2)
+    ]
     calls = [partial(training_step, ours, *arguments) for arguments in sets]
     gradients = calls[0]()
     error = oracle.check_gradients(*sets[0], gradients)
@@ -58,7 +61,10 @@ def _measure(case: Case) -> Row:
         "error": error,
     }
     if peers.mamba_ssm():
-        steps = ([partial(training_step, partial(peers.mamba_scan, chunk_size=chunk), *s) for s in sets] for chunk in peers.CHUNK_SIZES)
+        steps = (
+            [partial(training_step, partial(peers.mamba_scan, chunk_size=chunk), *s) for s in sets]
+            for chunk in peers.CHUNK_SIZES
+        )
         row["mamba-ssm us, this run"] = min(map(device_microseconds, steps))
     return row
 

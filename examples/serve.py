@@ -37,7 +37,11 @@ class Request:
 
 class Server:
     def __init__(self) -> None:
-        self.layer = {"A": -torch.rand(HEADS, device=DEVICE), "dt_bias": torch.full((HEADS,), -3.0, device=DEVICE), "dt_softplus": True}
+        self.layer = {
+            "A": -torch.rand(HEADS, device=DEVICE),
+            "dt_bias": torch.full((HEADS,), -3.0, device=DEVICE),
+            "dt_softplus": True,
+        }
         self.pool = torch.empty(SLOTS, HEADS, HEADDIM, DSTATE, device=DEVICE)
         self.running: dict[int, Request] = {}
         # The graph reads and writes these buffers. An index of -1 marks a place that nobody has.
@@ -60,7 +64,9 @@ class Server:
         slots = [slot for slot in range(SLOTS) if slot not in self.running][: len(requests)]
         lengths = [request.prompt_length for request in requests]
         packed = {name: torch.cat([r.tokens[name][: r.prompt_length] for r in requests])[None] for name in SHAPES}
-        y, _ = ssdnumba.ssd(**packed, **self.layer, cu_seqlens=[0, *accumulate(lengths)], final_state=self.pool, state_indices=slots)
+        y, _ = ssdnumba.ssd(
+            **packed, **self.layer, cu_seqlens=[0, *accumulate(lengths)], final_state=self.pool, state_indices=slots
+        )
         for slot, request, outputs in zip(slots, requests, y[0].split(lengths), strict=True):
             request.outputs.append(outputs)
             self.running[slot] = request
@@ -91,7 +97,9 @@ def main() -> int:
 
     errors = []
     for request in requests:
-        alone, _ = ssdnumba.reference.ssd(**{name: tensor[None] for name, tensor in request.tokens.items()}, **server.layer)
+        alone, _ = ssdnumba.reference.ssd(
+            **{name: tensor[None] for name, tensor in request.tokens.items()}, **server.layer
+        )
         expected = torch.from_numpy(alone[0])
         errors.append(float((torch.cat(request.outputs).cpu() - expected).norm() / expected.norm()))
     print(f"served {REQUESTS} requests in {steps} decode steps on {DEVICE}; largest error {max(errors):.1e}")

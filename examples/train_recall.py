@@ -36,7 +36,10 @@ class Block(nn.Module):
         super().__init__()
         mixed = HEADS * HEADDIM + 2 * DSTATE
         self.norm, self.into = nn.RMSNorm(WIDTH), nn.Linear(WIDTH, HEADS * HEADDIM + mixed + HEADS)
-        self.convolution, self.out = nn.Conv1d(mixed, mixed, 4, padding=3, groups=mixed), nn.Linear(HEADS * HEADDIM, WIDTH)
+        self.convolution, self.out = (
+            nn.Conv1d(mixed, mixed, 4, padding=3, groups=mixed),
+            nn.Linear(HEADS * HEADDIM, WIDTH),
+        )
         self.A_log, self.D = nn.Parameter(torch.linspace(-4, 0, HEADS)), nn.Parameter(torch.ones(HEADS))
 
     def forward(self, hidden: Tensor, scan: Scan) -> Tensor:
@@ -63,8 +66,13 @@ class Model(nn.Module):
 def recall_task(random: torch.Generator) -> tuple[Tensor, Tensor]:
     """Pairs of a key and a value, then the keys again in another order. The answers are their values."""
     keys = torch.rand(BATCH, KEYS, generator=random).argsort(1)[:, :PAIRS]
-    values, order = torch.randint(KEYS, (BATCH, PAIRS), generator=random), torch.rand(BATCH, PAIRS, generator=random).argsort(1)
-    return torch.cat([torch.stack([keys, KEYS + values], 2).flatten(1), keys.gather(1, order)], 1), values.gather(1, order)
+    values, order = (
+        torch.randint(KEYS, (BATCH, PAIRS), generator=random),
+        torch.rand(BATCH, PAIRS, generator=random).argsort(1),
+    )
+    return torch.cat([torch.stack([keys, KEYS + values], 2).flatten(1), keys.gather(1, order)], 1), values.gather(
+        1, order
+    )
 
 
 def losses(model: Model, scan: Scan, steps: int, device: str) -> Iterator[float]:

@@ -12,7 +12,20 @@ from ssdnumba.problem import DIFFERENTIABLE
 HEAD_AXES = {"x": 2, "dt": 2, "B": 2, "C": 2, "z": 2, "initial_state": 1}
 
 
-def plain_scan(x, dt, A, B, C, D=None, z=None, dt_bias=None, initial_state=None, cu_seqlens=None, dt_softplus=False, dt_limit=(0.0, math.inf)):
+def plain_scan(
+    x,
+    dt,
+    A,
+    B,
+    C,
+    D=None,
+    z=None,
+    dt_bias=None,
+    initial_state=None,
+    cu_seqlens=None,
+    dt_softplus=False,
+    dt_limit=(0.0, math.inf),
+):
     dt = dt if dt_bias is None else dt + dt_bias
     dt = (torch.logaddexp(dt, dt.new_zeros(())) if dt_softplus else dt).clamp(*dt_limit)
     B, C = (tensor.repeat_interleave(x.shape[2] // tensor.shape[2], 2) for tensor in (B, C))

@@ -51,7 +51,9 @@ class Guarded:
     def __init__(self, shape, dtype, on_gpu, style="dense", values=None):
         strides, start = _strides_and_start(shape, style)
         if values is not None:  # keep a broadcast as one
-            strides = tuple(ours if theirs or not values.size else 0 for ours, theirs in zip(strides, values.strides, strict=True))
+            strides = tuple(
+                ours if theirs or not values.size else 0 for ours, theirs in zip(strides, values.strides, strict=True)
+            )
         reach = start + sum(max(0, (size - 1) * stride) for size, stride in zip(shape, strides, strict=True)) + 1
         self._offset = GUARD_BYTES + start * dtype.itemsize
         self._form = shape, dtype, tuple(stride * dtype.itemsize for stride in strides)
@@ -76,7 +78,9 @@ class Guarded:
         values = self._window(after).copy()
         if may_change:
             self._window(after)[...] = self._window(self._before)
-        assert np.array_equal(after, self._before), f"memory {'around' if may_change else 'in or around'} {name} was written"
+        assert np.array_equal(after, self._before), (
+            f"memory {'around' if may_change else 'in or around'} {name} was written"
+        )
         return values
 
 

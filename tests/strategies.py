@@ -39,7 +39,14 @@ class Scan:
 
     def run(self, function, inputs=None, **options):
         with forced_schedule(*self.schedule):
-            return run(function, self.backend, self.inputs if inputs is None else inputs, self.styles, **self.options, **options)
+            return run(
+                function,
+                self.backend,
+                self.inputs if inputs is None else inputs,
+                self.styles,
+                **self.options,
+                **options,
+            )
 
 
 def tokens_of(inputs, tokens):
@@ -84,7 +91,10 @@ def scans(draw, backend, packed=None, min_tokens=0):
     styles |= draw(st.dictionaries(st.sampled_from([*dtypes, "out", "dy"]), st.sampled_from(STYLES), max_size=4))
     if packed and draw(st.booleans()):
         styles["cu_seqlens"] = "host"
-    options = {"dt_softplus": draw(st.booleans()), "dt_limit": draw(st.sampled_from([(0.0, math.inf), (0.0211, 0.0803)]))}
+    options = {
+        "dt_softplus": draw(st.booleans()),
+        "dt_limit": draw(st.sampled_from([(0.0, math.inf), (0.0211, 0.0803)])),
+    }
     skip_shape = sizes["nheads"], *draw(st.sampled_from([(), (1,), (sizes["headdim"],)]))
     schedule = draw(st.sampled_from([2, 3, 5, 16, 132])), draw(st.integers(0, 7))
     return Scan(backend, sizes, dtypes, skip_shape, offsets, options, styles, schedule, draw(st.integers(0, 2**16)))

@@ -40,7 +40,11 @@ def test_a_sequence_cut_in_two_and_chained_gives_the_gradients_of_the_whole(back
     tail = scan.run(ssd_backward, tokens_of(inputs, slice(cut, None)) | {"initial_state": middle})
     head = scan.run(ssd_backward, tokens_of(inputs, slice(cut)) | {"dfinal_state": tail.initial_state})
     joined = {
-        name: first if first is None or name == "initial_state" else np.concatenate([first, second], 1) if name in BY_TOKEN else first + second
+        name: first
+        if first is None or name == "initial_state"
+        else np.concatenate([first, second], 1)
+        if name in BY_TOKEN
+        else first + second
         for name, first, second in zip(Gradients._fields, head, tail, strict=True)
     }
     assert_gradients_match(Gradients(**joined), inputs, is_random=True, **scan.options)
@@ -84,7 +88,9 @@ def test_lengths(backend, batch, seqlen):
 
 
 @every_backend
-@pytest.mark.parametrize(("headdim", "dstate", "heads_per_group"), [(8, 16, 3), (24, 96, 7), (80, 256, 1), (136, 192, 2), (16, 64, 18)])
+@pytest.mark.parametrize(
+    ("headdim", "dstate", "heads_per_group"), [(8, 16, 3), (24, 96, 7), (80, 256, 1), (136, 192, 2), (16, 64, 18)]
+)
 def test_sizes(backend, headdim, dstate, heads_per_group):
     check(backend, sample(140, nheads=2 * heads_per_group, ngroups=2, headdim=headdim, dstate=dstate))
 
@@ -93,7 +99,9 @@ def test_sizes(backend, headdim, dstate, heads_per_group):
 @pytest.mark.parametrize("style", STYLES[1:])
 def test_strides_change_no_bit(backend, style):
     inputs = with_output_gradients(sample(150, batch=2))
-    plain, strided = (run(ssd_backward, backend, inputs, dict.fromkeys(inputs, s), dt_softplus=True) for s in ("dense", style))
+    plain, strided = (
+        run(ssd_backward, backend, inputs, dict.fromkeys(inputs, s), dt_softplus=True) for s in ("dense", style)
+    )
     for got, want in zip(strided, plain, strict=True):
         if want is not None:
             assert_same_bits(got, want)
@@ -117,7 +125,10 @@ def test_dt_at_its_clip(backend):
 @every_backend
 def test_mixed_dtypes(backend):
     wide = sample(150, FLOAT32, nheads=4)
-    check(backend, wide | {"x": wide["x"].astype(BFLOAT16), "A": wide["A"].astype(BFLOAT16), "D": wide["D"].astype(FLOAT16)})
+    check(
+        backend,
+        wide | {"x": wide["x"].astype(BFLOAT16), "A": wide["A"].astype(BFLOAT16), "D": wide["D"].astype(FLOAT16)},
+    )
 
 
 @every_backend
@@ -168,5 +179,7 @@ def test_a_gradient_of_the_wrong_shape(backend, name):
 def test_every_way_across_a_cut(strips, handover, multiprocessors):
     inputs = sample(700, batch=5 if handover == RELAY else 1, headdim=16)
     inputs["A"] /= 200  # the state must still matter many tiles later
-    with forced_schedule(multiprocessors, lambda c: c.has_cuts and (c.strips, c.schedule.handover) == (strips, handover)):
+    with forced_schedule(
+        multiprocessors, lambda c: c.has_cuts and (c.strips, c.schedule.handover) == (strips, handover)
+    ):
         check("hopper", inputs)

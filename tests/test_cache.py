@@ -61,7 +61,9 @@ def test_an_unwritable_folder_only_warns(folder, capsys):
 
 
 def test_eight_processes_share_a_cold_cache(builds):
-    script = "from ssdnumba.runtime.cache import *; from ssdnumba.kernels.variants import *; cubin_for(Combine(), (9, 0))"
+    script = (
+        "from ssdnumba.runtime.cache import *; from ssdnumba.kernels.variants import *; cubin_for(Combine(), (9, 0))"
+    )
     processes = [subprocess.Popen([sys.executable, "-c", script], env=os.environ) for _ in range(8)]
     assert [process.wait() for process in processes] == [0] * 8
     assert cache.cubin_for(Combine(), SM_90).startswith(ELF)
@@ -73,3 +75,12 @@ def test_precompile_needs_no_gpu_and_leaves_nothing_to_build(builds):
     subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
     assert all(cache.cubin_for(variant, (8, 6)).startswith(ELF) for variant in variants_for(FLOAT32, 64, 128, (8, 6)))
     assert builds.call_count == 0
+
+
+@pytest.mark.hopper
+def test_a_precompiled_cache_runs_without_the_compiler():
+    command = [sys.executable, "-m", "ssdnumba", "precompile"]
+    subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    script = "import sys; sys.modules['numba'] = None; from ssdnumba.cli import main; sys.exit(main(['run']))"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "backend hopper" in printed

@@ -6,7 +6,9 @@ from tests.harness import every_backend
 
 
 @every_backend
-@pytest.mark.parametrize("flags", [[], ["--layout", "chunked", "--z"], ["--seqlen=77", "--dtype=float16", "--headdim=24"]])
+@pytest.mark.parametrize(
+    "flags", [[], ["--layout", "chunked", "--z"], ["--seqlen=77", "--dtype=float16", "--headdim=24"]]
+)
 def test_run_verifies_and_times(backend, flags, capsys):
     assert main(["run", f"--backend={backend}", "--iterations=2", *flags]) == 0
     printed = capsys.readouterr().out
@@ -38,7 +40,9 @@ def test_run_fails_on_a_mismatch(wrong, monkeypatch, capsys):
     assert "MISMATCH" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("flags", "message"), [(["--G=3"], "3 groups"), (["--layout=chunked", "--seqlen=100"], "multiple of 128")])
+@pytest.mark.parametrize(
+    ("flags", "message"), [(["--G=3"], "3 groups"), (["--layout=chunked", "--seqlen=100"], "multiple of 128")]
+)
 def test_bad_sizes_get_a_message(flags, message, capsys):
     assert main(["run", "--backend=cpu", *flags]) == 2
     assert message in capsys.readouterr().err

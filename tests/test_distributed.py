@@ -70,7 +70,9 @@ def compare_data_parallel(rank, ranks, device):
 def work(rank, ranks, store, transport, device):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    dist.init_process_group(transport, init_method=f"file://{store}", rank=rank, world_size=ranks, timeout=timedelta(minutes=3))
+    dist.init_process_group(
+        transport, init_method=f"file://{store}", rank=rank, world_size=ranks, timeout=timedelta(minutes=3)
+    )
     for lengths in LENGTHS[ranks]:
         for dtype, bare in ((torch.float32, False), (torch.bfloat16, False), (torch.float32, True)):
             compare_context_parallel(rank, lengths, device, dtype, bare)
@@ -87,7 +89,9 @@ def work(rank, ranks, store, transport, device):
     ],
 )
 def test_ranks_agree_with_one_process(ranks, transport, device, tmp_path):
-    torch.multiprocessing.spawn(work, (ranks, tmp_path / "store", transport, device), ranks)  # raises what a rank raises
+    torch.multiprocessing.spawn(
+        work, (ranks, tmp_path / "store", transport, device), ranks
+    )  # raises what a rank raises
 
 
 def test_without_a_process_group():

@@ -26,7 +26,9 @@ def run_example(device, *arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize(("device", "backend"), [("cpu", "cpu"), pytest.param("cuda", "hopper", marks=pytest.mark.hopper)])
+@pytest.mark.parametrize(
+    ("device", "backend"), [("cpu", "cpu"), pytest.param("cuda", "hopper", marks=pytest.mark.hopper)]
+)
 def test_the_tensors_of_a_transformers_layer(device, backend):
     printed = run_example(device, "examples/transformers_tensors.py")
     assert f"backend {backend}" in printed
@@ -43,7 +45,9 @@ def test_the_training_loss_falls_and_follows_a_plain_scan(device):
     example = runpy.run_path(ROOT / "examples/train_recall.py")
     torch.manual_seed(0)
     model = example["Model"]()
-    ours, plain = (np.array(list(example["losses"](model, example[scan], 100, device))) for scan in ("our_scan", "plain_scan"))
+    ours, plain = (
+        np.array(list(example["losses"](model, example[scan], 100, device))) for scan in ("our_scan", "plain_scan")
+    )
     np.testing.assert_allclose(ours, plain, rtol=2e-2)
     assert ours[-10:].mean() < 0.75 * ours[:10].mean()
 

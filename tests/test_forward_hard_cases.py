@@ -123,7 +123,17 @@ def test_empty_input_returns_the_initial_state(backend, batch, seqlen):
 @every_backend
 @pytest.mark.parametrize(
     ("headdim", "dstate", "heads_per_group"),
-    [(1, 1, 1), (8, 16, 3), (24, 96, 7), (80, 256, 1), (512, 16, 3), (640, 96, 1), (1, 256, 7), (64, 1, 3), (16, 328, 1)],
+    [
+        (1, 1, 1),
+        (8, 16, 3),
+        (24, 96, 7),
+        (80, 256, 1),
+        (512, 16, 3),
+        (640, 96, 1),
+        (1, 256, 7),
+        (64, 1, 3),
+        (16, 328, 1),
+    ],
 )
 def test_sizes(backend, headdim, dstate, heads_per_group):
     inputs = sample(70, nheads=2 * heads_per_group, ngroups=2, headdim=headdim, dstate=dstate)

@@ -63,7 +63,9 @@ def test_batch_invariant_bits_ignore_neighbours_strides_and_schedule(backend, da
     if not len(states):
         return
     index = data.draw(st.integers(0, len(states) - 1))
-    where = np.s_[index : index + 1] if scan.offsets is None else np.s_[:, scan.offsets[index] : scan.offsets[index + 1]]
+    where = (
+        np.s_[index : index + 1] if scan.offsets is None else np.s_[:, scan.offsets[index] : scan.offsets[index + 1]]
+    )
     alone = {name: array[where] if name in BY_TOKEN else array for name, array in scan.inputs.items()}
     alone.pop("cu_seqlens", None)
     if "initial_state" in alone:
@@ -80,7 +82,9 @@ def test_batch_invariant_bits_survive_a_cut_between_tiles(backend, data):
     cut = 64 * data.draw(st.integers(0, scan.sizes["seqlen"] // 64))
     y, state = scan.run(ssd, batch_invariant=True)
     head, middle = scan.run(ssd, tokens_of(scan.inputs, slice(cut)), batch_invariant=True)
-    tail, end = scan.run(ssd, tokens_of(scan.inputs, slice(cut, None)) | {"initial_state": middle}, batch_invariant=True)
+    tail, end = scan.run(
+        ssd, tokens_of(scan.inputs, slice(cut, None)) | {"initial_state": middle}, batch_invariant=True
+    )
     assert_same_bits(np.concatenate([head, tail], 1), y)
     assert_same_bits(end, state)
 

@@ -53,7 +53,11 @@ def as_wheel(project):
 
 
 def as_git_url(project):
-    for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "All"]):
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "All"],
+    ):
         call("git", *command, folder=project)
     return f"git+{project.as_uri()}"
 
@@ -69,5 +73,7 @@ def test_a_clean_environment_runs_the_main_job(package, tmp_path):
 
 
 def test_importing_loads_no_framework_no_compiler_and_no_driver():
-    script = "import sys, ssdnumba; print(sorted({'torch', 'jax', 'cupy', 'numba', 'llvmlite', 'cuda.bindings'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"
+    script = "import sys, ssdnumba; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "ssdnumba" in loaded
+    assert not {"torch", "jax", "cupy", "numba", "llvmlite", "cuda.bindings"} & set(loaded)

@@ -36,7 +36,10 @@ def softplus_ssd(**tensors):
 @pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("offsets", [None, np.array([0, 70, 900], np.int32)])
 def test_results_and_gradients_are_those_of_the_core(backend, transform, offsets):
-    inputs, packing = sample(1000, nseqs=1 if offsets is None else 2), {} if offsets is None else {"cu_seqlens": offsets}
+    inputs, packing = (
+        sample(1000, nseqs=1 if offsets is None else 2),
+        {} if offsets is None else {"cu_seqlens": offsets},
+    )
     inputs["z"] = inputs["x"][:, ::-1].copy()
 
     def scan(**tensors):
@@ -44,9 +47,14 @@ def test_results_and_gradients_are_those_of_the_core(backend, transform, offsets
 
     results, gradients = transform(lambda tensors: value_and_gradients(scan, tensors))(on(backend, inputs))
     y, state = run(ssdnumba.ssd, backend, inputs | packing, dt_softplus=True)
-    expected = run(ssdnumba.ssd_backward, backend, inputs | packing | {"dy": y, "dfinal_state": state}, dt_softplus=True)
+    expected = run(
+        ssdnumba.ssd_backward, backend, inputs | packing | {"dy": y, "dfinal_state": state}, dt_softplus=True
+    )
     assert results[0].devices() == {device_of(backend)}
-    for got, want in (*zip(results, (y, state), strict=True), *((gradients[name], getattr(expected, name)) for name in inputs)):
+    for got, want in (
+        *zip(results, (y, state), strict=True),
+        *((gradients[name], getattr(expected, name)) for name in inputs),
+    ):
         assert_same_bits(np.asarray(got), want)
 
 
@@ -54,7 +62,9 @@ def test_results_and_gradients_are_those_of_the_core(backend, transform, offsets
 def test_vmap_of_grad_over_some_inputs(backend):
     inputs = on(backend, sample(70, np.float32 if backend == "portable" else jnp.bfloat16))
     stacked = {name: jnp.stack([inputs[name], inputs[name] / 2]) for name in ("x", "A")}
-    gradient = jax.grad(lambda some: ssd(**inputs | some, dt_softplus=True, return_final_state=False)[0].astype("float32").sum())
+    gradient = jax.grad(
+        lambda some: ssd(**inputs | some, dt_softplus=True, return_final_state=False)[0].astype("float32").sum()
+    )
     together = jax.jit(jax.vmap(gradient))(stacked)
     for index in range(2):
         for name, want in gradient({name: array[index] for name, array in stacked.items()}).items():

@@ -31,7 +31,13 @@ def layouts(batch=2, seqlen=1000, nheads=8, ngroups=1, headdim=64, dstate=128, d
         return layout(batch, seqlen, heads, width, dtype=dtype, strides=strides)
 
     shared = tiled(ngroups, dstate)
-    return {"x": tiled(nheads, headdim), "dt": layout(batch, seqlen, nheads), "A": layout(nheads), "B": shared, "C": shared}
+    return {
+        "x": tiled(nheads, headdim),
+        "dt": layout(batch, seqlen, nheads),
+        "A": layout(nheads),
+        "B": shared,
+        "C": shared,
+    }
 
 
 def copies(plan):
@@ -77,7 +83,9 @@ def test_only_what_tma_cannot_read_is_copied(tensors, copied):
 
 def test_the_chunked_layout_needs_no_copy():
     wide, shared, step = layout(3, 4, 64, 8, 128), layout(3, 2, 128, 8, 128), layout(3, 4, 8, 128)
-    plan = plan_chunked({"x": wide, "delta": step, "delta_a": step, "B": shared, "C": shared, "z": wide}, Options(), H100)
+    plan = plan_chunked(
+        {"x": wide, "delta": step, "delta_a": step, "B": shared, "C": shared, "z": wide}, Options(), H100
+    )
     assert not copies(plan)
     assert set(plan.kernels) <= set(variants_for(BFLOAT16, 64, 128, H100.capability, chunked=True))
 
@@ -116,6 +124,8 @@ def test_a_named_backend_never_falls_back(backend, gpu, message):
         plan_forward(layouts(), Options(backend), gpu)
 
 
-@pytest.mark.parametrize(("kind", "words"), [("whole", "whole"), ("relay", "relayed"), ("replay", "recomputed"), ("summaries", "summaries")])
+@pytest.mark.parametrize(
+    ("kind", "words"), [("whole", "whole"), ("relay", "relayed"), ("replay", "recomputed"), ("summaries", "summaries")]
+)
 def test_the_sizes_of_the_gpu_tests_take_the_schedules_that_they_name(kind, words):
     assert words in plan_forward(layouts(*SCHEDULES[kind]), Options(), H100).steps[-1].purpose

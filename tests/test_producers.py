@@ -27,7 +27,9 @@ def produce(array, backend, kind=Producer, **options):
 @pytest.mark.parametrize(("kind", "readonly"), [(Producer, False), (Producer, True), (LegacyProducer, False)])
 def test_both_capsules_with_an_offset_and_read_only_inputs(backend, kind, readonly):
     inputs = sample(70)
-    results = ssd(**{name: produce(array, backend, kind, readonly=readonly) for name, array in inputs.items()}, backend=backend)
+    results = ssd(
+        **{name: produce(array, backend, kind, readonly=readonly) for name, array in inputs.items()}, backend=backend
+    )
     for got, want in zip(results, run(ssd, backend, inputs), strict=True):
         assert_same_bits(to_numpy(got), want)
 
@@ -70,7 +72,10 @@ def test_cupy_on_its_stream_has_the_bits_of_torch(named):
     tensors = torch_inputs("hopper", 1, 8192, 6)
     expected = ssd(**tensors, dt_softplus=True)
     expected += ssd_backward(expected[0], **tensors, dt_softplus=True)[:-1]
-    arrays, side = {name: cupy.from_dlpack(tensor) for name, tensor in tensors.items()}, cupy.cuda.Stream(non_blocking=True)
+    arrays, side = (
+        {name: cupy.from_dlpack(tensor) for name, tensor in tensors.items()},
+        cupy.cuda.Stream(non_blocking=True),
+    )
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.ExternalStream(side.ptr)):
         torch.cuda._sleep(100_000_000)

@@ -7,7 +7,10 @@ from ssdnumba import reference
 
 def test_two_tokens_by_hand():
     x, dt = np.array([2.0, 3.0]).reshape(1, 2, 1, 1), np.array([0.5, 2.0]).reshape(1, 2, 1)
-    B, C = np.array([[1.0, 2.0], [0.0, 1.0]]).reshape(1, 2, 1, 2), np.array([[1.0, 1.0], [4.0, 1.0]]).reshape(1, 2, 1, 2)
+    B, C = (
+        np.array([[1.0, 2.0], [0.0, 1.0]]).reshape(1, 2, 1, 2),
+        np.array([[1.0, 1.0], [4.0, 1.0]]).reshape(1, 2, 1, 2),
+    )
     y, state = reference.ssd(x, dt, [-np.log(4)], B, C, D=[10.0], initial_state=np.array([[[[2.0, 0.0]]]]))
     # S_1 = [2, 0] / 2 + [1, 2] = [2, 2], and S_2 = [2, 2] / 16 + [0, 6].
     np.testing.assert_allclose(state.ravel(), [0.125, 6.125])

@@ -34,7 +34,9 @@ def follow(piece, slots):
         state = slots[piece.source_slot]  # a KeyError here is a wait that would never end
     else:
         state = [("initial", piece.source_row)] if piece.source_row >= 0 else []
-    return state + [(piece.lane, piece.batch, *piece.tokens(tile, False)) for tile in range(piece.first_tile, piece.end_tile)]
+    return state + [
+        (piece.lane, piece.batch, *piece.tokens(tile, False)) for tile in range(piece.first_tile, piece.end_tile)
+    ]
 
 
 def summaries(schedule, problem, offsets):
@@ -73,7 +75,10 @@ def test_every_tile_is_output_once_and_every_state_is_whole(case, multiprocessor
         outputs, finals = Counter(), {}
         for _, pieces in pieces_by_block(schedule, problem, offsets):  # in order of tickets, each to its end
             for index, piece in enumerate(pieces):
-                outputs.update((piece.lane, piece.batch, *piece.tokens(t, False)) for t in range(piece.first_output_tile, piece.end_tile))
+                outputs.update(
+                    (piece.lane, piece.batch, *piece.tokens(t, False))
+                    for t in range(piece.first_output_tile, piece.end_tile)
+                )
                 if piece.sequence == device_schedule.PADDING:
                     continue
                 state = follow(piece, slots)
@@ -112,7 +117,9 @@ def test_bad_offsets_stay_in_bounds_and_no_block_waits_in_vain(offsets, nheads, 
 def test_the_chosen_schedule_fills_the_gpu_evenly(batch, seqlen, nheads):
     problem = Problem(batch, seqlen, nheads, 64, 1, 128, batch, BFLOAT16, False, Options())
     schedule = candidates(problem, 132, may_replay=True)[0].schedule
-    tiles = [sum(p.end_tile - p.first_output_tile for p in pieces) for _, pieces in pieces_by_block(schedule, problem, None)]
+    tiles = [
+        sum(p.end_tile - p.first_output_tile for p in pieces) for _, pieces in pieces_by_block(schedule, problem, None)
+    ]
     assert len(tiles) >= 120
     assert max(tiles) - min(tiles) <= 1
 
@@ -121,5 +128,8 @@ def test_ragged_sequences_are_balanced():
     offsets = [0, *sorted(np.random.default_rng(0).integers(0, 32768, 63).tolist()), 32768]
     problem = Problem(1, 32768, 80, 64, 1, 128, 64, BFLOAT16, True, Options())
     schedule = candidates(problem, 132, may_replay=True)[0].schedule
-    tiles = [sum(p.end_tile - p.first_output_tile for p in pieces) for _, pieces in pieces_by_block(schedule, problem, offsets)]
+    tiles = [
+        sum(p.end_tile - p.first_output_tile for p in pieces)
+        for _, pieces in pieces_by_block(schedule, problem, offsets)
+    ]
     assert max(tiles) <= 1.2 * sum(tiles) / 132

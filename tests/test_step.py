@@ -23,7 +23,11 @@ from tests.strategies import BY_TOKEN, tokens_of
 
 
 def token_of(inputs, index):
-    return {name: array[:, index] if name in BY_TOKEN else array for name, array in inputs.items() if name != "initial_state"}
+    return {
+        name: array[:, index] if name in BY_TOKEN else array
+        for name, array in inputs.items()
+        if name != "initial_state"
+    }
 
 
 def expanded(token, dstate):
@@ -31,7 +35,10 @@ def expanded(token, dstate):
     shape = token["x"].shape
     per_channel = {"dt": shape, "A": (*shape[1:], dstate), "D": shape[1:], "dt_bias": shape[1:]}
     given = {name: (token[name], full) for name, full in per_channel.items() if name in token}
-    return token | {name: np.broadcast_to(a.reshape(a.shape + (1,) * (len(full) - a.ndim)), full) for name, (a, full) in given.items()}
+    return token | {
+        name: np.broadcast_to(a.reshape(a.shape + (1,) * (len(full) - a.ndim)), full)
+        for name, (a, full) in given.items()
+    }
 
 
 @both_devices
@@ -39,7 +46,10 @@ def expanded(token, dstate):
 def test_agrees_with_the_reference(backend, data):
     draw, floats = data.draw, st.sampled_from(GPU_FLOATS)
     batch, ngroups, dtype = draw(st.integers(1, 4)), draw(st.integers(1, 2)), draw(floats)
-    nheads, sizes = ngroups * draw(st.integers(1, 3)), st.one_of(st.sampled_from([16, 64, 128, 256, 520]), st.integers(1, 90))
+    nheads, sizes = (
+        ngroups * draw(st.integers(1, 3)),
+        st.one_of(st.sampled_from([16, 64, 128, 256, 520]), st.integers(1, 90)),
+    )
     headdim, dstate, seed = draw(sizes), draw(sizes), draw(st.integers(0, 2**16))
     inputs = mamba_inputs(batch, 1, nheads, headdim, ngroups, dstate, dtype, seed)
     for name in draw(st.sets(st.sampled_from(["D", "z", "dt_bias"]))):

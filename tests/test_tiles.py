@@ -60,7 +60,9 @@ def test_warpgroup_products_are_exact(element, method, columns, depth, a_row_maj
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("a_row_major", "b_row_major"), list(itertools.product(BOTH, BOTH)))
-@pytest.mark.parametrize("shape", [(16, 16, 16), (32, 32, 16), (16, 128, 16), (64, 64, 16), (64, 64, 64), (128, 128, 16)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(16, 16, 16), (32, 32, 16), (16, 128, 16), (64, 64, 16), (64, 64, 64), (128, 128, 16)], ids=str
+)
 @pytest.mark.parametrize("element", [BF16, F16, F32], ids=lambda element: element.ptx)
 def test_warp_products_are_exact(element, shape, a_row_major, b_row_major, tmp_path):
     check_product("warp", element, *shape, a_row_major, b_row_major, tmp_path)
@@ -70,6 +72,10 @@ def test_warp_products_are_exact(element, shape, a_row_major, b_row_major, tmp_p
 @pytest.mark.timeout(60, method="thread")
 @pytest.mark.parametrize("stages", range(2, 7))
 def test_the_ring_delivers_every_payload(stages):
-    trips = np.concatenate([[1, 2, stages, 1000], np.random.default_rng(stages).integers(1, 1001, 500)]).astype(np.int32)
-    correct = launch(kernels.RingTrips(stages), len(trips), kernels.RingArguments, [trips, np.zeros((len(trips), 96), np.int32)])
+    trips = np.concatenate([[1, 2, stages, 1000], np.random.default_rng(stages).integers(1, 1001, 500)]).astype(
+        np.int32
+    )
+    correct = launch(
+        kernels.RingTrips(stages), len(trips), kernels.RingArguments, [trips, np.zeros((len(trips), 96), np.int32)]
+    )
     np.testing.assert_array_equal(correct, np.broadcast_to(trips[:, None], correct.shape))

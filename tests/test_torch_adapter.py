@@ -1,4 +1,3 @@
-
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -31,14 +30,18 @@ def gradients_of(inputs, loss=loss_of, **options):
 def test_autograd_gives_the_gradients_of_the_core(backend):
     inputs = with_state(torch_inputs(backend, 2, 150, 4))
     y, state = ssdnumba.ssd(**inputs, dt_softplus=True, backend=backend)
-    expected = ssdnumba.ssd_backward(y, **inputs, dfinal_state=torch.ones_like(state), dt_softplus=True, backend=backend)
+    expected = ssdnumba.ssd_backward(
+        y, **inputs, dfinal_state=torch.ones_like(state), dt_softplus=True, backend=backend
+    )
     assert_equal(gradients_of(inputs, backend=backend), [getattr(expected, name) for name in inputs])
 
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("skip_shape", [(2,), (2, 3)])
 def test_gradcheck(packed, skip_shape):
-    inputs = with_state(torch_inputs("cpu", 1, 70, 2, headdim=3, dstate=2), 3 if packed else 1) | {"D": torch.randn(skip_shape)}
+    inputs = with_state(torch_inputs("cpu", 1, 70, 2, headdim=3, dstate=2), 3 if packed else 1) | {
+        "D": torch.randn(skip_shape)
+    }
     leaves = leaves_of({name: tensor.double() for name, tensor in inputs.items()})
     options = {"dt_softplus": True, "cu_seqlens": [0, 2, 2, 68] if packed else None}
 
@@ -53,7 +56,11 @@ def test_opcheck(backend):
     inputs = with_state(torch_inputs(backend, 2, 70, 2))
     settings = True, 0.0, 9.0, backend
     scan = (*map(inputs.get, SCAN_TENSORS), *settings, False)
-    y, state, rows = torch.randn_like(inputs["x"]), inputs["initial_state"].clone(), torch.tensor([1, 0], device=device_of(backend))
+    y, state, rows = (
+        torch.randn_like(inputs["x"]),
+        inputs["initial_state"].clone(),
+        torch.tensor([1, 0], device=device_of(backend)),
+    )
     token = {name: tensor[:, 0] if tensor.ndim > 1 else tensor for name, tensor in inputs.items()}
     for operator, arguments in [
         (operators.ssd, (*map(leaves_of(inputs).get, SCAN_TENSORS), *settings, False, True)),
@@ -71,7 +78,9 @@ def test_opcheck(backend):
 def test_compiles_once_for_all_lengths(backend):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(lambda inputs: ssd(**inputs, dt_softplus=True, backend=backend), backend=counter, fullgraph=True)
+    compiled = torch.compile(
+        lambda inputs: ssd(**inputs, dt_softplus=True, backend=backend), backend=counter, fullgraph=True
+    )
 
     def scan(dt_softplus, **inputs):
         for name in ("x", "dt", "B", "C", "z"):
@@ -114,7 +123,11 @@ def test_autocast_rounds_the_operands_and_not_the_decay(backend):
 def test_activation_checkpointing(backend, reentrant):
     inputs = torch_inputs(backend, 1, 100, 2)
     leaves = leaves_of(inputs)
-    checkpoint(lambda *values: loss_of(dict(zip(leaves, values, strict=True)), backend=backend), *leaves.values(), use_reentrant=reentrant).backward()
+    checkpoint(
+        lambda *values: loss_of(dict(zip(leaves, values, strict=True)), backend=backend),
+        *leaves.values(),
+        use_reentrant=reentrant,
+    ).backward()
     assert_equal([leaf.grad for leaf in leaves.values()], gradients_of(inputs, backend=backend))
 
 
@@ -153,9 +166,16 @@ def test_one_input_and_the_sum_of_one_output(backend, output):
 @pytest.mark.parametrize("writer", ["torch", "ssd", "ssd_step"])
 def test_an_initial_state_that_is_overwritten_before_the_backward(backend, writer):
     inputs = with_state(torch_inputs(backend, 1, 10, 2))
-    state, token = inputs["initial_state"], {name: t[:, 0] if t.ndim > 1 else t for name, t in inputs.items() if name != "initial_state"}
+    state, token = (
+        inputs["initial_state"],
+        {name: t[:, 0] if t.ndim > 1 else t for name, t in inputs.items() if name != "initial_state"},
+    )
     loss = loss_of(inputs | {"x": inputs["x"].clone().requires_grad_()}, backend=backend)
-    {"torch": state.zero_, "ssd": lambda: ssd(**inputs, final_state=state), "ssd_step": lambda: ssd_step(state, **token)}[writer]()
+    {
+        "torch": state.zero_,
+        "ssd": lambda: ssd(**inputs, final_state=state),
+        "ssd_step": lambda: ssd_step(state, **token),
+    }[writer]()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 

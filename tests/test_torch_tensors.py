@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from ssdnumba import ArgumentError, ArgumentTypeError, explain, reference, ssd
+from ssdnumba import ArgumentError, ArgumentTypeError, explain, reference, ssd, ssd_step
 from ssdnumba.accuracy import worst_error
 from ssdnumba.ops import call
 from ssdnumba.runtime import program
@@ -37,7 +37,11 @@ def test_a_tensor_that_needs_a_gradient_points_to_the_adapter(backend):
 
 @pytest.mark.parametrize(
     ("convert", "message"),
-    [(lambda A: A.to(torch.complex64), "complex64"), (lambda A: A.to_sparse(), "dense"), (lambda A: A.to("meta"), "device")],
+    [
+        (lambda A: A.to(torch.complex64), "complex64"),
+        (lambda A: A.to_sparse(), "dense"),
+        (lambda A: A.to("meta"), "device"),
+    ],
 )
 def test_unusable_tensors_are_refused(convert, message):
     inputs = torch_inputs("cpu", 1, 10, 2)
@@ -131,6 +135,8 @@ def test_the_last_row_of_a_pool_past_31_bits(backend):
     small = pool[-1:].normal_().clone()
     y, _ = ssd(**inputs, initial_state=pool, final_state=pool, state_indices=[2**17], backend=backend)
     assert_equal((y, pool[-1:]), ssd(**inputs, initial_state=small, final_state=small, backend=backend))
+    token = {name: tensor[:, 0] if tensor.ndim > 1 else tensor for name, tensor in inputs.items()}
+    assert_equal((ssd_step(pool, **token, state_indices=[2**17]), pool[-1:]), (ssd_step(small, **token), small))
 
 
 @every_backend
@@ -139,7 +145,9 @@ def test_an_x_of_over_32_bits_of_elements(backend):
     inputs, rows = torch_inputs(backend, 1, 2048, 32, dstate=8), 2**10 + 1
     del inputs["z"]
     expected = ssd(**inputs, backend=backend, batch_invariant=True)
-    wide = {name: tensor.expand(rows, *tensor.shape[1:]) if tensor.ndim > 1 else tensor for name, tensor in inputs.items()}
+    wide = {
+        name: tensor.expand(rows, *tensor.shape[1:]) if tensor.ndim > 1 else tensor for name, tensor in inputs.items()
+    }
     if backend == "cpu":
         x = torch.empty(wide["x"].shape, dtype=torch.bfloat16)[:: rows - 1].copy_(inputs["x"])
         wide = {name: tensor[:2] if tensor.ndim > 1 else tensor for name, tensor in wide.items()} | {"x": x}

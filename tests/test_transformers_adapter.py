@@ -21,12 +21,31 @@ COMMON = {"vocab_size": 64, "hidden_size": 32, "pad_token_id": 0, "bos_token_id"
 HYBRID = COMMON | {"num_hidden_layers": 2, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 16}
 CONFIGS = {
-    "Mamba2": COMMON | {"num_hidden_layers": 2, "num_heads": 4, "head_dim": 16, "n_groups": 2, "state_size": 16, "chunk_size": 16},
+    "Mamba2": COMMON
+    | {"num_hidden_layers": 2, "num_heads": 4, "head_dim": 16, "n_groups": 2, "state_size": 16, "chunk_size": 16},
     "Bamba": HYBRID | MAMBA | {"attn_layer_indices": [1]},
-    "GraniteMoeHybrid": HYBRID | MAMBA | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 32},
+    "GraniteMoeHybrid": HYBRID
+    | MAMBA
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 32},
     "FalconH1": HYBRID | MAMBA | {"mamba_d_ssm": 64},
-    "Zamba2": HYBRID | {"n_mamba_heads": 4, "mamba_ngroups": 2, "mamba_d_state": 16, "chunk_size": 16, "layers_block_type": ["mamba", "hybrid"]},
-    "NemotronH": HYBRID | {"layers_block_type": ["mamba", "attention"], "head_dim": 16, "mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16},
+    "Zamba2": HYBRID
+    | {
+        "n_mamba_heads": 4,
+        "mamba_ngroups": 2,
+        "mamba_d_state": 16,
+        "chunk_size": 16,
+        "layers_block_type": ["mamba", "hybrid"],
+    },
+    "NemotronH": HYBRID
+    | {
+        "layers_block_type": ["mamba", "attention"],
+        "head_dim": 16,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+    },
 }
 TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 5e-2}  # relative L2 over a whole model; a wrong scan gives over 0.1
 
@@ -106,7 +125,10 @@ def test_logits_and_parameter_gradients(family, device, dtype, padded):
     if dtype == torch.float32:
         assert max(distance(gradients[name], want[name]) for name in want) <= 5 * TOLERANCE[dtype]
     else:  # the fallback rounds dt to bfloat16, so a small parameter's gradient is noisy on both sides
-        assert distance(*(torch.cat([g.flatten() for g in found.values()]) for found in (gradients, want))) <= TOLERANCE[dtype]
+        assert (
+            distance(*(torch.cat([g.flatten() for g in found.values()]) for found in (gradients, want)))
+            <= TOLERANCE[dtype]
+        )
 
 
 @every_family
@@ -114,7 +136,13 @@ def test_logits_and_parameter_gradients(family, device, dtype, padded):
 @pytest.mark.parametrize("padded", [False, True])
 def test_greedy_generation(family, device, dtype, padded):
     def generate(model):
-        return model.generate(**batch_of(device, padded, 20), max_new_tokens=6, do_sample=False, output_logits=True, return_dict_in_generate=True)
+        return model.generate(
+            **batch_of(device, padded, 20),
+            max_new_tokens=6,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
 
     want = generate(make_model(family, device, dtype))
     with enabled() as counts:
@@ -161,7 +189,9 @@ def test_seq_idx_reaches_the_layers_from_the_model():
     model, ids = make_model("Mamba2").backbone, batch_of("cpu", False)["input_ids"]
     seq_idx = (torch.arange(75) >= 30).int().expand(2, -1)
     with enabled(), torch.no_grad():
-        assert distance(model(ids, seq_idx=seq_idx).last_hidden_state[:, 30:], model(ids[:, 30:]).last_hidden_state) < 2e-4
+        assert (
+            distance(model(ids, seq_idx=seq_idx).last_hidden_state[:, 30:], model(ids[:, 30:]).last_hidden_state) < 2e-4
+        )
 
 
 @every_family
@@ -169,7 +199,12 @@ def test_these_models_notice_a_wrong_scan(family):
     model, batch, right = make_model(family), batch_of("cpu", False), adapter.mamba_chunk_scan_combined
     with torch.no_grad():
         want = model(**batch).logits
-        with enabled(), mock.patch.object(adapter, "mamba_chunk_scan_combined", lambda x, dt, A, B, C, *r, **k: right(x, dt, A, C, B, *r, **k)):
+        with (
+            enabled(),
+            mock.patch.object(
+                adapter, "mamba_chunk_scan_combined", lambda x, dt, A, B, C, *r, **k: right(x, dt, A, C, B, *r, **k)
+            ),
+        ):
             assert distance(model(**batch).logits, want) > 2 * TOLERANCE[torch.bfloat16]
 
 
@@ -185,7 +220,11 @@ def test_disable_restores_everything_however_often_it_was_enabled():
 
 @pytest.mark.parametrize(
     ("owner", "name", "value"),
-    [(modeling_bamba, "mamba2_chunk_scan", None), (modeling_bamba, "mamba2_chunk_scan", lambda x, B: x), (modeling_bamba.BambaMixer, "forward", lambda x: x)],
+    [
+        (modeling_bamba, "mamba2_chunk_scan", None),
+        (modeling_bamba, "mamba2_chunk_scan", lambda x, B: x),
+        (modeling_bamba.BambaMixer, "forward", lambda x: x),
+    ],
 )
 def test_an_unknown_layout_is_an_error_and_changes_nothing(owner, name, value, monkeypatch):
     before = modeling_mamba2.mamba2_chunk_scan

@@ -79,7 +79,9 @@ def _stage_swizzled(kernel, target, source, size):
 
 @device
 def _stage_padded(kernel, target, source, order, rows, columns):
-    lines, line_bytes = (rows, columns * order.element.size) if order.row_major else (columns, rows * order.element.size)
+    lines, line_bytes = (
+        (rows, columns * order.element.size) if order.row_major else (columns, rows * order.element.size)
+    )
     for offset in range(16 * thread_index(), lines * line_bytes, 16 * kernel.threads):
         set_shared_quad(target + offset + 16 * (offset // line_bytes), global_quad(source + offset))
     return PaddedTile(target, line_bytes + 16, order)

@@ -42,7 +42,7 @@ def leaves_of(inputs):
 
 
 def assert_near(got, want, dtype, kind):
-    """Within the contract's bound of that `kind` for a scan in `dtype`. Axis 2 of a 4-axis tensor counts as the heads."""
+    """Within the contract's bound of that `kind` for a scan in `dtype`. Axis 2 of four counts as the heads."""
     assert got.shape == want.shape
     got, want = (tensor.detach().double().cpu().numpy() for tensor in (got, want))
     assert worst_error(got, want, 2 if got.ndim == 4 else None) <= getattr(BOUNDS[torch_dtypes()[dtype]], kind)

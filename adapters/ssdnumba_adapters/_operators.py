@@ -36,7 +36,9 @@ def _register(schema: str, real: Any, fake: Any) -> None:
     torch.library.register_fake(f"ssdnumba::{name}", fake, lib=_library)
 
 
-def _run(operation: Operation, names: tuple[str, ...], arguments: tuple[Any, ...], **more: Tensor | None) -> dict[str, Any]:
+def _run(
+    operation: Operation, names: tuple[str, ...], arguments: tuple[Any, ...], **more: Tensor | None
+) -> dict[str, Any]:
     """`arguments` are the named tensors, then the options."""
     softplus, lower, upper, backend, *rest = arguments[len(names) :]
     options = read_options(backend, softplus, (lower, upper), *rest)
@@ -74,8 +76,18 @@ def _fake_backward(dy: Tensor, dfinal_state: Tensor | None, *arguments: Any) -> 
     return [tensor.new_empty(tensor.shape) for tensor in arguments[: len(DIFFERENTIABLE)] if tensor is not None]
 
 
-def _forward_into(out: Tensor, final_state: Tensor | None, rows: Tensor | None, initial_rows: Tensor | None, *arguments: Any) -> None:
-    _run(FORWARD, SCAN_TENSORS, (*arguments, False), out=out, final_state=final_state, state_indices=rows, initial_state_indices=initial_rows)
+def _forward_into(
+    out: Tensor, final_state: Tensor | None, rows: Tensor | None, initial_rows: Tensor | None, *arguments: Any
+) -> None:
+    _run(
+        FORWARD,
+        SCAN_TENSORS,
+        (*arguments, False),
+        out=out,
+        final_state=final_state,
+        state_indices=rows,
+        initial_state_indices=initial_rows,
+    )
     torch.autograd.graph.increment_version([out] if final_state is None else [out, final_state])
 
 
@@ -95,7 +107,9 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
 def _differentiate(ctx: Any, dy: Tensor | None, dfinal_state: Tensor | None) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
     dy = tensors[0].new_zeros(()).expand_as(tensors[0]) if dy is None else dy
-    found = iter(torch.ops.ssdnumba.ssd_backward(dy, dfinal_state if ctx.has_final_state else None, *tensors, *ctx.options))
+    found = iter(
+        torch.ops.ssdnumba.ssd_backward(dy, dfinal_state if ctx.has_final_state else None, *tensors, *ctx.options)
+    )
     gradients = [None if tensor is None else next(found) for tensor in tensors[: len(DIFFERENTIABLE)]]
     return *gradients, *[None] * (len(SCAN_TENSORS) - len(DIFFERENTIABLE) + len(ctx.options) + 1)
 
@@ -107,18 +121,25 @@ def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
 _SCAN = f"{_declare(SCAN_TENSORS)}, {_OPTIONS}, bool batch_invariant"
 _register(f"ssd({_SCAN}, bool return_final_state) -> (Tensor, Tensor)", _forward, _fake_forward)
 _register(f"ssd_backward(Tensor dy, Tensor? dfinal_state, {_SCAN}) -> Tensor[]", _backward, _fake_backward)
-_register(f"ssd_states({_SCAN}) -> Tensor", lambda *arguments: _run(STATES, SCAN_TENSORS, arguments)["final_state"], _fake_state)
+_register(
+    f"ssd_states({_SCAN}) -> Tensor",
+    lambda *arguments: _run(STATES, SCAN_TENSORS, arguments)["final_state"],
+    _fake_state,
+)
 _register(
     f"ssd_state_gradient(Tensor dy, {_SCAN}) -> Tensor",
     lambda dy, *arguments: _run(STATE_GRADIENT, SCAN_TENSORS, arguments, dy=dy)["dinitial_state"],
     lambda dy, *arguments: _fake_state(*arguments),
 )
 _register(
-    f"ssd_into(Tensor(a!) out, Tensor(b!)? final_state, Tensor? state_indices, Tensor? initial_state_indices, {_SCAN}) -> ()",
+    "ssd_into(Tensor(a!) out, Tensor(b!)? final_state, Tensor? state_indices, Tensor? initial_state_indices,"
+    f" {_SCAN}) -> ()",
     _forward_into,
     lambda *_: None,
 )
-_register(f"ssd_step(Tensor(a!) state, Tensor(b!) out, {_declare(STEP_TENSORS)}, {_OPTIONS}) -> ()", _step, lambda *_: None)
+_register(
+    f"ssd_step(Tensor(a!) state, Tensor(b!) out, {_declare(STEP_TENSORS)}, {_OPTIONS}) -> ()", _step, lambda *_: None
+)
 torch.library.register_autograd("ssdnumba::ssd", _differentiate, setup_context=_save_inputs, lib=_library)
 torch.library.register_autograd("ssdnumba::ssd_backward", _refuse_second_derivative, lib=_library)
 

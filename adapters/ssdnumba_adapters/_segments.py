@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 
-def log_decays(dt: Tensor, A: Tensor, dt_bias: Tensor | None, dt_softplus: bool, dt_limit: tuple[float, float]) -> Tensor:
+def log_decays(
+    dt: Tensor, A: Tensor, dt_bias: Tensor | None, dt_softplus: bool, dt_limit: tuple[float, float]
+) -> Tensor:
     """Each token's dt A, as (batch, seqlen, nheads), in float32 or better."""
     dtype = torch.promote_types(dt.dtype, torch.float32)
     step = dt.to(dtype) if dt_bias is None else dt + dt_bias.to(dtype)

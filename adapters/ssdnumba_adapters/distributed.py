@@ -42,7 +42,9 @@ class _ContextParallel(torch.autograd.Function):
         *tensors, initial = inputs
         x, dt, A, B, C, _, _, dt_bias = tensors
         rank = dist.get_rank(group)
-        summary = operators.ssd_states(x, dt, A, B, C, None, None, dt_bias, initial if rank == 0 else None, None, None, *settings)
+        summary = operators.ssd_states(
+            x, dt, A, B, C, None, None, dt_bias, initial if rank == 0 else None, None, None, *settings
+        )
         log = log_decays(dt, A, dt_bias, settings[0], settings[1:3]).sum(1).to(summary.dtype)
         gathered = _all_gather(torch.cat([summary.flatten(2), log[..., None]], 2), group)
         summaries, logs = gathered[..., :-1], gathered[..., -1:]
@@ -55,7 +57,9 @@ class _ContextParallel(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise PlatformError("ssd has no second derivative: its backward is a kernel that cannot be differentiated again")
+            raise PlatformError(
+                "ssd has no second derivative: its backward is a kernel that cannot be differentiated again"
+            )
         *tensors, start, logs = ctx.saved_tensors
         rank = dist.get_rank(ctx.group)
         # What this rank's outputs ask of the state that enters it, and its share of the final state's gradient.
@@ -102,5 +106,7 @@ def ssd(
     with torch.no_grad():  # bad input must fail here, before the other ranks wait for this one's message
         explain(x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, initial_state=initial_state, backend=backend)
     settings = options.softplus, *options.limits, backend, options.batch_invariant
-    results: tuple[Tensor, Tensor] = _ContextParallel.apply(group, settings, x, dt, A, B, C, D, z, dt_bias, initial_state)
+    results: tuple[Tensor, Tensor] = _ContextParallel.apply(
+        group, settings, x, dt, A, B, C, D, z, dt_bias, initial_state
+    )
     return results

@@ -42,7 +42,11 @@ class _XlaBuffers(Framework):
             return view_any(name, np.asarray(tensor), 0)
         # DLPack would order two streams, and XLA's buffers need none of that.
         address = tensor.__cuda_array_interface__["data"][0]
-        return (tensor.shape, dense_strides(tensor.shape), np.dtype(tensor.dtype), self.device, address % 16, True), address, tensor
+        return (
+            (tensor.shape, dense_strides(tensor.shape), np.dtype(tensor.dtype), self.device, address % 16, True),
+            address,
+            tensor,
+        )
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         buffer = next(self._buffers)
@@ -52,7 +56,9 @@ class _XlaBuffers(Framework):
         return owner, address
 
 
-def _callback(operation: Operation, names: tuple[str, ...], options: Options, context: Any, results: Any, *inputs: Any) -> None:
+def _callback(
+    operation: Operation, names: tuple[str, ...], options: Options, context: Any, results: Any, *inputs: Any
+) -> None:
     device = device_of("x", inputs[0])
     framework = _XlaBuffers(device, 0 if device == HOST else context.stream, iter(results))
     run_in(framework, operation, dict(zip(names, inputs, strict=True)), options)
@@ -64,7 +70,9 @@ def _call_on(device: int, operation: Operation, options: Options, names: tuple[s
         for name, array in zip(names, arrays, strict=True)
     }
     plan = operation.plan(layouts, options, None if device == HOST else gpu_at(device))
-    outputs = [jax.ShapeDtypeStruct(*result) for result in (*plan.results.values(), ((max(1, plan.workspace_bytes),), BYTE))]
+    outputs = [
+        jax.ShapeDtypeStruct(*result) for result in (*plan.results.values(), ((max(1, plan.workspace_bytes),), BYTE))
+    ]
     call = buffer_callback(functools.partial(_callback, operation, names, options), outputs, vmap_method="sequential")
     return dict(zip(plan.results, call(*arrays), strict=False))
 
@@ -136,7 +144,9 @@ def ssd(
     return_final_state: bool = True,
 ) -> tuple[Any, Any]:
     """`ssdnumba.ssd` for JAX's transformations. Arrays are immutable, so there is no `out` and there are no pools."""
-    given = zip((*DIFFERENTIABLE, "cu_seqlens"), (x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens), strict=True)
+    given = zip(
+        (*DIFFERENTIABLE, "cu_seqlens"), (x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens), strict=True
+    )
     arrays = {name: jnp.asarray(array) for name, array in given if array is not None}
     if "x" not in arrays:
         raise ArgumentTypeError("x is None; a tensor is needed")

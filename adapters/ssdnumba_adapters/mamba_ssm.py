@@ -24,7 +24,9 @@ def _resets(seq_idx: Tensor | None, dt: Tensor) -> Tensor | None:
     if seq_idx is None:
         return None
     if seq_idx.shape != dt.shape[:2]:
-        raise ArgumentError(f"seq_idx has shape {tuple(seq_idx.shape)}; (batch, seqlen) = {tuple(dt.shape[:2])} is needed")
+        raise ArgumentError(
+            f"seq_idx has shape {tuple(seq_idx.shape)}; (batch, seqlen) = {tuple(dt.shape[:2])} is needed"
+        )
     changes = seq_idx != torch.cat([seq_idx[:, :1], seq_idx[:, :-1]], 1)
     return (changes.float() * _FORGETS)[..., None].expand(*seq_idx.shape, dt.shape[-1])
 
@@ -56,7 +58,9 @@ def mamba_chunk_scan_combined(
     if return_varlen_states and (cu_seqlens is None or len(x) != 1):
         raise ArgumentError("return_varlen_states needs cu_seqlens and a batch of 1")
     resets, settings = _resets(seq_idx, dt), (bool(dt_softplus), float(dt_limit[0]), float(dt_limit[1]), None, False)
-    out, final = operators.ssd(x, dt, A, B, C, D, z, dt_bias, initial_states, None, resets, *settings, bool(return_final_states))
+    out, final = operators.ssd(
+        x, dt, A, B, C, D, z, dt_bias, initial_states, None, resets, *settings, bool(return_final_states)
+    )
     results = [out]
     if return_final_states:
         results.append(final if state_dtype is None else final.to(state_dtype))

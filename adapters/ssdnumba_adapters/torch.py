@@ -50,14 +50,18 @@ def _on(stream: Any, x: Tensor) -> Any:
 
 def _refuse_gradients(why: str, *tensors: Tensor | None) -> None:
     if torch.is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):
-        raise ArgumentError(f"an input requires a gradient, but {why} is not differentiable; call it under torch.no_grad()")
+        raise ArgumentError(
+            f"an input requires a gradient, but {why} is not differentiable; call it under torch.no_grad()"
+        )
 
 
 def _rows_of(pool: Tensor | None, rows: Tensor) -> Tensor:
     if pool is None:
         raise ArgumentError("initial_state_indices is given, so initial_state is needed: the pool that it points into")
     if rows.is_cpu and not torch.compiler.is_compiling() and bool((rows >= len(pool)).any()):
-        raise ArgumentError(f"initial_state_indices holds {int(rows.max())}, but initial_state has only {len(pool)} rows")
+        raise ArgumentError(
+            f"initial_state_indices holds {int(rows.max())}, but initial_state has only {len(pool)} rows"
+        )
     rows = rows.to(pool.device, non_blocking=True)
     is_real = (rows >= 0) & (rows < len(pool))
     return torch.where(is_real[:, None, None, None], pool[torch.where(is_real, rows, 0)], 0)
@@ -87,7 +91,19 @@ def ssd(
     initial_state_indices: Indices = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`ssdnumba.ssd` as an operator. It is differentiable unless it writes into `out`, `final_state` or a pool."""
-    _require_tensors(x=x, dt=dt, A=A, B=B, C=C, D=D, z=z, dt_bias=dt_bias, initial_state=initial_state, out=out, final_state=final_state)
+    _require_tensors(
+        x=x,
+        dt=dt,
+        A=A,
+        B=B,
+        C=C,
+        D=D,
+        z=z,
+        dt_bias=dt_bias,
+        initial_state=initial_state,
+        out=out,
+        final_state=final_state,
+    )
     options = read_options(backend, dt_softplus, dt_limit, batch_invariant)
     settings = options.softplus, *options.limits, backend, options.batch_invariant
     offsets, rows, initial_rows = _as_tensor(cu_seqlens), _as_tensor(state_indices), _as_tensor(initial_state_indices)
@@ -99,7 +115,9 @@ def ssd(
             y, state = operators.ssd(*inputs, start, offsets, None, *settings, bool(return_final_state))
             return y, state if return_final_state else None
 
-        _refuse_gradients("a call that writes into out, final_state or a pool", *inputs, initial_state, out, final_state)
+        _refuse_gradients(
+            "a call that writes into out, final_state or a pool", *inputs, initial_state, out, final_state
+        )
         out = x.new_empty(x.shape) if out is None else out
         if final_state is None and rows is None and return_final_state:
             shape = len(x) if offsets is None else len(offsets) - 1, *x.shape[2:], B.shape[-1]
@@ -127,7 +145,12 @@ def ssd_step(
     stream: Any = None,
 ) -> Tensor:
     """`ssdnumba.ssd_step` as an operator, which mutates `state`. It is not differentiable."""
-    if type(x) is Tensor and type(state) is Tensor and not torch.compiler.is_compiling() and not torch._C._len_torch_dispatch_stack():
+    if (
+        type(x) is Tensor
+        and type(state) is Tensor
+        and not torch.compiler.is_compiling()
+        and not torch._C._len_torch_dispatch_stack()
+    ):
         # Nothing is tracing, so spare a decode loop the dispatcher.
         _refuse_gradients("ssd_step", state, x, dt, A, B, C, D, z, dt_bias, out)
         y: Tensor = ssdnumba.ssd_step(
@@ -141,5 +164,20 @@ def ssd_step(
     options = read_options(backend, dt_softplus, dt_limit)
     with _on(stream, x):
         out = x.new_empty(x.shape) if out is None else out
-        operators.ssd_step(state, out, x, dt, A, B, C, D, z, dt_bias, _as_tensor(state_indices), options.softplus, *options.limits, backend)
+        operators.ssd_step(
+            state,
+            out,
+            x,
+            dt,
+            A,
+            B,
+            C,
+            D,
+            z,
+            dt_bias,
+            _as_tensor(state_indices),
+            options.softplus,
+            *options.limits,
+            backend,
+        )
     return out

@@ -57,7 +57,10 @@ def _step(
     **_: Any,
 ) -> Tensor:
     unlimited = -math.inf, math.inf
-    if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (state, x, dt, A, B, C, D, dt_bias, z))):
+    if not (
+        torch.is_grad_enabled()
+        and any(t is not None and t.requires_grad for t in (state, x, dt, A, B, C, D, dt_bias, z))
+    ):
         return ssd_step(state, x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=unlimited)
     # The step has no gradient, so scan one token. The layers expand dt, A and dt_bias from one value for each head.
     y, final = mamba_chunk_scan_combined(
@@ -113,7 +116,9 @@ def _modules() -> list[ModuleType]:
             module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         except ImportError as error:
             raise PlatformError(f"{problem}: {error}") from error
-        layers = (value for value in vars(module).values() if isinstance(value, type) and issubclass(value, torch.nn.Module))
+        layers = (
+            value for value in vars(module).values() if isinstance(value, type) and issubclass(value, torch.nn.Module)
+        )
         called = {name for layer in layers for name in inspect.unwrap(layer.forward).__code__.co_names}
         for name, leading in _LEADING_PARAMETERS.items():
             function = _originals.get((module, name), getattr(module, name, None))

@@ -24,8 +24,12 @@ BOUNDS = {
 }
 
 
-def worst_error(got: NDArray[Any], want: NDArray[Any], head_axis: int | None, scale: NDArray[Any] | None = None) -> float:
+def worst_error(
+    got: NDArray[Any], want: NDArray[Any], head_axis: int | None, scale: NDArray[Any] | None = None
+) -> float:
     """The largest relative error of any head, or NaN. `scale` stands in for `want` in the divisor."""
     axes = tuple(axis for axis in range(want.ndim) if axis != head_axis)
-    error, norm = (np.sqrt(np.square(part).sum(axes)) for part in (got.astype(FLOAT64) - want, want if scale is None else scale))
+    error, norm = (
+        np.sqrt(np.square(part).sum(axes)) for part in (got.astype(FLOAT64) - want, want if scale is None else scale)
+    )
     return float(np.max(error / np.maximum(norm, SMALLEST_NORM), initial=0))

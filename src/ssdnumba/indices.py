@@ -16,7 +16,9 @@ def _check_offsets(offsets: Integers, seqlen: int) -> None:
         raise ArgumentError(f"cu_seqlens starts at {offsets[0]}; 0 is needed")
     if (falls := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
         at = falls[0]
-        raise ArgumentError(f"cu_seqlens falls from {offsets[at]} to {offsets[at + 1]} at index {at + 1}; it must not decrease")
+        raise ArgumentError(
+            f"cu_seqlens falls from {offsets[at]} to {offsets[at + 1]} at index {at + 1}; it must not decrease"
+        )
     if offsets[-1] > seqlen:
         raise ArgumentError(f"cu_seqlens ends at {offsets[-1]}, but x has only {seqlen} tokens")
 

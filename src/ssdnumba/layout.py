@@ -22,7 +22,9 @@ class Layout(NamedTuple):
         """From the lowest byte to past the highest, relative to the address."""
         if 0 in self.shape:
             return 0, 0
-        spans = [(size - 1) * stride * self.dtype.itemsize for size, stride in zip(self.shape, self.strides, strict=True)]
+        spans = [
+            (size - 1) * stride * self.dtype.itemsize for size, stride in zip(self.shape, self.strides, strict=True)
+        ]
         return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0) + self.dtype.itemsize
 
     @property

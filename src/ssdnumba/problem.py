@@ -34,7 +34,9 @@ class Options(NamedTuple):
     final_state: bool = True
 
 
-def read_options(backend: Any, softplus: Any, limits: Any, batch_invariant: Any = False, final_state: Any = True) -> Options:
+def read_options(
+    backend: Any, softplus: Any, limits: Any, batch_invariant: Any = False, final_state: Any = True
+) -> Options:
     if backend is not None and backend not in BACKENDS:
         raise ArgumentError(f"backend is {backend!r}; one of {', '.join(BACKENDS)}, or None, is needed")
     try:
@@ -93,13 +95,17 @@ def check_tensors(layouts: Layouts, required: Sequence[str]) -> None:
         allowed = INTEGERS if is_index else CPU_FLOATS if device == HOST else GPU_FLOATS
         if layout.dtype not in allowed:
             names = ", ".join(dtype.name for dtype in allowed)
-            raise ArgumentTypeError(f"{name} has dtype {layout.dtype}; on {device_name(device)} one of {names} is needed")
+            raise ArgumentTypeError(
+                f"{name} has dtype {layout.dtype}; on {device_name(device)} one of {names} is needed"
+            )
         if layout.device != HOST and layout.misalignment % layout.dtype.itemsize:
             raise ArgumentError(f"{name} starts at an address that is no multiple of its item size")
         if name in WRITTEN_TENSORS and not layout.writable:
             raise ArgumentError(f"{name} is read-only; a writable tensor is needed")
         if name in WRITTEN_TENSORS and layout.may_repeat_elements:
-            raise ArgumentError(f"{name} has strides {layout.strides}, so its elements overlap; distinct ones are needed")
+            raise ArgumentError(
+                f"{name} has strides {layout.strides}, so its elements overlap; distinct ones are needed"
+            )
 
 
 def shape_of(layouts: Layouts, name: str, axes: str) -> Shape:
@@ -133,7 +139,12 @@ def expect_skip(layouts: Layouts, problem: Problem) -> None:
 def expect_states(layouts: Layouts, name: str, problem: Problem, pooled: bool) -> None:
     if name in layouts:
         rows = layouts[name].shape[:1] if pooled else (problem.nseqs,)
-        expect(layouts, name, f"{'rows' if pooled else 'nseqs'}, nheads, headdim, dstate", (*rows, *problem.state_shape[1:]))
+        expect(
+            layouts,
+            name,
+            f"{'rows' if pooled else 'nseqs'}, nheads, headdim, dstate",
+            (*rows, *problem.state_shape[1:]),
+        )
 
 
 def scan_problem(layouts: Layouts, options: Options, also_required: Sequence[str] = ()) -> Problem:
@@ -175,7 +186,9 @@ def chunked_problem(layouts: Layouts, options: Options) -> Problem:
     x_axes, group_axes = "batch, nheads, headdim, nchunks, chunk", "batch, ngroups, dstate, nchunks, chunk"
     batch, nheads, headdim, nchunks, chunk = shape_of(layouts, "x", x_axes)
     ngroups, dstate = shape_of(layouts, "B", group_axes)[1:3]
-    problem = Problem(batch, nchunks * chunk, nheads, headdim, ngroups, dstate, batch, layouts["x"].dtype, False, options)
+    problem = Problem(
+        batch, nchunks * chunk, nheads, headdim, ngroups, dstate, batch, layouts["x"].dtype, False, options
+    )
     for name in ("delta", "delta_a"):
         expect(layouts, name, "batch, nheads, nchunks, chunk", (batch, nheads, nchunks, chunk))
     for name in ("B", "C"):

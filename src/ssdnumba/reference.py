@@ -59,7 +59,9 @@ def _scan(
 
     y = np.zeros(x.shape)
     gate = None if z is None else _float64(z)
-    states = np.zeros((len(sequences), nheads, headdim, B.shape[3])) if initial_state is None else _float64(initial_state)
+    states = (
+        np.zeros((len(sequences), nheads, headdim, B.shape[3])) if initial_state is None else _float64(initial_state)
+    )
     for state, (row, start, stop) in zip(states, sequences, strict=True):
         for t in range(start, stop):
             state *= np.exp(log_decay[row, t])[:, None, None]
@@ -88,5 +90,7 @@ def ssd_chunked(
         return np.moveaxis(array.reshape(*outer, nchunks * chunk), -1, 1)
 
     gate = None if z is None else by_token(z)
-    y, state = _scan(by_token(x), by_token(delta), by_token(delta_a), by_token(B), by_token(C), D, gate, initial_state, None)
+    y, state = _scan(
+        by_token(x), by_token(delta), by_token(delta_a), by_token(B), by_token(C), D, gate, initial_state, None
+    )
     return np.moveaxis(y, 1, -1).reshape(np.shape(x)), state

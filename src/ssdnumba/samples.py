@@ -10,7 +10,9 @@ from ssdnumba.dtypes import FLOAT32, DType
 Sample = dict[str, NDArray[Any]]
 
 
-def mamba_inputs(batch: int, seqlen: int, nheads: int, headdim: int, ngroups: int, dstate: int, dtype: DType, seed: int = 0) -> Sample:
+def mamba_inputs(
+    batch: int, seqlen: int, nheads: int, headdim: int, ngroups: int, dstate: int, dtype: DType, seed: int = 0
+) -> Sample:
     """As Mamba-2 starts out, for `dt_softplus=True`: A in [-16, -1] and step sizes around [0.001, 0.1]."""
     random = np.random.default_rng(seed)
 
@@ -30,10 +32,22 @@ def mamba_inputs(batch: int, seqlen: int, nheads: int, headdim: int, ngroups: in
     }
 
 
-def cutlass_inputs(batch: int, nchunks: int, chunk: int, nheads: int, headdim: int, ngroups: int, dstate: int, dtype: DType, seed: int = 0) -> Sample:
+def cutlass_inputs(
+    batch: int,
+    nchunks: int,
+    chunk: int,
+    nheads: int,
+    headdim: int,
+    ngroups: int,
+    dstate: int,
+    dtype: DType,
+    seed: int = 0,
+) -> Sample:
     """For `ssd_chunked`, distributed as in CUTLASS's example 111."""
     random = np.random.default_rng(seed)
     wide, shared = (batch, nheads, headdim, nchunks, chunk), (batch, ngroups, dstate, nchunks, chunk)
     shapes = {"x": wide, "B": shared, "C": shared, "D": (nheads, headdim), "z": wide}
     integers = {name: random.integers(-2, 3, shape, np.int8).astype(dtype) for name, shape in shapes.items()}
-    return integers | {name: random.normal(0, 0.05, (batch, nheads, nchunks, chunk)).astype(dtype) for name in ("delta", "delta_a")}
+    return integers | {
+        name: random.normal(0, 0.05, (batch, nheads, nchunks, chunk)).astype(dtype) for name in ("delta", "delta_a")
+    }

@@ -32,7 +32,7 @@ def cpu_microseconds(call: Callable[[int | None], object], iterations: int) -> f
 
 
 def gpu_microseconds(call: Callable[[int | None], object], iterations: int) -> float:
-    """Device time of one call, which takes its stream. The launches are replayed from a graph, so Python's time is left out."""
+    """Of one call, which takes its stream. A graph replays the launches, so Python's time is left out."""
     from cuda.core import Device, EventOptions
 
     device = Device(DEVICE)

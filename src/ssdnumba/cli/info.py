@@ -28,7 +28,9 @@ def _gpus() -> list[tuple[str, str]]:
             gpu = driver.gpu_at(device)
             backends = "hopper, portable" if gpu.capability == HOPPER else "portable"
             major, minor = gpu.capability
-            rows.append((f"cuda:{device}", f"{gpu.name}, sm_{major}{minor}, {gpu.multiprocessors} SMs; backends: {backends}"))
+            rows.append(
+                (f"cuda:{device}", f"{gpu.name}, sm_{major}{minor}, {gpu.multiprocessors} SMs; backends: {backends}")
+            )
     except PlatformError as error:
         return [("GPU", f"none, so only the CPU backend runs: {error}")]
     return rows

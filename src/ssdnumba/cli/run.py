@@ -37,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         parser.add_argument(flag, type=positive, default=default, metavar="N", help=f"{meaning} (default {default})")
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="default bfloat16")
-    parser.add_argument("--layout", choices=("tokens", "chunked"), default="tokens", help="run ssd (default) or ssd_chunked")
+    parser.add_argument(
+        "--layout", choices=("tokens", "chunked"), default="tokens", help="run ssd (default) or ssd_chunked"
+    )
     parser.add_argument("--backend", choices=BACKENDS, help="default: the best for the GPU if there is one, else cpu")
     parser.add_argument("--z", action="store_true", help="gate the output")
     parser.add_argument("--without_verify", action="store_true", help="skip the comparison with the reference")
@@ -69,9 +71,13 @@ def _uses_gpu(backend: str | None) -> bool:
 
 
 def _verify(results: tuple[Any, Any], expected: tuple[Any, Any], y_head_axis: int, bound: float) -> bool:
-    errors = [worst_error(devices.to_numpy(got), want, axis) for got, want, axis in zip(results, expected, (y_head_axis, 1), strict=True)]
+    errors = [
+        worst_error(devices.to_numpy(got), want, axis)
+        for got, want, axis in zip(results, expected, (y_head_axis, 1), strict=True)
+    ]
     passed = all(error <= bound for error in errors)
-    print(f"{'passed' if passed else 'MISMATCH'}: error {errors[0]:.1e} in y and {errors[1]:.1e} in the final state (bound {bound:.0e})")
+    found = f"error {errors[0]:.1e} in y and {errors[1]:.1e} in the final state (bound {bound:.0e})"
+    print(f"{'passed' if passed else 'MISMATCH'}: {found}")
     return passed
 
 

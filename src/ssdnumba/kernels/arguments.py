@@ -32,7 +32,9 @@ class Carry(NamedTuple):
 
     states: Tensor  # (slot, strip of the block, 64, padded dstate), float32
     decays: Pointer  # (slot, strip of the block), float32: over a summary's tiles
-    flags: Pointer  # (slot,), int32. A relay counts finished warps; a summary marks a slot that continues the one before
+    flags: (
+        Pointer  # (slot,), int32. A relay counts finished warps; a summary marks a slot that continues the one before
+    )
     tickets: Pointer
 
 

@@ -26,8 +26,13 @@ def combine(kernel: Combine, args: CombineArguments) -> None:
     for base in range(first + 1, args.slots, BATCH.count):
         for i in unrolled(BATCH.count):
             slot, at = min(base + i, last), 4 * i
-            continues[i], decays[i] = global_word(carry.flags + 4 * slot), global_float(carry.decays + 4 * (slot * args.strips + strip))
-            summaries[at], summaries[at + 1], summaries[at + 2], summaries[at + 3] = global_float_quad(mine + slot * carry.states.strides[0])
+            continues[i], decays[i] = (
+                global_word(carry.flags + 4 * slot),
+                global_float(carry.decays + 4 * (slot * args.strips + strip)),
+            )
+            summaries[at], summaries[at + 1], summaries[at + 2], summaries[at + 3] = global_float_quad(
+                mine + slot * carry.states.strides[0]
+            )
         for i in unrolled(BATCH.count):
             if base + i > last or not continues[i]:
                 return

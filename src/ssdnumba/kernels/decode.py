@@ -24,7 +24,14 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
     first = ((part * WARP + lane_index()) >> args.lane_bits) * ROWS.count
     row, width = pool_row(args.indices, batch, args.pool), kernel.width.count
     channels = 0 if row == NO_ROW else args.headdim - first
-    state = Matrix(args.state.at(row, head, first, 0), kernel.state.code, args.state.strides[2], args.state.strides[3], channels, args.dstate)
+    state = Matrix(
+        args.state.at(row, head, first, 0),
+        kernel.state.code,
+        args.state.strides[2],
+        args.state.strides[3],
+        channels,
+        args.dstate,
+    )
     raw, B, C, sums = words(ROW_WORDS), floats(kernel.width), floats(kernel.width), floats(ROWS)
     _fetch(raw, B, C, kernel, args, state, batch, head, place * width)
 
@@ -59,11 +66,23 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
                 sums[i] += from_lane_xor(sums[i], 1 << bit)
         y = select(i == mine, sums[i], y)
     y = fma(skip, x, y) * (silu(z) if args.z.present() else 1.0)
-    store_element(args.y.at(batch, head, channel, 0), args.y.dtype, is_real & (place < ROWS.count), 0.0 if row == NO_ROW else y)
+    store_element(
+        args.y.at(batch, head, channel, 0), args.y.dtype, is_real & (place < ROWS.count), 0.0 if row == NO_ROW else y
+    )
 
 
 @device
-def _fetch(raw: Words, B: Floats, C: Floats, kernel: Decode, args: DecodeArguments, state: Matrix, batch: int, head: int, column: int) -> None:
+def _fetch(
+    raw: Words,
+    B: Floats,
+    C: Floats,
+    kernel: Decode,
+    args: DecodeArguments,
+    state: Matrix,
+    batch: int,
+    head: int,
+    column: int,
+) -> None:
     for i in unrolled(ROWS.count):
         quad = 0, 0, 0, 0
         if not kernel.vectors:
@@ -78,7 +97,9 @@ def _fetch(raw: Words, B: Floats, C: Floats, kernel: Decode, args: DecodeArgumen
 
 
 @device
-def _update_row(kernel: Decode, state: Matrix, raw: Words, B: Floats, C: Floats, row: int, column: int, decay: float, weight: float) -> float:
+def _update_row(
+    kernel: Decode, state: Matrix, raw: Words, B: Floats, C: Floats, row: int, column: int, decay: float, weight: float
+) -> float:
     """Returns this thread's share of S C, from the state before it is rounded."""
     if not state.holds(row, column):
         return 0.0

@@ -116,7 +116,7 @@ def piece_at(schedule: Schedule, sequences: Sequences, share: Share, index: int)
     source_row = extent.initial_row if first == 0 else NO_ROW
     source_slot = share.block - 1 if first > 0 and handover != SUMMARISE else NO_SLOT
     sink_row = NO_ROW if hands_on else extent.final_row
-    sink_slot = share.block if hands_on and (handover == RELAY or handover == SUMMARISE) else NO_SLOT
+    sink_slot = share.block if hands_on and handover != REPLAY and handover != RESUME else NO_SLOT
 
     # The block with a chain's end may overwrite the initial state before the block with its start
     # has read it. So the summary also saves a copy, as a piece with no tiles.
@@ -126,6 +126,6 @@ def piece_at(schedule: Schedule, sequences: Sequences, share: Share, index: int)
     if handover == RESUME and hands_on and source_row != NO_ROW:
         source_slot = spare_slot
     return Piece(
-        lane, extent.batch, extent.start, extent.stop, first, first_output, end, PADDING if extent.padding else sequence,
-        source_row, source_slot, sink_row, sink_slot,
+        lane, extent.batch, extent.start, extent.stop, first, first_output, end,
+        PADDING if extent.padding else sequence, source_row, source_slot, sink_row, sink_slot,
     )  # fmt: skip

@@ -49,7 +49,9 @@ def boundary_slot(spans: Spans, sequence: int, batch: int, start: int, stop: int
 @device
 def saved_state(states: Tensor, heads: Heads, slot: int, strip: Strip) -> Matrix:
     """As (channel, dstate)."""
-    return tokens_of(states, slot, strip.channel, 0 if slot == NO_SLOT else heads.headdim - strip.channel, strip.head, heads.dstate)
+    return tokens_of(
+        states, slot, strip.channel, 0 if slot == NO_SLOT else heads.headdim - strip.channel, strip.head, heads.dstate
+    )
 
 
 @device
@@ -80,7 +82,14 @@ def task_of_block(work: KeyWork) -> Task:
     each = ceil_div(work.heads.strips_per_group, work.slices)
     strips = min(each, work.heads.strips_per_group - piece * each)
     span = span_at(work.spans, work.sequences, number)
-    span = Span(uniform(number), uniform(span.batch), uniform(span.token), uniform(span.tokens), uniform(span.live), (uniform(span.slots[0]), uniform(span.slots[1])))
+    span = Span(
+        uniform(number),
+        uniform(span.batch),
+        uniform(span.token),
+        uniform(span.tokens),
+        uniform(span.live),
+        (uniform(span.slots[0]), uniform(span.slots[1])),
+    )
     first_strip = group * work.heads.strips_per_group + piece * each
     return Task(span, side, uniform(group), uniform(part), uniform(piece), uniform(first_strip), uniform(strips))
 
@@ -95,18 +104,29 @@ def sides_of(work: KeyWork, task: Task) -> tuple[Side, Side]:
 def gradient_of(work: KeyWork, task: Task, offset: int, width: int) -> Matrix:
     """Where the block's result goes, from the span's token `offset` on."""
     span, target = task.span, sides_of(work, task)[0].gradient
-    rows = tokens_of(target, task.piece * work.batch + span.batch, span.token + offset, span.tokens - offset, task.group, work.heads.dstate)
+    rows = tokens_of(
+        target,
+        task.piece * work.batch + span.batch,
+        span.token + offset,
+        span.tokens - offset,
+        task.group,
+        work.heads.dstate,
+    )
     return rows.from_column(task.part * width)
 
 
 @device
-def store_token_sums(work: KeyWork, task: Task, strip: int, offset: int, through_state: FloatPair, pairs: FloatPair, own: FloatPair) -> None:
+def store_token_sums(
+    work: KeyWork, task: Task, strip: int, offset: int, through_state: FloatPair, pairs: FloatPair, own: FloatPair
+) -> None:
     """Of this thread's two rows. `own` is the diagonal of g x^T, in the threads that hold it."""
     for i in range(2):
         first, second = through_state[i], pairs[i]
         row = offset + fragment_row() + 8 * i
         if holds_diagonal() and row < task.span.live:
-            address = work.sums.tokens.at(task.side, strip * work.sums.parts + task.part, task.span.batch, task.span.token + row)
+            address = work.sums.tokens.at(
+                task.side, strip * work.sums.parts + task.part, task.span.batch, task.span.token + row
+            )
             set_global_float_pair(address, (first + second, own[i]) if task.side == C_SIDE else (first, second))
 
 
@@ -115,7 +135,9 @@ def store_key_diagonal(work: KeyWork, task: Task, offset: int, diagonal: FloatPa
     for i in range(2):
         row = offset + fragment_row() + 8 * i
         if task.side == C_SIDE and task.piece == 0 and holds_diagonal() and row < task.span.live:
-            set_global_float(work.sums.keys.at(task.span.batch, task.span.token + row, task.group, task.part), diagonal[i])
+            set_global_float(
+                work.sums.keys.at(task.span.batch, task.span.token + row, task.group, task.part), diagonal[i]
+            )
 
 
 @device
@@ -123,4 +145,6 @@ def store_state_dot(work: KeyWork, task: Task, strip: int, share: float) -> None
     """Each of a side's four warps has a share."""
     total, warp = sum_lanes(share, 0, 4), (thread_index() // WARP) & 3
     if lane_index() == 0:
-        set_global_float(work.sums.states.at(task.span.number, strip * work.sums.parts + task.part, 4 * task.side + warp, 0), total)
+        set_global_float(
+            work.sums.states.at(task.span.number, strip * work.sums.parts + task.part, 4 * task.side + warp, 0), total
+        )

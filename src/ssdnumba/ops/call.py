@@ -37,9 +37,16 @@ class _Prepared:
     """All that follows from the tensors' layouts and the options, kept for the next call like this one."""
 
     def __init__(
-        self, operation: Operation, names: tuple[str, ...], descriptions: tuple[Description, ...], options: Options, staged: bool
+        self,
+        operation: Operation,
+        names: tuple[str, ...],
+        descriptions: tuple[Description, ...],
+        options: Options,
+        staged: bool,
     ) -> None:
-        self.layouts = {name: layout_of(name, description) for name, description in zip(names, descriptions, strict=True)}
+        self.layouts = {
+            name: layout_of(name, description) for name, description in zip(names, descriptions, strict=True)
+        }
         self.device, self.staged = self.layouts[names[0]].device, staged
         gpu = None if self.device == HOST else gpu_at(self.device)
         self.plan = operation.plan(self.layouts, options, gpu)
@@ -84,7 +91,9 @@ def _check_index_values(framework: Framework, prepared: _Prepared, views: Views,
         check_indices({name: as_numpy(name, views[name]) for name in visible}, prepared.layouts, one_pool)
 
 
-def _read(framework: Framework, operation: Operation, tensors: Tensors, options: Options) -> tuple[Views, Pointers, _Prepared]:
+def _read(
+    framework: Framework, operation: Operation, tensors: Tensors, options: Options
+) -> tuple[Views, Pointers, _Prepared]:
     views = {
         name: _view_indices(framework, name, tensor) if name in INDEX_TENSORS else framework.view(name, tensor)
         for name, tensor in tensors.items()

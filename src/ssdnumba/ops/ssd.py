@@ -63,7 +63,9 @@ def ssd(
         "initial_state": initial_state, "cu_seqlens": cu_seqlens, "out": out, "final_state": final_state,
         "state_indices": state_indices, "initial_state_indices": initial_state_indices,
     }  # fmt: skip
-    run_call(FORWARD, tensors, read_options(backend, dt_softplus, dt_limit, batch_invariant, return_final_state), stream)
+    run_call(
+        FORWARD, tensors, read_options(backend, dt_softplus, dt_limit, batch_invariant, return_final_state), stream
+    )
     return tensors["out"], tensors["final_state"] if return_final_state else None
 
 
@@ -73,6 +75,8 @@ def explain(x: Any, dt: Any, A: Any, B: Any, C: Any, **keywords: Any) -> Plan:
     if unknown := keywords.keys() - defaults.keys():
         raise ArgumentTypeError(f"explain() got {', '.join(sorted(unknown))}, which ssd() does not take")
     rest = defaults | keywords
-    options = read_options(*map(rest.pop, ("backend", "dt_softplus", "dt_limit", "batch_invariant", "return_final_state")))
+    options = read_options(
+        *map(rest.pop, ("backend", "dt_softplus", "dt_limit", "batch_invariant", "return_final_state"))
+    )
     stream = rest.pop("stream")
     return plan_call(FORWARD, {"x": x, "dt": dt, "A": A, "B": B, "C": C, **rest}, options, stream)

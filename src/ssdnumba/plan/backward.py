@@ -37,7 +37,11 @@ def _without(operands: Operands, *names: str) -> Operands:
 def _mirrored(operands: Operands, g: Operand) -> Operands:
     """The operands of the sweep from right to left, whose state is the gradient of the forward's."""
     names = {"initial_state": "dfinal_state", "final_state": "dinitial_state", "B": "C", "C": "B"}
-    return _without(operands, "z", *names) | {ours: operands[theirs] for ours, theirs in names.items() if theirs in operands} | {"x": g}
+    return (
+        _without(operands, "z", *names)
+        | {ours: operands[theirs] for ours, theirs in names.items() if theirs in operands}
+        | {"x": g}
+    )
 
 
 class _Backward:
@@ -50,7 +54,11 @@ class _Backward:
         edges = (int(name in self.operands) for name in ("initial_state", "dfinal_state"))
         self.spans = Spans(length, per_row, problem.batch * per_row, *edges)
         # Packed sequences, and the padding after them, may each end in a partial span.
-        self.span_count = problem.seqlen // length + problem.nseqs + 1 if problem.packed else problem.batch * ceil_div(problem.seqlen, length)
+        self.span_count = (
+            problem.seqlen // length + problem.nseqs + 1
+            if problem.packed
+            else problem.batch * ceil_div(problem.seqlen, length)
+        )
         check_countable(self.span_count + problem.nseqs, "spans")
 
     def plan(self) -> None:
@@ -82,7 +90,9 @@ class _Backward:
         problem, row_values = self.problem, self.problem.nheads * self.problem.headdim
         check_countable(row_values, "channels in a token")
         dy, z, dz = (tensor_of(self.operands[name]) for name in ("dy", "z", "dz"))
-        arguments = UngateArguments(dy, z, tensor_of(g), dz, sequences_of(problem, self.operands), problem.headdim, row_values)
+        arguments = UngateArguments(
+            dy, z, tensor_of(g), dz, sequences_of(problem, self.operands), problem.headdim, row_values
+        )
         blocks = problem.batch * problem.seqlen * ceil_div(row_values, Ungate.block_values)
         self.builder.launch("the gradient through the gate", Ungate(), blocks, arguments)
 
@@ -96,7 +106,10 @@ class _Backward:
         # With few spans, slices of each group's strips fill the GPU, and their gradients are added afterwards.
         wanted = max(1, builder.gpu.multiprocessors * kernel.blocks_per_sm // max(1, blocks))
         slices = ceil_div(heads.strips_per_group, max(SHORTEST_SLICE, ceil_div(heads.strips_per_group, wanted)))
-        targets = [operands[name] if slices == 1 else builder.scratch((slices * batch, *operands[name].shape[1:]), FLOAT32) for name in ("dC", "dB")]
+        targets = [
+            operands[name] if slices == 1 else builder.scratch((slices * batch, *operands[name].shape[1:]), FLOAT32)
+            for name in ("dC", "dB")
+        ]
         sides = (g, operands["C"], S), (operands["x"], operands["B"], E)
         C_side, B_side = (Side(*map(tensor_of, (*side, target))) for side, target in zip(sides, targets, strict=True))
         terms = strip_count(problem) * parts
@@ -121,9 +134,17 @@ class _Backward:
     def _step_gradients(self, work: KeyWork) -> None:
         builder, operands, nheads = self.builder, self.operands, self.problem.nheads
         skip_width = operands["D"].size // nheads if "D" in operands else 1
-        shares = {name: builder.scratch((self.span_count, nheads, skip_width if name == "dD" else 1), FLOAT32) for name in ("dA", "ddt_bias", "dD")}
+        shares = {
+            name: builder.scratch((self.span_count, nheads, skip_width if name == "dD" else 1), FLOAT32)
+            for name in ("dA", "ddt_bias", "dD")
+        }
         arguments = StepGradientArguments(work, nheads, tensor_of(operands["ddt"]), *map(tensor_of, shares.values()))
-        builder.launch("the gradient of dt", StepGradients(), self.span_count * ceil_div(nheads, StepGradients.threads // WARP), arguments)
+        builder.launch(
+            "the gradient of dt",
+            StepGradients(),
+            self.span_count * ceil_div(nheads, StepGradients.threads // WARP),
+            arguments,
+        )
         for name, share in shares.items():
             if name in operands:
                 self._add_rows(name, share, self.span_count)
@@ -139,7 +160,9 @@ class _Backward:
 
 def plan_backward(layouts: Layouts, options: Options, gpu: Gpu | None) -> Plan:
     problem = scan_problem(layouts, options, also_required=("dy",))
-    results: Results = {gradient_name(name): (layouts[name].shape, layouts[name].dtype) for name in DIFFERENTIABLE if name in layouts}
+    results: Results = {
+        gradient_name(name): (layouts[name].shape, layouts[name].dtype) for name in DIFFERENTIABLE if name in layouts
+    }
     if gpu is None:
         return cpu_plan(problem, results)
     builder = Builder(gpu, layouts, results)

@@ -40,7 +40,9 @@ def _sum_rows(builder: Builder, source: Operand, target: Operand) -> None:
     segments = ceil_div(length, segment_length)
     totals = builder.scratch((rows, segments), FLOAT64).address if segments > 1 else 0
     row_sizes = source.shape[1], source.shape[2]
-    arguments = CumsumArguments(tensor_of(source), tensor_of(target), totals, row_sizes, rows, length, segments, segment_length)
+    arguments = CumsumArguments(
+        tensor_of(source), tensor_of(target), totals, row_sizes, rows, length, segments, segment_length
+    )
     blocks = ceil_div(rows * segments, Cumsum.threads // WARP)
     if segments > 1:
         builder.launch("each segment's total", Cumsum(), blocks, arguments._replace(target=ABSENT))

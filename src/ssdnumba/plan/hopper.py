@@ -24,7 +24,9 @@ def _input_axis(problem: Problem, operands: Operands) -> int:
     """The dense axis that leaves the least to repack."""
 
     def to_repack(axis: int) -> int:
-        return sum(operands[name].size for name in TILED_INPUTS if name in operands and not tma_can_read(operands[name], axis))
+        return sum(
+            operands[name].size for name in TILED_INPUTS if name in operands and not tma_can_read(operands[name], axis)
+        )
 
     return CHANNEL_AXIS if problem.packed else min((CHANNEL_AXIS, TOKEN_AXIS), key=to_repack)
 
@@ -44,18 +46,30 @@ def _carry(builder: Builder, kernel: Sweep, choice: schedule.Choice, has_initial
 
 def readable(builder: Builder, name: str, operand: Operand, dtype: DType, axis: int) -> Operand:
     """The operand itself if TMA can read it, and else a copy."""
-    return operand if operand.dtype == dtype and tma_can_read(operand, axis) else repacked(builder, name, operand, dtype, axis)
+    return (
+        operand
+        if operand.dtype == dtype and tma_can_read(operand, axis)
+        else repacked(builder, name, operand, dtype, axis)
+    )
 
 
-def plan_sweep(builder: Builder, problem: Problem, operands: Operands, spans: Spans = NO_SPANS, reverse: bool = False) -> None:
+def plan_sweep(
+    builder: Builder, problem: Problem, operands: Operands, spans: Spans = NO_SPANS, reverse: bool = False
+) -> None:
     """`operands` are by `ssd`'s names and axes. Without `out`, it makes only states."""
     out, is_plain = operands.get("out"), "out" in operands and "saved" not in operands
     axis = _input_axis(problem, operands) if is_plain else CHANNEL_AXIS
-    operands = operands | {name: readable(builder, name, operands[name], problem.dtype, axis) for name in TILED_INPUTS if name in operands}
+    operands = operands | {
+        name: readable(builder, name, operands[name], problem.dtype, axis) for name in TILED_INPUTS if name in operands
+    }
     whole_vectors = problem.seqlen * problem.dtype.itemsize % ALIGNMENT == 0  # TMA stores 16 bytes at a time
     is_chunked = axis == TOKEN_AXIS and "A" not in operands
     output_axis = TOKEN_AXIS if is_chunked and whole_vectors and out and tma_can_read(out, axis) else CHANNEL_AXIS
-    y = out if out is None or tma_can_read(out, output_axis) else scratch_along(builder, out.shape, out.dtype, output_axis)
+    y = (
+        out
+        if out is None or tma_can_read(out, output_axis)
+        else scratch_along(builder, out.shape, out.dtype, output_axis)
+    )
 
     final = operands.get("final_state")
     may_replay = "initial_state" not in operands or final is None or final.address.buffer in builder.results
@@ -74,7 +88,14 @@ def plan_sweep(builder: Builder, problem: Problem, operands: Operands, spans: Sp
     x, B, C = (tensor_map(operands[name], axis) for name in ("x", "B", "C"))
     z = tensor_map(operands["z"], axis) if "z" in operands else x
     arguments = SweepArguments(
-        maps=Maps(x, B, C, z, tensor_map(y, output_axis) if y else x, tensor_map(operands["saved"], axis) if "saved" in operands else x),
+        maps=Maps(
+            x,
+            B,
+            C,
+            z,
+            tensor_map(y, output_axis) if y else x,
+            tensor_map(operands["saved"], axis) if "saved" in operands else x,
+        ),
         schedule=choice.schedule,
         sequences=sequences_of(problem, operands),
         heads=heads_of(problem),

@@ -28,7 +28,10 @@ class Operand:
     @property
     def byte_strides(self) -> tuple[int, ...]:
         """0 for an axis of one element, which makes it broadcast."""
-        return tuple(0 if size == 1 else stride * self.dtype.itemsize for size, stride in zip(self.shape, self.strides, strict=True))
+        return tuple(
+            0 if size == 1 else stride * self.dtype.itemsize
+            for size, stride in zip(self.shape, self.strides, strict=True)
+        )
 
     def permuted(self, *axes: int) -> "Operand":
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
@@ -55,7 +58,9 @@ class Operand:
     def split(self, axis: int, outer: int, inner: int) -> "Operand":
         stride = self.strides[axis]
         shape = (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :])
-        return replace(self, shape=shape, strides=(*self.strides[:axis], inner * stride, stride, *self.strides[axis + 1 :]))
+        return replace(
+            self, shape=shape, strides=(*self.strides[:axis], inner * stride, stride, *self.strides[axis + 1 :])
+        )
 
     def is_vectorisable(self, axis: int) -> bool:
         """Whether `axis` is dense and every line along it starts at a multiple of 16 bytes."""

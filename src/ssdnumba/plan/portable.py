@@ -24,7 +24,12 @@ def tile_dtype(problem: Problem, operands: Operands) -> DType:
 
 
 def plan_sweep(
-    builder: Builder, problem: Problem, operands: Operands, spans: Spans = NO_SPANS, reverse: bool = False, tiles: DType | None = None
+    builder: Builder,
+    problem: Problem,
+    operands: Operands,
+    spans: Spans = NO_SPANS,
+    reverse: bool = False,
+    tiles: DType | None = None,
 ) -> None:
     """`operands` are by `ssd`'s names and axes. `tiles` is their dtype in shared memory."""
     element = ELEMENTS[tile_dtype(problem, operands) if tiles is None else tiles]
@@ -35,7 +40,8 @@ def plan_sweep(
     resident = builder.gpu.multiprocessors * kernel.blocks_per_sm
     blocks = min(chains, resident, max(1, SCRATCH_LIMIT // (state_values * FLOAT32.itemsize)))
     x, B, C, z, y, saved, D, initial, final = (
-        tensor_of(operands.get(name)) for name in ("x", "B", "C", "z", "out", "saved", "D", "initial_state", "final_state")
+        tensor_of(operands.get(name))
+        for name in ("x", "B", "C", "z", "out", "saved", "D", "initial_state", "final_state")
     )
     arguments = PortableSweepArguments(
         x, B, C, z, y, saved, D, initial, final,

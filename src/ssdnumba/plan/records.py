@@ -18,7 +18,9 @@ def strip_count(problem: Problem) -> int:
 
 def sequences_of(problem: Problem, operands: Operands) -> Sequences:
     final_rows = operands.get("state_indices")
-    initial_pool, final_pool = (operands[name].shape[0] if name in operands else 0 for name in ("initial_state", "final_state"))
+    initial_pool, final_pool = (
+        operands[name].shape[0] if name in operands else 0 for name in ("initial_state", "final_state")
+    )
     return Sequences(
         total=problem.nseqs,
         tokens=problem.seqlen,

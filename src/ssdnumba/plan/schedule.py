@@ -31,7 +31,11 @@ class Choice(NamedTuple):
 
     def __str__(self) -> str:
         ways = {RELAY: "states relayed", REPLAY: "states recomputed", RESUME: "states from summaries"}
-        cuts = f"equal shares of the tiles, {ways[self.schedule.handover]} at the cuts" if self.has_cuts else "whole sequences"
+        cuts = (
+            f"equal shares of the tiles, {ways[self.schedule.handover]} at the cuts"
+            if self.has_cuts
+            else "whole sequences"
+        )
         return f"{'two strips' if self.strips == 2 else 'one strip'} to a block, {cuts}"
 
 
@@ -92,7 +96,11 @@ def candidates(problem: Problem, multiprocessors: int, may_replay: bool) -> list
     overwrite that state.
     """
     pairs = heads_of(problem).strips_per_group % 2 == 0 and problem.dstate <= MAX_PAIRED_DSTATE
-    found = [choice for strips in ((2, 1) if pairs else (1,)) for choice in _candidates(problem, strips, multiprocessors, may_replay)]
+    found = [
+        choice
+        for strips in ((2, 1) if pairs else (1,))
+        for choice in _candidates(problem, strips, multiprocessors, may_replay)
+    ]
     return sorted(found, key=lambda choice: (choice.microseconds, choice.has_cuts))
 
 

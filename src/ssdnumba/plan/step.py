@@ -21,13 +21,17 @@ def plan_step(layouts: Layouts, options: Options, gpu: Gpu | None) -> Plan:
     builder = Builder(gpu, layouts, results)
     operands, state = builder.operands, builder.operands["state"]
     backend, steps = gpu_backend(problem, operands, gpu)[0], steps_of(problem, operands)
-    vectors = state.is_vectorisable(3) and problem.dstate * state.dtype.itemsize % ALIGNMENT == 0 and steps.A.strides[2] == 0
+    vectors = (
+        state.is_vectorisable(3) and problem.dstate * state.dtype.itemsize % ALIGNMENT == 0 and steps.A.strides[2] == 0
+    )
     kernel = Decode(ELEMENTS[state.dtype], vectors)
     lane_bits = min(5, max(2, (ceil_div(problem.dstate, kernel.width.count) - 1).bit_length()))
     warps_per_head = ceil_div(problem.headdim, (WARP >> lane_bits) * kernel.rows)
     warps = problem.batch * problem.nheads * warps_per_head
     check_countable(warps, "warps")
-    x, B, C, D, z, y, indices = (tensor_of(operands.get(name)) for name in ("x", "B", "C", "D", "z", "out", "state_indices"))
+    x, B, C, D, z, y, indices = (
+        tensor_of(operands.get(name)) for name in ("x", "B", "C", "D", "z", "out", "state_indices")
+    )
     arguments = DecodeArguments(
         tensor_of(state), x, B, C, D, z, y, indices, steps, state.shape[0], problem.nheads,
         problem.nheads // problem.ngroups, problem.headdim, problem.dstate, lane_bits, warps_per_head, warps,

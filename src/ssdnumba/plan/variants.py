@@ -12,7 +12,9 @@ from ssdnumba.runtime.language import ELEMENTS, F32, Kernel
 from ssdnumba.tiles.sizes import TILE, round_up
 
 
-def variants_for(dtype: DType, headdim: int, dstate: int, capability: tuple[int, int], chunked: bool = False, backward: bool = False) -> list[Kernel]:
+def variants_for(
+    dtype: DType, headdim: int, dstate: int, capability: tuple[int, int], chunked: bool = False, backward: bool = False
+) -> list[Kernel]:
     """For any batch, length, head count, layout and options. `chunked` adds those of `ssd_chunked`."""
     element = ELEMENTS[dtype]
     found: list[Kernel] = [PortableSweep(element), PortableSweep(F32), Repack(element, element), Cumsum()]
@@ -32,5 +34,10 @@ def variants_for(dtype: DType, headdim: int, dstate: int, capability: tuple[int,
         found.append(KeyGradients(element, min(MAX_PAIRED_DSTATE, round_up(dstate, TILE))))
         for strips in strip_counts:
             sweep = Sweep(element, round_up(dstate, TILE), strips, saves_states=True)
-            found += [sweep, replace(sweep, makes_output=False), replace(sweep, reverse=True), replace(sweep, reverse=True, makes_output=False)]
+            found += [
+                sweep,
+                replace(sweep, makes_output=False),
+                replace(sweep, reverse=True),
+                replace(sweep, reverse=True, makes_output=False),
+            ]
     return list(dict.fromkeys(found))

@@ -39,6 +39,8 @@ def wgmma_wait(in_flight: Count) -> None: ...
 def mma_16x8x16(element: Element, a: Quad, b: tuple[int, int], addend: FloatQuad) -> FloatQuad: ...
 
 
-@instruction("{ .reg .pred p; .reg .b32 t; mov.u32 t, %ctaid.y; L: setp.eq.u32 p, t, 0; @p bra.uni E; mov.u32 t, %clock; bra.uni L; E: }")
+@instruction(
+    "{ .reg .pred p; .reg .b32 t; mov.u32 t, %ctaid.y; L: setp.eq.u32 p, t, 0; @p bra.uni E; mov.u32 t, %clock; bra.uni L; E: }"
+)
 def end_basic_block() -> None:
     """A loop that never repeats, as grids have one axis. ptxas schedules nothing upwards across it."""

@@ -55,7 +55,7 @@ def slots(builder: Any, array: RegistersType, pointer: Any) -> list[Any]:
 
 
 def _allocator(dtype: Any) -> Any:
-    def typer(_: Any, count: StaticType) -> Typed:
+    def typer(_: Any, count: Any) -> Typed:
         array = RegistersType(dtype, count.value.count)
 
         def generate(context: Any, builder: Any, *_: Any) -> Any:

@@ -106,4 +106,5 @@ def check_writable() -> None:
 
 
 def _unwritable(error: OSError) -> str:
-    return f"cannot write the kernel cache in {directory()} ({error.strerror}); set SSDNUMBA_CACHE_DIR to a writable folder"
+    problem = f"cannot write the kernel cache in {directory()} ({error.strerror})"
+    return f"{problem}; set SSDNUMBA_CACHE_DIR to a writable folder"

@@ -33,7 +33,16 @@ from ssdnumba.runtime import language
 from ssdnumba.runtime.language import DEVICE_FUNCTIONS, Double, Kernel, Long, Pointer, Static, TensorMap
 
 # `ptx` takes Numba's names from here, so that the workaround above always runs first.
-__all__ = ["AbstractTemplate", "cgutils", "infer_global", "intrinsic", "lower_builtin", "models", "register_model", "types"]
+__all__ = [
+    "AbstractTemplate",
+    "cgutils",
+    "infer_global",
+    "intrinsic",
+    "lower_builtin",
+    "models",
+    "register_model",
+    "types",
+]
 
 Typed = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: a signature and its code generator
 
@@ -62,7 +71,13 @@ class _StaticModel(models.StructModel):
 
 typeof_impl.register(Static)(lambda value, _: StaticType(value))
 
-_SCALARS: dict[Any, Any] = {int: types.int32, Long: types.int64, Pointer: types.int64, float: types.float32, Double: types.float64}
+_SCALARS: dict[Any, Any] = {
+    int: types.int32,
+    Long: types.int64,
+    Pointer: types.int64,
+    float: types.float32,
+    Double: types.float64,
+}
 
 
 def numba_type(annotation: Any) -> Any:

@@ -49,7 +49,7 @@ def as_numpy(name: str, view: View) -> Array:
             checked(api().cuCtxSynchronize())
             checked(api().cuMemcpyDtoH(ctypes.addressof(memory), address + low, high - low))
     byte_strides = tuple(stride * layout.dtype.itemsize for stride in layout.strides)
-    return np.ndarray(layout.shape, layout.dtype, memory, -low, byte_strides)
+    return np.ndarray(layout.shape, layout.dtype, memoryview(memory), -low, byte_strides)
 
 
 def is_instance(tensor: object, module: str, name: str) -> bool:

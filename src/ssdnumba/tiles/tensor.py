@@ -51,7 +51,9 @@ class Matrix(NamedTuple):
 
     @device
     def from_column(self, column: int) -> "Matrix":
-        return Matrix(self.at(0, column), self.dtype, self.row_stride, self.column_stride, self.rows, self.columns - column)
+        return Matrix(
+            self.at(0, column), self.dtype, self.row_stride, self.column_stride, self.rows, self.columns - column
+        )
 
 
 class Steps(NamedTuple):

@@ -115,7 +115,9 @@ class Sweep(Kernel):
 
     @property
     def stages(self) -> int:
-        return min(MAX_STAGES, (SHARED_LIMIT - CONTROL_BYTES - DIAGONALS_BYTES - self.stages_offset) // self.stage_bytes)
+        return min(
+            MAX_STAGES, (SHARED_LIMIT - CONTROL_BYTES - DIAGONALS_BYTES - self.stages_offset) // self.stage_bytes
+        )
 
     @property
     def diagonals_offset(self) -> int:

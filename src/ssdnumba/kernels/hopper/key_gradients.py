@@ -133,7 +133,9 @@ def _multiply_keys(kernel: KeyGradients, work: KeyWork, task: Task, tile: int, f
 
 
 @device
-def _add_state_term(gradient: Floats, kernel: KeyGradients, values: Tile, state: Tile, keys: Tile, decays: SpanDecays) -> FloatPair:
+def _add_state_term(
+    gradient: Floats, kernel: KeyGradients, values: Tile, state: Tile, keys: Tile, decays: SpanDecays
+) -> FloatPair:
     """Returns each row's r or v: the decayed product, dotted with the token's own key."""
     products, pairs = floats(TILE_VALUES), words(TILE_PAIRS)
     decay, weight = at_rows(decays.state_decay), at_rows(decays.row_weight)
@@ -154,7 +156,9 @@ def _add_state_term(gradient: Floats, kernel: KeyGradients, values: Tile, state:
 
 
 @device
-def _add_pairs_within(weights: Floats, kernel: KeyGradients, products: Floats, G: Tile, decays: SpanDecays, side: int) -> FloatPair:
+def _add_pairs_within(
+    weights: Floats, kernel: KeyGradients, products: Floats, G: Tile, decays: SpanDecays, side: int
+) -> FloatPair:
     """Adds V dt to W. Returns each row's sum of G V, with the columns' weights."""
     pairs, sums, weight = words(TILE_PAIRS), at_rows(decays.log_decay), at_rows(decays.row_weight)
     load_fragment(pairs, G)
@@ -176,7 +180,9 @@ def _add_pairs_within(weights: Floats, kernel: KeyGradients, products: Floats, G
 
 
 @device
-def _add_crossing_pairs(weights: Floats, kernel: KeyGradients, products: Floats, rows: SpanDecays, columns: SpanDecays) -> FloatPair:
+def _add_crossing_pairs(
+    weights: Floats, kernel: KeyGradients, products: Floats, rows: SpanDecays, columns: SpanDecays
+) -> FloatPair:
     """The same across the middle, where a decay is the product of a row's and a column's."""
     pairs, decay, weight = words(TILE_PAIRS), at_rows(rows.crossing), at_rows(rows.row_weight)
     load_fragment(pairs, key_products(kernel, CROSSING))
@@ -214,7 +220,10 @@ def _fetch_states(entering: Words, leaving: Words, kernel: KeyGradients, work: K
         column, i = task.part * kernel.width + 8 * (thread % lines), 4 * step
         first = second = (0, 0, 0, 0)
         if step < 2 * kernel.blocks and S.holds(row, column) and E.holds(row, column):
-            first, second = global_quad(S.address + row * S.row_stride + 2 * column), global_quad(E.address + row * E.row_stride + 2 * column)
+            first, second = (
+                global_quad(S.address + row * S.row_stride + 2 * column),
+                global_quad(E.address + row * E.row_stride + 2 * column),
+            )
         entering[i], entering[i + 1], entering[i + 2], entering[i + 3] = first
         leaving[i], leaving[i + 1], leaving[i + 2], leaving[i + 3] = second
 

@@ -53,7 +53,9 @@ def load_span(kernel: KeyGradients, work: KeyWork, task: Task, own: SideMaps, ot
             load_box(stage.own.block(tile).address, own.values, at, full)
             load_box(stage.other.block(tile).address, other.values, at, full)
         for block in range(kernel.blocks):
-            at = corner(kernel.order, state_slot, strip.channel, channels, strip.head, task.part * kernel.width + block * TILE)
+            at = corner(
+                kernel.order, state_slot, strip.channel, channels, strip.head, task.part * kernel.width + block * TILE
+            )
             load_box(stage.state.block(block).address, own.states, at, full)
 
 

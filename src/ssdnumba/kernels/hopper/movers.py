@@ -82,19 +82,28 @@ def _write_zeros(kernel: Sweep, args: SweepArguments, piece: Piece, strips: Stri
         for i in range(kernel.strips):
             for half in range(TILE // WARP):
                 channel = strips[i].channel + half * WARP + lane_index()
-                set_global_half_if(channel < args.heads.headdim, args.y.at(piece.batch, token, strips[i].head, channel), 0)
+                set_global_half_if(
+                    channel < args.heads.headdim, args.y.at(piece.batch, token, strips[i].head, channel), 0
+                )
 
 
 @device
 def sum_decays(kernel: Sweep, args: SweepArguments, pieces: int, rank: int) -> None:
     """Turn dt into each stage's decays, half a warp for each strip. Two such warps take turns."""
-    raw, dt, sums = words(RAW_WORDS), floats(LANE_TOKENS), floats(LANE_TOKENS)  # float64 would wait for the tensor cores' pipe
+    raw, dt, sums = (
+        words(RAW_WORDS),
+        floats(LANE_TOKENS),
+        floats(LANE_TOKENS),
+    )  # float64 would wait for the tensor cores' pipe
     ring, steps, stride = rings_of(kernel).inputs, args.steps, kernel.decay_warps
     strip = min(lane_index() >> 4, kernel.strips - 1)
     turn, tiles_before = rank, 0
     for index in range(pieces):
         piece = take_piece(kernel, index)
-        head, first = strip_at(args.heads, piece.lane * kernel.strips + strip).head, piece.first_tile + turn - tiles_before
+        head, first = (
+            strip_at(args.heads, piece.lane * kernel.strips + strip).head,
+            piece.first_tile + turn - tiles_before,
+        )
         token, count = piece.tokens(first, kernel.reverse)
         fetch_steps(raw, steps, piece.batch, head, token, count)
         constants = head_steps(steps, piece.batch, head)
@@ -120,13 +129,21 @@ def store_outputs(kernel: Sweep, args: SweepArguments, pieces: int) -> None:
             slot = saved_slot(kernel, args.spans, piece, tile)
             for block in range(0 if slot == NO_SLOT else kernel.state_blocks):
                 first = corner(order, slot, one.channel, min(TILE, headdim - one.channel), one.head, block * TILE)
-                second = corner(order, slot, other.channel, min(TILE, headdim - other.channel), other.head, block * TILE)
+                second = corner(
+                    order, slot, other.channel, min(TILE, headdim - other.channel), other.head, block * TILE
+                )
                 _store_strips(kernel, args.maps.saved, turn, first, second)
                 turn += 1
             if kernel.makes_output:
                 token, count = piece.tokens(tile, kernel.reverse)
                 first = corner(order, piece.batch, token, count, one.head, one.channel)
-                _store_strips(kernel, args.maps.y, turn, first, corner(order, piece.batch, token, count, other.head, other.channel))
+                _store_strips(
+                    kernel,
+                    args.maps.y,
+                    turn,
+                    first,
+                    corner(order, piece.batch, token, count, other.head, other.channel),
+                )
                 turn += 1
 
 

@@ -98,7 +98,12 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
     A warp's reads of shared memory queue behind its own products. So each product starts after the
     reads for the arithmetic that is to overlap it.
     """
-    y, rounded_state, x, weighted_x = floats(TILE_VALUES), words(kernel.state_pairs), words(TILE_PAIRS), words(TILE_PAIRS)
+    y, rounded_state, x, weighted_x = (
+        floats(TILE_VALUES),
+        words(kernel.state_pairs),
+        words(TILE_PAIRS),
+        words(TILE_PAIRS),
+    )
     weights, decays, diagonal = floats(TILE_COLUMNS), floats(TILE_COLUMNS), floats(TILE_COLUMNS)
     element, rings = kernel.element, rings_of(kernel)
 
@@ -206,7 +211,9 @@ def _channel_skip(kernel: Sweep, args: SweepArguments, lane: int, strip: int) ->
 
 
 @device
-def _state_at(kernel: Sweep, args: SweepArguments, states: Tensor, lane: int, strip: int, row: int, slot: int) -> Matrix:
+def _state_at(
+    kernel: Sweep, args: SweepArguments, states: Tensor, lane: int, strip: int, row: int, slot: int
+) -> Matrix:
     if slot == NO_SLOT:
         return state_of(states, args.heads, row, strip_at(args.heads, lane * kernel.strips + strip))
     slots = args.carry.states
@@ -214,7 +221,9 @@ def _state_at(kernel: Sweep, args: SweepArguments, states: Tensor, lane: int, st
 
 
 @device
-def _receive_state(state: Floats, kernel: Sweep, args: SweepArguments, lane: int, strip: int, row: int, slot: int) -> None:
+def _receive_state(
+    state: Floats, kernel: Sweep, args: SweepArguments, lane: int, strip: int, row: int, slot: int
+) -> None:
     if slot != NO_SLOT and args.schedule.handover == RELAY:
         while load_acquire(args.carry.flags + 4 * slot) < 4 * kernel.strips:
             pass
@@ -226,7 +235,9 @@ def _receive_state(state: Floats, kernel: Sweep, args: SweepArguments, lane: int
 
 
 @device
-def _pass_on_state(state: Floats, kernel: Sweep, args: SweepArguments, lane: int, strip: int, row: int, slot: int) -> None:
+def _pass_on_state(
+    state: Floats, kernel: Sweep, args: SweepArguments, lane: int, strip: int, row: int, slot: int
+) -> None:
     sink = _state_at(kernel, args, args.final, lane, strip, row, slot)
     if sink.rows > 0:
         store_matrix(sink, state)

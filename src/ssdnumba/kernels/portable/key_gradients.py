@@ -47,7 +47,9 @@ def portable_key_gradients(kernel: PortableKeyGradients, work: KeyWork) -> None:
     our_slot, their_slot = (span.slots[1], span.slots[0]) if backwards else span.slots
     their_keys = tokens_of(theirs.keys, span.batch, span.token, span.live, task.group, heads.dstate).from_column(column)
 
-    start_load(keys, tokens_of(ours.keys, span.batch, span.token, span.live, task.group, heads.dstate).from_column(column))
+    start_load(
+        keys, tokens_of(ours.keys, span.batch, span.token, span.live, task.group, heads.dstate).from_column(column)
+    )
     start_load(spare, their_keys)
     _wait_for_tiles()
     _multiply(G, keys, spare.transposed())
@@ -59,8 +61,18 @@ def portable_key_gradients(kernel: PortableKeyGradients, work: KeyWork) -> None:
     for index in range(task.first_strip, task.first_strip + task.strips):
         strip = strip_at(heads, index)
         sync_block()  # everyone is done with the tiles
-        start_load(own, tokens_of(ours.values, span.batch, span.token, span.live, strip.head, heads.headdim).from_column(strip.channel))
-        start_load(other, tokens_of(theirs.values, span.batch, span.token, span.live, strip.head, heads.headdim).from_column(strip.channel))
+        start_load(
+            own,
+            tokens_of(ours.values, span.batch, span.token, span.live, strip.head, heads.headdim).from_column(
+                strip.channel
+            ),
+        )
+        start_load(
+            other,
+            tokens_of(theirs.values, span.batch, span.token, span.live, strip.head, heads.headdim).from_column(
+                strip.channel
+            ),
+        )
         start_load(state, saved_state(ours.states, heads, our_slot, strip).from_column(column))
         start_load(spare, saved_state(theirs.states, heads, their_slot, strip).from_column(column))
         fill_decays(decays, work.steps, head_steps(work.steps, span.batch, strip.head), span.token, span.live, False)
@@ -83,7 +95,9 @@ def portable_key_gradients(kernel: PortableKeyGradients, work: KeyWork) -> None:
         decay_and_mask(products, decays, backwards, True)
         if not backwards:
             weigh_by_step(products, decays, False)
-        store_token_sums(work, task, index, 0, (shares[0] * decay[0], shares[1] * decay[1]), dot_rows(products, G), diagonal)
+        store_token_sums(
+            work, task, index, 0, (shares[0] * decay[0], shares[1] * decay[1]), dot_rows(products, G), diagonal
+        )
         if backwards:
             weigh_by_step(products, decays, True)
         for i in unrolled(len(weights)):

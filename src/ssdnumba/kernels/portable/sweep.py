@@ -58,7 +58,11 @@ def portable_sweep(kernel: PortableSweep, args: PortableSweepArguments) -> None:
         for tile in range(tiles):
             token = extent.start + TILE * (tiles - 1 - tile if kernel.reverse else tile)
             edge = token + TILE if kernel.reverse else token
-            slot = boundary_slot(args.spans, chain // args.strips, extent.batch, extent.start, extent.stop, edge) if args.saved.present() else NO_SLOT
+            slot = (
+                boundary_slot(args.spans, chain // args.strips, extent.batch, extent.start, extent.stop, edge)
+                if args.saved.present()
+                else NO_SLOT
+            )
             _scan_tile(kernel, args, extent, strip, head, token, slot)
         for column in range(0, args.heads.dstate, TILE):
             _fetch(state, args, column)
@@ -67,7 +71,13 @@ def portable_sweep(kernel: PortableSweep, args: PortableSweepArguments) -> None:
 
 @device
 def _scan_tile(
-    kernel: PortableSweep, args: PortableSweepArguments, extent: Extent, strip: Strip, head: HeadSteps, token: int, slot: int
+    kernel: PortableSweep,
+    args: PortableSweepArguments,
+    extent: Extent,
+    strip: Strip,
+    head: HeadSteps,
+    token: int,
+    slot: int,
 ) -> None:
     y, scores, state = floats(TILE_VALUES), floats(TILE_VALUES), floats(TILE_VALUES)
     x, weighted_x, spare = tile_at(kernel, X), tile_at(kernel, WEIGHTED_X), tile_at(kernel, SPARE)

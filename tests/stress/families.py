@@ -1,0 +1,59 @@
+"""Launches every family of kernels on small ragged inputs, in buffers of their exact sizes. For compute-sanitizer."""
+
+import numpy as np
+
+from ssdnumba import cumsum, ssd, ssd_backward, ssd_chunked, ssd_step
+from ssdnumba.cli.devices import to_gpu, to_numpy
+from ssdnumba.dtypes import BFLOAT16, FLOAT32
+from ssdnumba.kernels.arguments import RELAY, REPLAY, RESUME
+from ssdnumba.samples import cutlass_inputs
+from tests.hard_inputs import OFFSETS, sample
+from tests.harness import forced_schedule
+
+
+def call(function, inputs, **options):
+    results = function(**{name: to_gpu(np.ascontiguousarray(array)) for name, array in inputs.items()}, **options)
+    first = to_numpy(results[0] if isinstance(results, tuple) else results)
+    assert np.isfinite(first.astype(FLOAT32)).all()
+
+
+def ragged(dtype=BFLOAT16, **sizes):
+    inputs = sample(230, dtype, nseqs=5, **sizes) | {"cu_seqlens": OFFSETS}
+    return inputs | {"z": inputs["x"]}
+
+
+def hopper_forward():
+    call(ssd, ragged(headdim=80), dt_softplus=True)
+    call(ssd, sample(130, nheads=1, dstate=256), dt_softplus=True)
+    for handover, batch, multiprocessors in ((RELAY, 3, 2), (REPLAY, 1, 3), (RESUME, 1, 3)):
+        with forced_schedule(multiprocessors, lambda c, way=handover: c.has_cuts and c.schedule.handover == way):
+            call(ssd, sample(330, batch=batch), dt_softplus=True)
+
+
+def hopper_backward():
+    for inputs in (ragged(), sample(300, nheads=9, headdim=24, dstate=64)):
+        call(ssd_backward, inputs | {"dy": inputs["x"]}, dt_softplus=True)
+
+
+def portable():
+    for dtype in (BFLOAT16, FLOAT32):
+        inputs = ragged(dtype, headdim=20, dstate=72)
+        call(ssd, inputs, dt_softplus=True, backend="portable")
+        call(ssd_backward, inputs | {"dy": inputs["x"]}, dt_softplus=True, backend="portable")
+
+
+def chunked_and_repack():
+    for chunk in (40, 7):  # TMA cannot read lines of 21 tokens
+        call(ssd_chunked, cutlass_inputs(1, 3, chunk, 2, 64, 1, 128, BFLOAT16))
+
+
+def step_and_cumsum():
+    for dstate in (128, 13):
+        inputs = sample(1, batch=3, headdim=20, dstate=dstate, nseqs=4)
+        token = {name: inputs[name][:, 0] for name in ("x", "dt", "B", "C")}
+        pool = {"state": inputs["initial_state"], "state_indices": np.array([3, -1, 0])}
+        call(ssd_step, token | pool | {"A": inputs["A"]}, dt_softplus=True)
+    call(cumsum, {"a": np.ones((3, 5001), FLOAT32)})
+
+
+FAMILIES = (hopper_forward, hopper_backward, portable, chunked_and_repack, step_and_cumsum)

@@ -1,0 +1,67 @@
+"""Long runs. They read the whole GPU's free memory, so nothing else may use it meanwhile."""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from ssdnumba import explain, ssd, ssd_backward
+from ssdnumba.ops import call
+from ssdnumba.runtime import program
+from tests.torch_inputs import SCHEDULES, keep_gpu_busy, torch_inputs
+
+pytestmark = pytest.mark.hopper
+
+HOST_SLACK = 1 << 20  # the allocators' own noise. A leak of 105 bytes in each of 10,000 calls is past it
+
+
+def memory():
+    """Bytes in use on the host, and on the GPU."""
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"), total - free
+
+
+def assert_repeats(function, count):
+    expected, differences = [result for result in function() if result is not None], torch.zeros((), device="cuda")
+
+    def repeat(times):
+        for _ in range(times):
+            keep_gpu_busy()
+            for got, want in zip(function(), expected, strict=False):
+                differences.add_((got != want).any())
+        return memory()
+
+    host, device = repeat(count // 2)  # until the allocators and the driver's queues are full
+    host_after, device_after = repeat(count)
+    assert differences.item() == 0
+    assert host_after <= host + HOST_SLACK
+    assert device_after <= device
+
+
+@pytest.mark.parametrize("kind", ["relay", "summaries"])
+def test_ten_thousand_split_forwards(kind):
+    inputs = torch_inputs("hopper", *SCHEDULES[kind])
+    assert "at the cuts" in str(explain(**inputs))
+    assert_repeats(lambda: ssd(**inputs, dt_softplus=True), 10_000)
+
+
+@pytest.mark.parametrize("kind", ["relay", "summaries"])
+def test_a_thousand_backwards(kind):
+    inputs = torch_inputs("hopper", *SCHEDULES[kind])
+    assert_repeats(lambda: ssd_backward(inputs["z"], **inputs, dt_softplus=True), 1_000)
+
+
+def test_two_thousand_lengths_load_no_kernel_and_the_plans_stay_bounded():
+    inputs = torch_inputs("hopper", 1, 8100, 24)
+
+    def scan(lengths):
+        for length in lengths:
+            ssd(**{name: tensor[:, :length] if tensor.ndim > 1 else tensor for name, tensor in inputs.items()})
+
+    scan([1, 300, 700, 2000, 8100])  # one or two strips to a block, and the kernel that joins summaries
+    with mock.patch.object(program, "cubin_for", side_effect=AssertionError("a new kernel")):
+        scan(range(2, 8002, 4))
+    assert call._prepare.cache_info().currsize == call.CACHED_PLANS
