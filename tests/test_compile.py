@@ -1,0 +1,88 @@
+"""What the compiler makes of the kernels. It needs no GPU."""
+
+import re
+
+import pytest
+
+from ssdnumba.dtypes import BFLOAT16, FLOAT16
+from ssdnumba.kernels.hopper.config import KeyGradients, Sweep
+from ssdnumba.kernels.portable.config import Portable, PortableKeyGradients, PortableSweep
+from ssdnumba.plan.backend import HOPPER
+from ssdnumba.plan.variants import variants_for
+from ssdnumba.runtime import compiler
+from ssdnumba.runtime.language import BF16, F16, F32
+from tests import sass
+
+pytestmark = pytest.mark.compiler
+
+# The most that one block may have, from the CUDA programming guide.
+SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}
+
+EVERY_VARIANT = {
+    variant: None
+    for dtype in (BFLOAT16, FLOAT16)
+    for dstate in (64, 128, 192, 256)
+    for variant in variants_for(dtype, 64, dstate, HOPPER, chunked=True, backward=True)
+}
+# A sweep takes seconds to build, so `make test` has one for each option and width. `make stress` has them all.
+SOME_SWEEPS = [
+    Sweep(BF16, 128, 2),
+    Sweep(BF16, 128, 1, time_fastest=True),
+    Sweep(F16, 128, 2, time_fastest=True, gated=True),
+    Sweep(BF16, 64, 2, time_fastest=True, time_fastest_output=True),
+    Sweep(BF16, 256, 1, gated=True),
+    Sweep(F16, 192, 1, saves_states=True),
+    Sweep(BF16, 128, 2, saves_states=True, makes_output=False),
+    Sweep(BF16, 128, 2, reverse=True, saves_states=True),
+]
+SOME_VARIANTS = SOME_SWEEPS + [v for v in EVERY_VARIANT if not isinstance(v, Sweep) and "'f16'" not in repr(v)]
+
+
+def short_name(value):
+    return re.sub(r"Element\(ptx='(\w+)'.*?\)|, \w+=False|=True", r"\1", repr(value))
+
+
+def expected_products(kernel):
+    """The wgmma instructions in each main loop. One sums over 16 values."""
+    if isinstance(kernel, KeyGradients):
+        return {4 * kernel.blocks + 4, 4 * kernel.blocks + 8}  # the near tile and the far one
+    over_dstate, over_tile = kernel.dstate // 16, 4
+    return {over_tile, over_dstate, over_dstate + 2 * over_tile} if kernel.makes_output else {over_tile}
+
+
+def check(kernel, capability, folder):
+    binary = compiler.build(kernel, capability)
+    code = sass.disassemble(binary.cubin, folder)
+    assert kernel.shared_bytes <= SHARED_KIB[capability] * 1024
+    if isinstance(kernel, Sweep | KeyGradients):
+        assert not re.search(r"C75\d\d", binary.log), "ptxas serialised the products or ignored setmaxnreg"
+        assert f"Used {kernel.launch_registers} registers" in binary.log  # or setmaxnreg would wait for ever
+        assert sass.opcodes(code)["UTMALDG"]
+        loops = sass.main_loops(code, "HGMMA")
+        assert {loop["HGMMA"] for loop in loops} == expected_products(kernel)
+        assert not any(loop["LDL"] or loop["STL"] for loop in loops), "a main loop spills"
+    elif isinstance(kernel, Portable):
+        assert bool(sass.opcodes(code)["HMMA"]) == (kernel.element != F32)
+    else:
+        assert "0 bytes stack frame" in binary.log
+
+
+@pytest.mark.parametrize("kernel", SOME_VARIANTS, ids=short_name)
+def test_on_hopper(kernel, tmp_path):
+    assert kernel in EVERY_VARIANT
+    check(kernel, HOPPER, tmp_path)
+
+
+@pytest.mark.parametrize("capability", sorted(SHARED_KIB.keys() - {HOPPER}), ids=compiler.architecture)
+@pytest.mark.parametrize(
+    "kernel", [PortableSweep(BF16), PortableSweep(F32), PortableKeyGradients(F16)], ids=short_name
+)
+def test_on_other_gpus(kernel, capability, tmp_path):
+    check(kernel, capability, tmp_path)
+
+
+def test_every_variant_fits_its_gpu():
+    for kernel in EVERY_VARIANT:
+        capability = HOPPER if isinstance(kernel, Sweep | KeyGradients) else (8, 6)
+        assert kernel.shared_bytes <= SHARED_KIB[capability] * 1024
+        assert not isinstance(kernel, Sweep) or kernel.stages >= 2
