@@ -23,7 +23,7 @@ def disassemble(cubin, folder):
     listing = subprocess.run([tool, "-c", folder / "kernel.cubin"], capture_output=True, text=True, check=True).stdout
     labels = dict(re.findall(r"(\.L_x_\d+):\s+(?:\.L_x_\d+:\s+)*/\*(\w+)\*/", listing))
     listing = re.sub(r"`\((\.L_x_\d+)\)", lambda match: f"0x{labels.get(match[1], 'ffffff')}", listing)
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?((\w+).*?);", listing)
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+((?:@!?\w+\s+)?(\w+).*?);", listing)
     return [Instruction(int(address, 16), opcode, text) for address, text, opcode in lines]
 
 

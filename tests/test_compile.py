@@ -74,9 +74,7 @@ def test_on_hopper(kernel, tmp_path):
 
 
 @pytest.mark.parametrize("capability", sorted(SHARED_KIB.keys() - {HOPPER}), ids=compiler.architecture)
-@pytest.mark.parametrize(
-    "kernel", [PortableSweep(BF16), PortableSweep(F32), PortableKeyGradients(F16)], ids=short_name
-)
+@pytest.mark.parametrize("kernel", [PortableSweep(BF16), PortableSweep(F32), PortableKeyGradients(F16)], ids=short_name)
 def test_on_other_gpus(kernel, capability, tmp_path):
     check(kernel, capability, tmp_path)
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ssdnumba.runtime.language import Pointer
+from ssdnumba.runtime.language import Pointer, device
 from ssdnumba.tiles.tensor import Steps, Tensor
 
 
@@ -16,6 +16,10 @@ class Sequences(NamedTuple):
     final_rows: Tensor
     initial_pool: int  # rows of the initial state; 0 when there is none
     final_pool: int
+
+    @device
+    def packed(self) -> bool:
+        return self.offsets.present()
 
 
 class Heads(NamedTuple):
@@ -32,9 +36,8 @@ class Carry(NamedTuple):
 
     states: Tensor  # (slot, strip of the block, 64, padded dstate), float32
     decays: Pointer  # (slot, strip of the block), float32: over a summary's tiles
-    flags: (
-        Pointer  # (slot,), int32. A relay counts finished warps; a summary marks a slot that continues the one before
-    )
+    # (slot,), int32. A relay counts finished warps; a summary marks a slot that continues the one before.
+    flags: Pointer
     tickets: Pointer
 
 

@@ -6,6 +6,7 @@ from ssdnumba.ptx.memory import global_float, global_float_quad, global_word, se
 from ssdnumba.ptx.registers import floats, words
 from ssdnumba.ptx.threads import block_index, let_next_kernel_start, thread_index, wait_for_earlier_kernels
 from ssdnumba.runtime.language import Count, unrolled
+from ssdnumba.tiles.quads import quad_of, set_quad
 
 BATCH = Count(8)  # slots whose loads are in flight together
 BATCH_VALUES = Count(4 * BATCH.count)
@@ -25,18 +26,14 @@ def combine(kernel: Combine, args: CombineArguments) -> None:
     a, b, c, d = global_float_quad(mine + first * carry.states.strides[0])
     for base in range(first + 1, args.slots, BATCH.count):
         for i in unrolled(BATCH.count):
-            slot, at = min(base + i, last), 4 * i
-            continues[i], decays[i] = (
-                global_word(carry.flags + 4 * slot),
-                global_float(carry.decays + 4 * (slot * args.strips + strip)),
-            )
-            summaries[at], summaries[at + 1], summaries[at + 2], summaries[at + 3] = global_float_quad(
-                mine + slot * carry.states.strides[0]
-            )
+            slot = min(base + i, last)
+            continues[i] = global_word(carry.flags + 4 * slot)
+            decays[i] = global_float(carry.decays + 4 * (slot * args.strips + strip))
+            set_quad(summaries, i, global_float_quad(mine + slot * carry.states.strides[0]))
         for i in unrolled(BATCH.count):
             if base + i > last or not continues[i]:
                 return
-            decay, at = decays[i], 4 * i
-            a, b = fma(a, decay, summaries[at]), fma(b, decay, summaries[at + 1])
-            c, d = fma(c, decay, summaries[at + 2]), fma(d, decay, summaries[at + 3])
+            decay, added = decays[i], quad_of(summaries, i)
+            a, b = fma(a, decay, added[0]), fma(b, decay, added[1])
+            c, d = fma(c, decay, added[2]), fma(d, decay, added[3])
             set_global_float_quad(mine + (base + i) * carry.states.strides[0], (a, b, c, d))

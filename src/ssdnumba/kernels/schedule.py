@@ -12,7 +12,7 @@ chains of one lane, and a block finds its cuts by bisecting the offsets.
 
 from typing import NamedTuple
 
-from ssdnumba.kernels.arguments import RELAY, REPLAY, RESUME, SEQUENCE_COST, SUMMARISE, Schedule, Sequences
+from ssdnumba.kernels.arguments import REPLAY, RESUME, SEQUENCE_COST, SUMMARISE, Schedule, Sequences
 from ssdnumba.kernels.sequences import NO_ROW, extent_of, offset_of, position_of, sequence_at
 from ssdnumba.runtime.language import device
 from ssdnumba.tiles.sizes import TILE, ceil_div
@@ -60,7 +60,7 @@ class Piece(NamedTuple):
 def cut_before(schedule: Schedule, sequences: Sequences, block: int) -> Cut:
     position = block * schedule.share + block * schedule.remainder // schedule.blocks
     line, offset = position // schedule.line, position % schedule.line
-    if not sequences.offsets.present():
+    if not sequences.packed():
         return Cut(schedule.rounds * schedule.blocks + line, offset)
     sequence = sequence_at(sequences, offset, TILE, SEQUENCE_COST)
     tiles = ceil_div(max(0, offset_of(sequences, sequence + 1) - offset_of(sequences, sequence)), TILE)
@@ -102,7 +102,7 @@ def _chain_at(schedule: Schedule, share: Share, index: int) -> int:
 @device
 def piece_at(schedule: Schedule, sequences: Sequences, share: Share, index: int) -> Piece:
     chain, handover = _chain_at(schedule, share, index), schedule.handover
-    if sequences.offsets.present():
+    if sequences.packed():
         lane, sequence = chain // (sequences.total + 1), chain % (sequences.total + 1)
     else:
         sequence, lane = chain // schedule.lanes, chain % schedule.lanes

@@ -87,7 +87,7 @@ def pool_row(rows: Tensor, sequence: int, pool: int) -> int:
 @device
 def extent_of(sequences: Sequences, sequence: int) -> Extent:
     batch, start, stop = sequence, 0, sequences.tokens
-    if sequences.offsets.present():
+    if sequences.packed():
         batch, start = 0, offset_of(sequences, sequence)
         stop = max(start, offset_of(sequences, sequence + 1))
     if sequence < sequences.total:

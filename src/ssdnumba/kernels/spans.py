@@ -56,7 +56,7 @@ def saved_state(states: Tensor, heads: Heads, slot: int, strip: Strip) -> Matrix
 
 @device
 def span_at(spans: Spans, sequences: Sequences, number: int) -> Span:
-    if sequences.offsets.present():
+    if sequences.packed():
         sequence = sequence_at(sequences, number, spans.length, 1)
         index = number - position_of(sequences, sequence, spans.length, 1)
     else:
@@ -120,14 +120,12 @@ def store_token_sums(
     work: KeyWork, task: Task, strip: int, offset: int, through_state: FloatPair, pairs: FloatPair, own: FloatPair
 ) -> None:
     """Of this thread's two rows. `own` is the diagonal of g x^T, in the threads that hold it."""
+    span, row = task.span, offset + fragment_row()
+    start = work.sums.tokens.at(task.side, strip * work.sums.parts + task.part, span.batch, span.token) + 8 * row
     for i in range(2):
-        first, second = through_state[i], pairs[i]
-        row = offset + fragment_row() + 8 * i
-        if holds_diagonal() and row < task.span.live:
-            address = work.sums.tokens.at(
-                task.side, strip * work.sums.parts + task.part, task.span.batch, task.span.token + row
-            )
-            set_global_float_pair(address, (first + second, own[i]) if task.side == C_SIDE else (first, second))
+        sums = (through_state[i] + pairs[i], own[i]) if task.side == C_SIDE else (through_state[i], pairs[i])
+        if holds_diagonal() and row + 8 * i < span.live:
+            set_global_float_pair(start + 64 * i, sums)
 
 
 @device

@@ -16,7 +16,7 @@ def ungate(kernel: Ungate, args: UngateArguments) -> None:
     sequences, blocks = args.sequences, ceil_div(args.row_values, kernel.block_values)
     row, first = block_index() // blocks, block_index() % blocks * kernel.block_values + thread_index()
     batch, token = row // sequences.tokens, row % sequences.tokens
-    is_real = not sequences.offsets.present() or token < offset_of(sequences, sequences.total)
+    is_real = not sequences.packed() or token < offset_of(sequences, sequences.total)
     dy, z, ungated = floats(VALUES), floats(VALUES), floats(VALUES)
     for i in unrolled(VALUES.count):
         index = first + i * kernel.threads

@@ -1,6 +1,7 @@
 """Plans `ssd_backward`: two sweeps that keep their states, then work that is parallel over the spans."""
 
 from dataclasses import replace
+from functools import partial
 
 from ssdnumba.dtypes import FLOAT32
 from ssdnumba.kernels.arguments import KeyWork, Side, Spans, Sums
@@ -123,7 +124,8 @@ class _Backward:
         work = KeyWork((C_side, B_side), sums, self.spans, sequences, heads, steps, batch, problem.ngroups, slices)
         arguments: KeyWork | KeyArguments = work
         if self.on_hopper:
-            C_maps, B_maps = (SideMaps(*(tensor_map(operand, CHANNEL_AXIS) for operand in side)) for side in sides)
+            tokens_map = partial(tensor_map, packed=problem.packed)
+            C_maps, B_maps = (SideMaps(tokens_map(v), tokens_map(k), tensor_map(states)) for v, k, states in sides)
             arguments = KeyArguments(C_maps, B_maps, work)
         builder.launch("the gradients of B and C", kernel, blocks * slices, arguments)
         if slices > 1:

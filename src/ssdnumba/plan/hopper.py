@@ -85,17 +85,10 @@ def plan_sweep(
         saves_states=not is_plain,
         makes_output=out is not None,
     )
-    x, B, C = (tensor_map(operands[name], axis) for name in ("x", "B", "C"))
-    z = tensor_map(operands["z"], axis) if "z" in operands else x
+    x, B, C, z = (tensor_map(operands.get(name, operands["x"]), axis, problem.packed) for name in TILED_INPUTS)
+    y_map = tensor_map(y, output_axis, problem.packed) if y else x  # x's map stands in for those that are not used
     arguments = SweepArguments(
-        maps=Maps(
-            x,
-            B,
-            C,
-            z,
-            tensor_map(y, output_axis) if y else x,
-            tensor_map(operands["saved"], axis) if "saved" in operands else x,
-        ),
+        maps=Maps(x, B, C, z, y_map, tensor_map(operands["saved"]) if "saved" in operands else x),
         schedule=choice.schedule,
         sequences=sequences_of(problem, operands),
         heads=heads_of(problem),

@@ -3,10 +3,11 @@
 from ssdnumba.layout import ALIGNMENT
 from ssdnumba.plan.operand import Operand
 from ssdnumba.runtime.language import TensorMap
-from ssdnumba.tiles.sizes import TILE
+from ssdnumba.tiles.sizes import PACKED_WINDOW, TILE
 
 TOKEN_AXIS, CHANNEL_AXIS = 1, 3
-STRIDE_LIMIT = 2**36  # TMA takes 2**40, but a window of 64 tokens must not reach below address 0
+# Strides are positive, so a packed map goes back by wrapping around: a window of these is 2**64 bytes.
+STRIDE_LIMIT = 2**64 // PACKED_WINDOW
 _BOX = (TILE, TILE, 1, 1, 1)
 
 
@@ -15,11 +16,15 @@ def tma_can_read(operand: Operand, dense_axis: int) -> bool:
     return operand.is_vectorisable(dense_axis) and all(0 < stride < STRIDE_LIMIT for stride in moving)
 
 
-def tensor_map(operand: Operand, dense_axis: int) -> TensorMap:
+def tensor_map(operand: Operand, dense_axis: int = CHANNEL_AXIS, packed: bool = False) -> TensorMap:
+    """Packed tensors are channel-fastest."""
     batch, tokens, heads, channels = operand.shape
-    batch_stride, token_stride, head_stride, channel_stride = (stride or ALIGNMENT for stride in operand.byte_strides)
-    if dense_axis == TOKEN_AXIS:
-        sizes, strides = (tokens, channels, heads, 1, batch), (channel_stride, head_stride, ALIGNMENT, batch_stride)
-        return TensorMap(operand.address, sizes, strides, _BOX)
-    sizes, strides = (channels, TILE, heads, tokens + 1, batch), (token_stride, head_stride, token_stride, batch_stride)
-    return TensorMap(operand.address.moved(-TILE * token_stride), sizes, strides, _BOX)
+    per_batch, per_token, per_head, per_channel = (stride or ALIGNMENT for stride in operand.byte_strides)
+    if packed:
+        sizes = channels, PACKED_WINDOW, heads, tokens + 1, PACKED_WINDOW + 1
+        strides = per_token, per_head, per_token, STRIDE_LIMIT - per_token
+    elif dense_axis == CHANNEL_AXIS:
+        sizes, strides = (channels, tokens, heads, 1, batch), (per_token, per_head, ALIGNMENT, per_batch)
+    else:
+        sizes, strides = (tokens, channels, heads, 1, batch), (per_channel, per_head, ALIGNMENT, per_batch)
+    return TensorMap(operand.address, sizes, strides, _BOX)

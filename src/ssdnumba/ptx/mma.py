@@ -37,10 +37,3 @@ def wgmma_wait(in_flight: Count) -> None: ...
 
 @instruction("mma.sync.aligned.m16n8k16.row.col.f32.<element.ptx>.<element.ptx>.f32 <result>, <a>, <b>, <addend>;")
 def mma_16x8x16(element: Element, a: Quad, b: tuple[int, int], addend: FloatQuad) -> FloatQuad: ...
-
-
-@instruction(
-    "{ .reg .pred p; .reg .b32 t; mov.u32 t, %ctaid.y; L: setp.eq.u32 p, t, 0; @p bra.uni E; mov.u32 t, %clock; bra.uni L; E: }"
-)
-def end_basic_block() -> None:
-    """A loop that never repeats, as grids have one axis. ptxas schedules nothing upwards across it."""

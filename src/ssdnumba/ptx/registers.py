@@ -9,7 +9,6 @@ from ssdnumba.runtime.language import Count
 from ssdnumba.runtime.numba_bridge import (
     AbstractTemplate,
     FrameType,
-    StaticType,
     Typed,
     cgutils,
     infer_global,

@@ -9,6 +9,7 @@ from ssdnumba.ptx.threads import lane_index
 from ssdnumba.runtime.language import F32, Count, Real, device, to_single
 from ssdnumba.tiles.activations import LOG2E, step_size
 from ssdnumba.tiles.elements import decode, load_or_zero
+from ssdnumba.tiles.quads import quad_of
 from ssdnumba.tiles.scan import running_sums
 from ssdnumba.tiles.sizes import TILE
 from ssdnumba.tiles.tensor import Steps, Tensor
@@ -98,7 +99,7 @@ def sum_steps(dt: Floats, sums: Floats, raw: Words, steps: Steps, head: HeadStep
 
 @device
 def store_vector(vector: int, values: Floats) -> None:
-    set_shared_float_quad(vector + 4 * lane_token(), (values[0], values[1], values[2], values[3]))
+    set_shared_float_quad(vector + 4 * lane_token(), quad_of(values, 0))
 
 
 @device

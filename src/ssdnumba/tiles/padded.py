@@ -20,6 +20,7 @@ from ssdnumba.runtime.language import F32, device, unrolled
 from ssdnumba.tiles.elements import unpack
 from ssdnumba.tiles.fragments import fragment_column, fragment_row
 from ssdnumba.tiles.order import Order
+from ssdnumba.tiles.quads import quad_of, set_quad
 from ssdnumba.tiles.sizes import WARP
 
 
@@ -89,9 +90,8 @@ def add_product(total: Floats, a: PaddedTile, b: PaddedTile, depth: int) -> None
         for j in unrolled(len(total) // 8):
             first, second, third, fourth = _four_matrices(b.transposed(), 16 * j, 16 * step)
             for half in range(2):
-                i, right = 8 * j + 4 * half, (second, fourth) if half else (first, third)
-                sums = mma_16x8x16(element, left, right, (total[i], total[i + 1], total[i + 2], total[i + 3]))
-                total[i], total[i + 1], total[i + 2], total[i + 3] = sums
+                right = (second, fourth) if half else (first, third)
+                set_quad(total, 2 * j + half, mma_16x8x16(element, left, right, quad_of(total, 2 * j + half)))
 
 
 @device

@@ -7,6 +7,7 @@ WARP = 32
 WARPGROUP = 128
 BLOCK_BYTES = TILE * TILE * 2
 DECAYS_BYTES = 4 * TILE * 4  # one `Decays`
+PACKED_WINDOW = 2**30  # tokens; see `boxes`
 
 TILE_VALUES = Count(TILE * TILE // WARPGROUP)  # of a tile, in each thread of a warpgroup
 TILE_COLUMNS = TILE_PAIRS = Count(TILE_VALUES.count // 2)

@@ -7,6 +7,7 @@ from ssdnumba.ptx.registers import Words
 from ssdnumba.ptx.threads import thread_index
 from ssdnumba.runtime.language import device
 from ssdnumba.tiles.order import Order
+from ssdnumba.tiles.quads import quad_of, set_quad
 from ssdnumba.tiles.sizes import BLOCK_BYTES, TILE
 
 LINE_BYTES = 2 * TILE
@@ -46,8 +47,7 @@ def _matrices_at(tile: Tile, step: int) -> int:
 def load_fragment(pairs: Words, tile: Tile) -> None:
     """A warpgroup reads one block into registers."""
     for step in range(4):
-        i = 4 * step
-        pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3] = load_matrices(tile.order, _matrices_at(tile, step))
+        set_quad(pairs, step, load_matrices(tile.order, _matrices_at(tile, step)))
 
 
 @device
@@ -59,4 +59,4 @@ def store_square(tile: Tile, step: int, pairs: Quad) -> None:
 @device
 def store_fragment(tile: Tile, pairs: Words) -> None:
     for step in range(4):
-        store_square(tile, step, (pairs[4 * step], pairs[4 * step + 1], pairs[4 * step + 2], pairs[4 * step + 3]))
+        store_square(tile, step, quad_of(pairs, step))

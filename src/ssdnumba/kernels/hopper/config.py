@@ -72,6 +72,11 @@ class Sweep(Kernel):
         return self.dstate > MAX_PAIRED_DSTATE
 
     @property
+    def rounds_ahead(self) -> bool:
+        """Whether the state is rounded for the next tile while this one's last product runs."""
+        return self.makes_output and bool(self.exp & 1)
+
+    @property
     def input_order(self) -> Order:
         """Of a (token, channel) tile."""
         return Order(self.element, not self.time_fastest)
@@ -169,7 +174,7 @@ class KeyGradients(Kernel):
     entry = "ssdnumba.kernels.hopper.key_gradients:key_gradients"
     threads = 3 * WARPGROUP
     launch_registers = 168
-    mover_registers, tile_registers = Count(56), Count(224)
+    mover_registers, tile_registers = Count(40), Count(232)
 
     @property
     def order(self) -> Order:
@@ -182,6 +187,11 @@ class KeyGradients(Kernel):
     @property
     def gradient_values(self) -> Count:
         return Count(TILE * self.width // WARPGROUP)
+
+    @property
+    def state_words(self) -> Count:
+        """A thread's share of half a state."""
+        return Count(self.gradient_values.count // 4)
 
     @property
     def stage_bytes(self) -> int:

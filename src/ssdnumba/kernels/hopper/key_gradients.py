@@ -26,7 +26,7 @@ from ssdnumba.kernels.spans import (
 )
 from ssdnumba.ptx.arithmetic import exp2, fma, opaque, select
 from ssdnumba.ptx.barriers import fence_for_async_readers
-from ssdnumba.ptx.memory import FloatPair, global_quad
+from ssdnumba.ptx.memory import FloatPair, global_quad_if
 from ssdnumba.ptx.registers import Floats, Words, floats, pin, words
 from ssdnumba.ptx.threads import claim_registers, release_registers, sync_block, thread_index, uniform
 from ssdnumba.ptx.tma import declare_tensor_maps
@@ -45,6 +45,7 @@ from ssdnumba.tiles.fragments import (
     sum_rows,
 )
 from ssdnumba.tiles.products import ALL, finish, start_product, start_shared_product
+from ssdnumba.tiles.quads import set_quad
 from ssdnumba.tiles.sizes import TILE, TILE_PAIRS, TILE_VALUES, WARP, WARPGROUP
 from ssdnumba.tiles.swizzled import Tile, load_fragment, store_fragment
 
@@ -79,26 +80,26 @@ def key_gradients(kernel: KeyGradients, args: KeyArguments) -> None:
 @device
 def _take_tile(kernel: KeyGradients, work: KeyWork, task: Task, far: bool) -> None:
     gradient, weights, crossing_weights = floats(kernel.gradient_values), floats(TILE_VALUES), floats(TILE_VALUES)
-    products, entering, leaving = floats(TILE_VALUES), words(TILE_PAIRS), words(TILE_PAIRS)
+    products, entering, leaving = floats(TILE_VALUES), words(kernel.state_words), words(kernel.state_words)
     ring, tile = key_ring(kernel), task.side ^ int(far)
     _multiply_keys(kernel, work, task, tile, far)
     clear(gradient)
     clear(weights)
     clear(crossing_weights)
+    if not far:  # it has the time and the registers for <S, E>
+        _fetch_states(entering, leaving, kernel, work, task, task.first_strip)
 
     for turn in range(1, task.strips + 1):
         strip = task.first_strip + turn - 1
         stage = key_stage(kernel, ring.wait_until_full(turn))
         own, decays = stage.own.block(tile), stage.decays_of(tile)
-        if not far:  # it has time and registers to spare
-            _fetch_states(entering, leaving, kernel, work, task, strip)
         state_sums = _add_state_term(gradient, kernel, own, stage.state, own_keys(kernel, tile), decays)
 
         start_shared_product(products, own, stage.other.block(tile).transposed(), TILE, False)
         finish(products, ALL)
         diagonal = own_diagonal(products)
         pair_sums = _add_pairs_within(weights, kernel, products, key_products(kernel, tile), decays, task.side)
-        if far:
+        if far and task.span.live > TILE:
             start_shared_product(products, own, stage.other.block(1 - tile).transposed(), TILE, False)
             finish(products, ALL)
             more = _add_crossing_pairs(crossing_weights, kernel, products, decays, stage.decays_of(1 - tile))
@@ -107,6 +108,7 @@ def _take_tile(kernel: KeyGradients, work: KeyWork, task: Task, far: bool) -> No
         store_token_sums(work, task, strip, tile * TILE, state_sums, pair_sums, diagonal)
         if not far:
             store_state_dot(work, task, strip, _dot(kernel, entering, leaving))
+            _fetch_states(entering, leaving, kernel, work, task, strip + int(turn < task.strips))
 
     slot = ring.wait_until_full(task.strips + 1)
     _add_weighted_keys(gradient, kernel, weights, other_keys(kernel, slot, tile))
@@ -119,16 +121,18 @@ def _take_tile(kernel: KeyGradients, work: KeyWork, task: Task, far: bool) -> No
 def _multiply_keys(kernel: KeyGradients, work: KeyWork, task: Task, tile: int, far: bool) -> None:
     """G, once for all strips. Its diagonal takes no part in the sums over pairs, and leaves in float32."""
     products, pairs, ring = floats(TILE_VALUES), words(TILE_PAIRS), key_ring(kernel)
-    slot = ring.wait_until_full(0)
-    for crosses in unrolled(1 + int(far)):
-        other = other_keys(kernel, slot, tile ^ crosses)
-        start_shared_product(products, own_keys(kernel, tile), other.transposed(), kernel.width, False)
+    keys, slot = own_keys(kernel, tile), ring.wait_until_full(0)
+    start_shared_product(products, keys, other_keys(kernel, slot, tile).transposed(), kernel.width, False)
+    finish(products, ALL)
+    store_key_diagonal(work, task, tile * TILE, own_diagonal(products))
+    clear_diagonal(products)
+    round_into(pairs, kernel.element, products)
+    store_fragment(key_products(kernel, tile), pairs)
+    if far:
+        start_shared_product(products, keys, other_keys(kernel, slot, 1 - tile).transposed(), kernel.width, False)
         finish(products, ALL)
-        if not crosses:
-            store_key_diagonal(work, task, tile * TILE, own_diagonal(products))
-            clear_diagonal(products)
         round_into(pairs, kernel.element, products)
-        store_fragment(key_products(kernel, CROSSING if crosses else tile), pairs)
+        store_fragment(key_products(kernel, CROSSING), pairs)
     ring.release(0)  # its meeting of the lanes is enough: a warp reads back only its own rows
 
 
@@ -211,27 +215,21 @@ def _add_weighted_keys(gradient: Floats, kernel: KeyGradients, weights: Floats, 
 
 @device
 def _fetch_states(entering: Words, leaving: Words, kernel: KeyGradients, work: KeyWork, task: Task, strip: int) -> None:
-    """Each side takes half the channels of <S, E>. Its loader or the other's brings them into L2 anyway."""
-    where, thread, lines = strip_at(work.heads, strip), thread_index() % WARPGROUP, kernel.width // 8
+    """A strip's state is dense, and each side and part takes an equal run of it. The loaders bring it into L2."""
+    where, run = strip_at(work.heads, strip), 4 * WARPGROUP * len(entering)
     S = saved_state(work.sides[0].states, work.heads, task.span.slots[0], where)
     E = saved_state(work.sides[1].states, work.heads, task.span.slots[1], where)
-    for step in unrolled(4):
-        row = task.side * (TILE // 2) + step * (WARPGROUP // lines) + thread // lines
-        column, i = task.part * kernel.width + 8 * (thread % lines), 4 * step
-        first = second = (0, 0, 0, 0)
-        if step < 2 * kernel.blocks and S.holds(row, column) and E.holds(row, column):
-            first, second = (
-                global_quad(S.address + row * S.row_stride + 2 * column),
-                global_quad(E.address + row * E.row_stride + 2 * column),
-            )
-        entering[i], entering[i + 1], entering[i + 2], entering[i + 3] = first
-        leaving[i], leaving[i + 1], leaving[i + 2], leaving[i + 3] = second
+    size, first = 2 * min(S.rows, E.rows, TILE) * S.columns, (2 * task.part + task.side) * run
+    for step in unrolled(len(entering) // 4):
+        offset = first + 16 * (step * WARPGROUP + thread_index() % WARPGROUP)
+        set_quad(entering, step, global_quad_if(offset < size, S.address + offset))
+        set_quad(leaving, step, global_quad_if(offset < size, E.address + offset))
 
 
 @device
 def _dot(kernel: KeyGradients, first: Words, second: Words) -> float:
     low, high = 0.0, 0.0
-    for i in unrolled(8 * kernel.blocks):
+    for i in unrolled(len(first)):
         left, right = unpack(kernel.element, first[i]), unpack(kernel.element, second[i])
         low, high = fma(left[0], right[0], low), fma(left[1], right[1], high)
     return low + high

@@ -11,23 +11,24 @@ from ssdnumba.ptx.registers import floats, words
 from ssdnumba.ptx.threads import elected, from_lane_xor, lane_index
 from ssdnumba.ptx.tma import Coordinates, load_box
 from ssdnumba.runtime.language import TensorMap, device
-from ssdnumba.tiles.boxes import corner
+from ssdnumba.tiles.boxes import corner, rows_from, rows_of
 from ssdnumba.tiles.decay import LANE_TOKENS, RAW_WORDS, fetch_steps, head_steps, store_vector, sum_steps
 from ssdnumba.tiles.sizes import BLOCK_BYTES, TILE
 from ssdnumba.tiles.swizzled import Tile
 
 
 @device
-def _corner(kernel: KeyGradients, task: Task, tile: int, head: int, channel: int) -> Coordinates:
-    count = max(0, min(TILE, task.span.live - tile * TILE))
-    return corner(kernel.order, task.span.batch, task.span.token + tile * TILE, count, head, channel)
+def _corner(kernel: KeyGradients, work: KeyWork, task: Task, tile: int, head: int, channel: int) -> Coordinates:
+    span = task.span
+    token, count = span.token + tile * TILE, max(0, min(TILE, span.live - tile * TILE))
+    return corner(kernel.order, rows_of(work.sequences.packed(), span.batch, token, count), head, channel)
 
 
 @device
-def _load_keys(kernel: KeyGradients, task: Task, target: Tile, keys: TensorMap, barrier: int) -> None:
+def _load_keys(kernel: KeyGradients, work: KeyWork, task: Task, target: Tile, keys: TensorMap, barrier: int) -> None:
     for tile in range(2):
         for block in range(kernel.blocks):
-            at = _corner(kernel, task, tile, task.group, task.part * kernel.width + block * TILE)
+            at = _corner(kernel, work, task, tile, task.group, task.part * kernel.width + block * TILE)
             load_box(target.block(tile * kernel.blocks + block).address, keys, at, barrier)
 
 
@@ -42,20 +43,18 @@ def load_span(kernel: KeyGradients, work: KeyWork, task: Task, own: SideMaps, ot
             continue
         if turn == 0 or turn > task.strips:
             arrive_expecting(full, 2 * keys_bytes if turn == 0 else keys_bytes)
-            _load_keys(kernel, task, other_keys(kernel, slot, 0), other.keys, full)
+            _load_keys(kernel, work, task, other_keys(kernel, slot, 0), other.keys, full)
             if turn == 0:
-                _load_keys(kernel, task, own_keys(kernel, 0), own.keys, full)
+                _load_keys(kernel, work, task, own_keys(kernel, 0), own.keys, full)
             continue
-        stage, channels = key_stage(kernel, slot), min(TILE, work.heads.headdim - strip.channel)
+        stage, channels = key_stage(kernel, slot), rows_from(state_slot, strip.channel)
         arrive_expecting(full, (4 + kernel.blocks) * BLOCK_BYTES)
         for tile in range(2):
-            at = _corner(kernel, task, tile, strip.head, strip.channel)
+            at = _corner(kernel, work, task, tile, strip.head, strip.channel)
             load_box(stage.own.block(tile).address, own.values, at, full)
             load_box(stage.other.block(tile).address, other.values, at, full)
         for block in range(kernel.blocks):
-            at = corner(
-                kernel.order, state_slot, strip.channel, channels, strip.head, task.part * kernel.width + block * TILE
-            )
+            at = corner(kernel.order, channels, strip.head, task.part * kernel.width + block * TILE)
             load_box(stage.state.block(block).address, own.states, at, full)
 
 

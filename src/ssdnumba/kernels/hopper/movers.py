@@ -2,7 +2,7 @@
 
 from ssdnumba.kernels.arguments import SUMMARISE, Heads
 from ssdnumba.kernels.hopper.buffers import gate_at, output_at, post_piece, rings_of, saved_slot, stage_at, take_piece
-from ssdnumba.kernels.hopper.config import Maps, Sweep, SweepArguments
+from ssdnumba.kernels.hopper.config import Sweep, SweepArguments
 from ssdnumba.kernels.schedule import NO_SLOT, PADDING, Piece, Share, continues, piece_at, share_of
 from ssdnumba.kernels.sequences import NO_ROW, Strip, strip_at
 from ssdnumba.ptx.barriers import arrive_expecting, fence_for_async_readers, take_ticket
@@ -11,7 +11,7 @@ from ssdnumba.ptx.registers import floats, words
 from ssdnumba.ptx.threads import block_index, elected, lane_index, uniform, wait_for_earlier_kernels
 from ssdnumba.ptx.tma import Coordinates, commit_stores, load_box, store_box, wait_until_stores_have_read
 from ssdnumba.runtime.language import TensorMap, device
-from ssdnumba.tiles.boxes import corner
+from ssdnumba.tiles.boxes import Rows, corner, rows_from, rows_of
 from ssdnumba.tiles.decay import LANE_TOKENS, RAW_WORDS, fetch_steps, head_steps, store_decays, sum_steps
 from ssdnumba.tiles.sizes import BLOCK_BYTES, TILE, WARP
 
@@ -25,9 +25,15 @@ def _strips_of(kernel: Sweep, heads: Heads, piece: Piece) -> Strips:
 
 
 @device
+def _rows_of_tile(kernel: Sweep, args: SweepArguments, piece: Piece, tile: int) -> Rows:
+    token, count = piece.tokens(tile, kernel.reverse)
+    return rows_of(args.sequences.packed(), piece.batch, token, count)
+
+
+@device
 def claim_share(args: SweepArguments) -> Share:
     block, sequences = block_index(), args.sequences
-    has_indices = sequences.offsets.present() or sequences.initial_rows.present() or sequences.final_rows.present()
+    has_indices = sequences.packed() or sequences.initial_rows.present() or sequences.final_rows.present()
     if has_indices or args.carry.flags != 0:
         wait_for_earlier_kernels()
     if args.carry.tickets != 0:  # with shares dealt in order of arrival, a block waits only for one that already runs
@@ -51,26 +57,26 @@ def load_inputs(kernel: Sweep, args: SweepArguments, share: Share, pieces: int) 
             piece = Piece(0, 0, 0, 0, 0, 0, 0, 0, NO_ROW, NO_SLOT, NO_ROW, NO_SLOT)
         post_piece(kernel, index, piece)
         for tile in range(piece.first_tile, piece.end_tile):
-            _load_stage(kernel, args.maps, piece, strips, tile, turn)
+            _load_stage(kernel, args, piece, strips, tile, turn)
             turn += 1
 
 
 @device
-def _load_stage(kernel: Sweep, maps: Maps, piece: Piece, strips: Strips, tile: int, turn: int) -> None:
-    ring, order, batch = rings_of(kernel).inputs, kernel.input_order, piece.batch
-    token, count = piece.tokens(tile, kernel.reverse)
+def _load_stage(kernel: Sweep, args: SweepArguments, piece: Piece, strips: Strips, tile: int, turn: int) -> None:
+    ring, order, rows = rings_of(kernel).inputs, kernel.input_order, _rows_of_tile(kernel, args, piece, tile)
     needs_C = kernel.makes_output and tile >= piece.first_output_tile
     stage, full = stage_at(kernel, ring.wait_until_empty(turn), 0), ring.full_barrier(turn)
     if elected():
         arrive_expecting(full, BLOCK_BYTES * (kernel.strips + kernel.state_blocks * (2 if needs_C else 1)))
         for i in range(kernel.strips):
-            at = corner(order, batch, token, count, strips[i].head, strips[i].channel)
-            load_box(stage.x.block(i).address, maps.x, at, full)
+            load_box(
+                stage.x.block(i).address, args.maps.x, corner(order, rows, strips[i].head, strips[i].channel), full
+            )
         for i in range(kernel.state_blocks):
-            at = corner(order, batch, token, count, strips[0].group, i * TILE)
-            load_box(stage.B.block(i).address, maps.B, at, full)
+            at = corner(order, rows, strips[0].group, i * TILE)
+            load_box(stage.B.block(i).address, args.maps.B, at, full)
             if needs_C:
-                load_box(stage.C.block(i).address, maps.C, at, full)
+                load_box(stage.C.block(i).address, args.maps.C, at, full)
 
 
 @device
@@ -82,28 +88,22 @@ def _write_zeros(kernel: Sweep, args: SweepArguments, piece: Piece, strips: Stri
         for i in range(kernel.strips):
             for half in range(TILE // WARP):
                 channel = strips[i].channel + half * WARP + lane_index()
-                set_global_half_if(
-                    channel < args.heads.headdim, args.y.at(piece.batch, token, strips[i].head, channel), 0
-                )
+                address = args.y.at(piece.batch, token, strips[i].head, channel)
+                set_global_half_if(channel < args.heads.headdim, address, 0)
 
 
 @device
 def sum_decays(kernel: Sweep, args: SweepArguments, pieces: int, rank: int) -> None:
     """Turn dt into each stage's decays, half a warp for each strip. Two such warps take turns."""
-    raw, dt, sums = (
-        words(RAW_WORDS),
-        floats(LANE_TOKENS),
-        floats(LANE_TOKENS),
-    )  # float64 would wait for the tensor cores' pipe
+    raw, dt = words(RAW_WORDS), floats(LANE_TOKENS)
+    sums = floats(LANE_TOKENS)  # float64 would wait for the tensor cores' pipe
     ring, steps, stride = rings_of(kernel).inputs, args.steps, kernel.decay_warps
     strip = min(lane_index() >> 4, kernel.strips - 1)
     turn, tiles_before = rank, 0
     for index in range(pieces):
         piece = take_piece(kernel, index)
-        head, first = (
-            strip_at(args.heads, piece.lane * kernel.strips + strip).head,
-            piece.first_tile + turn - tiles_before,
-        )
+        head = strip_at(args.heads, piece.lane * kernel.strips + strip).head
+        first = piece.first_tile + turn - tiles_before
         token, count = piece.tokens(first, kernel.reverse)
         fetch_steps(raw, steps, piece.batch, head, token, count)
         constants = head_steps(steps, piece.batch, head)
@@ -121,29 +121,22 @@ def sum_decays(kernel: Sweep, args: SweepArguments, pieces: int, rank: int) -> N
 
 @device
 def store_outputs(kernel: Sweep, args: SweepArguments, pieces: int) -> None:
-    turn, headdim, order = 0, args.heads.headdim, kernel.output_order
+    turn, order = 0, kernel.output_order
     for index in range(pieces):
         piece = take_piece(kernel, index)
         one, other = _strips_of(kernel, args.heads, piece)
         for tile in range(piece.first_output_tile, piece.end_tile):
             slot = saved_slot(kernel, args.spans, piece, tile)
             for block in range(0 if slot == NO_SLOT else kernel.state_blocks):
-                first = corner(order, slot, one.channel, min(TILE, headdim - one.channel), one.head, block * TILE)
-                second = corner(
-                    order, slot, other.channel, min(TILE, headdim - other.channel), other.head, block * TILE
-                )
+                first = corner(order, rows_from(slot, one.channel), one.head, block * TILE)
+                second = corner(order, rows_from(slot, other.channel), other.head, block * TILE)
                 _store_strips(kernel, args.maps.saved, turn, first, second)
                 turn += 1
             if kernel.makes_output:
-                token, count = piece.tokens(tile, kernel.reverse)
-                first = corner(order, piece.batch, token, count, one.head, one.channel)
-                _store_strips(
-                    kernel,
-                    args.maps.y,
-                    turn,
-                    first,
-                    corner(order, piece.batch, token, count, other.head, other.channel),
-                )
+                rows = _rows_of_tile(kernel, args, piece, tile)
+                first = corner(order, rows, one.head, one.channel)
+                second = corner(order, rows, other.head, other.channel)
+                _store_strips(kernel, args.maps.y, turn, first, second)
                 turn += 1
 
 
@@ -163,17 +156,16 @@ def _store_strips(kernel: Sweep, tensor: TensorMap, turn: int, first: Coordinate
 
 @device
 def load_gates(kernel: Sweep, args: SweepArguments, pieces: int) -> None:
-    rings = rings_of(kernel)
-    turn = 0
+    rings, turn = rings_of(kernel), 0
     for index in range(pieces):
         piece = take_piece(kernel, index)
         strips = _strips_of(kernel, args.heads, piece)
         for tile in range(piece.first_output_tile, piece.end_tile):
-            token, count = piece.tokens(tile, kernel.reverse)
+            rows = _rows_of_tile(kernel, args, piece, tile)
             slot, full = rings.outputs.wait_until_empty(turn), rings.gates.full_barrier(turn)
             if elected():
                 arrive_expecting(full, BLOCK_BYTES * kernel.strips)
                 for i in range(kernel.strips):
-                    at = corner(kernel.input_order, piece.batch, token, count, strips[i].head, strips[i].channel)
+                    at = corner(kernel.input_order, rows, strips[i].head, strips[i].channel)
                     load_box(gate_at(kernel, slot, i).address, args.maps.z, at, full)
             turn += 1

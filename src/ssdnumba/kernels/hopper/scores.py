@@ -16,6 +16,7 @@ from ssdnumba.tiles.decay import Decays
 from ssdnumba.tiles.elements import load_or_zero
 from ssdnumba.tiles.fragments import at_columns, at_rows, diagonal_of, fragment_column, fragment_row, store_diagonal
 from ssdnumba.tiles.products import ALL, finish, start_shared_product
+from ssdnumba.tiles.quads import quad_of
 from ssdnumba.tiles.sizes import TILE_PAIRS, TILE_VALUES
 from ssdnumba.tiles.swizzled import store_square
 
@@ -82,7 +83,6 @@ def _decay_and_mask(target: Scores, kernel: Sweep, products: Floats, decays: Dec
                 pairs[2 * j + i] = pack(kernel.element, left, right) if later * (j - 2 * warp - i) >= 0 else 0
     for square in unrolled(4):
         if later * (square - warp) >= 0:
-            i = 4 * square
-            store_square(target.others, square, (pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]))
+            store_square(target.others, square, quad_of(pairs, square))
     own = diagonal_of(products, warp)
     store_diagonal(target.diagonal, fma(own[0], steps[0], skip), fma(own[1], steps[1], skip))

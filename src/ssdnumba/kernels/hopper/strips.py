@@ -20,10 +20,8 @@ from ssdnumba.kernels.hopper.buffers import (
 from ssdnumba.kernels.hopper.config import Sweep, SweepArguments
 from ssdnumba.kernels.schedule import NO_SLOT
 from ssdnumba.kernels.sequences import state_of, strip_at
-from ssdnumba.ptx.arithmetic import pack
 from ssdnumba.ptx.barriers import count_release, load_acquire
 from ssdnumba.ptx.memory import FloatPair, set_global_float, shared_float
-from ssdnumba.ptx.mma import end_basic_block
 from ssdnumba.ptx.registers import Floats, Words, floats, pin, words
 from ssdnumba.ptx.threads import elected, sync_threads, sync_warp
 from ssdnumba.runtime.language import device, unrolled
@@ -42,7 +40,7 @@ from ssdnumba.tiles.fragments import (
     store_matrix,
     weigh_columns,
 )
-from ssdnumba.tiles.products import ALL, ALL_BUT_ONE, finish, start_product
+from ssdnumba.tiles.products import ALL, ALL_BUT_ONE, finish, start_product, start_rounded_product
 from ssdnumba.tiles.sizes import TILE, TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
 from ssdnumba.tiles.swizzled import load_fragment, store_fragment
 from ssdnumba.tiles.tensor import Matrix, Tensor
@@ -65,7 +63,7 @@ class ChannelSkip(NamedTuple):
 
 @device
 def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> None:
-    state = floats(kernel.state_values)
+    state, rounded = floats(kernel.state_values), words(kernel.state_pairs)
     turn, score_turn, output_turn = 0, 0, 0
     for index in range(pieces):
         piece = take_piece(kernel, index)
@@ -77,12 +75,22 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
             turn += 1
         if args.schedule.handover == SUMMARISE and piece.sink_slot != NO_SLOT and elected():
             set_global_float(args.carry.decays + 4 * (piece.sink_slot * kernel.strips + strip), decay)
+        if kernel.rounds_ahead:
+            round_into(rounded, kernel.element, state)
+        if kernel.exp & 4 and piece.first_output_tile < piece.end_tile:
+            rings_of(kernel).inputs.wait_until_full(turn)
         for tile in range(piece.first_output_tile, piece.end_tile):
+            if kernel.makes_output and not kernel.rounds_ahead and not kernel.exp & 8:
+                round_into(rounded, kernel.element, state)
             if saved_slot(kernel, args.spans, piece, tile) != NO_SLOT:
-                _save_state(state, kernel, strip, output_turn)
+                if not kernel.makes_output:
+                    round_into(rounded, kernel.element, state)
+                _save_state(rounded, kernel, strip, output_turn)
                 output_turn += kernel.state_blocks
             if kernel.makes_output:
-                _scan_tile(state, kernel, strip, skip, Turns(turn, score_turn, output_turn))
+                _scan_tile(
+                    state, rounded, kernel, strip, skip, Turns(turn, score_turn, output_turn), tile + 1 < piece.end_tile
+                )
                 score_turn += 1
                 output_turn += 1
             else:
@@ -92,32 +100,27 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
 
 
 @device
-def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turns: Turns) -> None:
+def _scan_tile(
+    state: Floats, rounded: Words, kernel: Sweep, strip: int, skip: ChannelSkip, turns: Turns, more: bool
+) -> None:
     """y = (S C^T) 2**s + x scores + D x, and S = S 2**s_last + (x weights) B.
 
     A warp's reads of shared memory queue behind its own products. So each product starts after the
     reads for the arithmetic that is to overlap it.
     """
-    y, rounded_state, x, weighted_x = (
-        floats(TILE_VALUES),
-        words(kernel.state_pairs),
-        words(TILE_PAIRS),
-        words(TILE_PAIRS),
-    )
+    y, x, weighted_x = floats(TILE_VALUES), words(TILE_PAIRS), words(TILE_PAIRS)
     weights, decays, diagonal = floats(TILE_COLUMNS), floats(TILE_COLUMNS), floats(TILE_COLUMNS)
     element, rings = kernel.element, rings_of(kernel)
 
-    if kernel.exp & 1:
-        scores = scores_at(kernel, rings.scores.wait_until_full(turns.scores), strip)
-        stage = stage_at(kernel, rings.inputs.slot(turns.inputs), strip)
-    else:
-        stage = stage_at(kernel, rings.inputs.wait_until_full(turns.inputs), strip)
+    stage = stage_at(
+        kernel, rings.inputs.slot(turns.inputs) if kernel.exp & 4 else rings.inputs.wait_until_full(turns.inputs), strip
+    )
     if not kernel.wide:
         decay = _read_update(weighted_x, weights, stage)
-    round_into(rounded_state, element, state)
-    start_product(y, rounded_state, stage.C.transposed(), False)
     if kernel.exp & 8:
-        end_basic_block()
+        start_rounded_product(y, rounded, state, stage.C.transposed())
+    else:
+        start_product(y, rounded, stage.C.transposed(), False)
     if kernel.wide:  # its rounded state leaves no registers for x until the product is done
         finish(y, ALL)
         decay = _read_update(weighted_x, weights, stage)
@@ -126,18 +129,12 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
     pin(weighted_x)  # before the wait, which queues behind the product too
     pin(state)
 
-    if not kernel.exp & 1:
-        scores = scores_at(kernel, rings.scores.wait_until_full(turns.scores), strip)
-    if not kernel.exp & 4:
-        finish(y, ALL)
+    scores = scores_at(kernel, rings.scores.wait_until_full(turns.scores), strip)
+    finish(y, ALL)
     load_fragment(x, stage.x.transposed())
     load_columns(decays, stage.decays.out_of_state)
     load_columns(diagonal, scores.diagonal)
     start_product(state, weighted_x, stage.B, True)
-    if kernel.exp & 16:
-        end_basic_block()
-    if kernel.exp & 6:
-        finish(y, ALL_BUT_ONE)
     scale_columns(y, decays)
     add_scaled_columns(y, element, x, diagonal)
     if skip.per_channel:
@@ -145,7 +142,13 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
         add_scaled_rows(y, element, x, skip.weights)
 
     start_product(y, x, scores.others, True)
+    if kernel.rounds_ahead:
+        finish(state, ALL_BUT_ONE)
+        round_into(rounded, element, state)
+        pin(rounded)
     slot = rings.gates.wait_until_full(turns.outputs) if kernel.gated else rings.outputs.wait_until_empty(turns.outputs)
+    if kernel.exp & 4 and more:
+        rings.inputs.wait_until_full(turns.inputs + 1)
     finish(y, ALL)
     pin(state)
     rings.inputs.release(turns.inputs)
@@ -169,13 +172,12 @@ def _advance_tile(state: Floats, kernel: Sweep, strip: int, turn: int) -> float:
 
 
 @device
-def _save_state(state: Floats, kernel: Sweep, strip: int, turn: int) -> None:
-    """Rounded, one block at a time through the output's buffers."""
+def _save_state(rounded: Words, kernel: Sweep, strip: int, turn: int) -> None:
+    """One block at a time, through the output's buffers."""
     pairs, outputs = words(TILE_PAIRS), rings_of(kernel).outputs
     for block in unrolled(kernel.state_blocks):
         for i in range(len(pairs)):
-            first = 2 * (block * len(pairs) + i)
-            pairs[i] = pack(kernel.element, state[first], state[first + 1])
+            pairs[i] = rounded[block * len(pairs) + i]
         store_fragment(output_at(kernel, outputs.wait_until_empty(turn + block), strip), pairs)
         outputs.publish(turn + block)
 

@@ -35,6 +35,7 @@ from ssdnumba.tiles.fragments import (
     store_matrix,
 )
 from ssdnumba.tiles.padded import add_product, read_fragment, write_fragment
+from ssdnumba.tiles.quads import quad_of, set_quad
 from ssdnumba.tiles.sizes import TILE, TILE_VALUES, WARPGROUP, ceil_div
 from ssdnumba.tiles.tensor import Matrix, Tensor
 from ssdnumba.tiles.transfers import start_load, store_tile
@@ -187,12 +188,10 @@ def _scratch_at(args: PortableSweepArguments, column: int) -> Pointer:
 @device
 def _park(args: PortableSweepArguments, column: int, state: Floats) -> None:
     for i in unrolled(len(state) // 4):
-        values = state[4 * i], state[4 * i + 1], state[4 * i + 2], state[4 * i + 3]
-        set_global_float_quad(_scratch_at(args, column) + 16 * WARPGROUP * i, values)
+        set_global_float_quad(_scratch_at(args, column) + 16 * WARPGROUP * i, quad_of(state, i))
 
 
 @device
 def _fetch(state: Floats, args: PortableSweepArguments, column: int) -> None:
     for i in unrolled(len(state) // 4):
-        values = global_float_quad(_scratch_at(args, column) + 16 * WARPGROUP * i)
-        state[4 * i], state[4 * i + 1], state[4 * i + 2], state[4 * i + 3] = values
+        set_quad(state, i, global_float_quad(_scratch_at(args, column) + 16 * WARPGROUP * i))

@@ -1,0 +1,18 @@
+"""Registers four at a time, as instructions of 16 bytes take them."""
+
+from typing import TypeVar
+
+from ssdnumba.ptx.registers import Registers
+from ssdnumba.runtime.language import device
+
+Value = TypeVar("Value")
+
+
+@device
+def quad_of(registers: Registers[Value], index: int) -> tuple[Value, Value, Value, Value]:
+    return registers[4 * index], registers[4 * index + 1], registers[4 * index + 2], registers[4 * index + 3]
+
+
+@device
+def set_quad(registers: Registers[Value], index: int, quad: tuple[Value, Value, Value, Value]) -> None:
+    registers[4 * index], registers[4 * index + 1], registers[4 * index + 2], registers[4 * index + 3] = quad
