@@ -41,7 +41,7 @@ FAULTS = {
         "mask": Fault("kernels/hopper/scores.py", "select(gap > 0,", "select(gap >= 0,", MASK),
         "group": GPU_GROUP,
         "hand-over": Fault("kernels/schedule.py", "share.block - 1 if", "NO_SLOT if", "across_a_cut and 0-2-2"),
-        "tail": Fault("tiles/boxes.py", "TILE - count, head, token + count", "0, head, token + TILE", TAIL),
+        "tail": Fault("tiles/boxes.py", "PACKED_WINDOW - count, token + count", "PACKED_WINDOW - 64, token + 64", TAIL),
     },
 }
 CASES = [(backend, name) for backend, faults in FAULTS.items() for name in faults]

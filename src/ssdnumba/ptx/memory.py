@@ -93,7 +93,10 @@ def global_half_if(wanted: int, address: Pointer) -> int:
 def global_word_if(wanted: int, address: Pointer) -> int: ...
 
 
-@instruction(f"{{ {_IF} .reg .v4 .b32 q; mov.v4.b32 q, {{0, 0, 0, 0}}; @p ld.global.v4.b32 q, [<address>]; mov.v4.b32 <result>, q; }}")
+@instruction(
+    f"{{ {_IF} .reg .v4 .b32 q; mov.v4.b32 q, {{0, 0, 0, 0}};"
+    " @p ld.global.v4.b32 q, [<address>]; mov.v4.b32 <result>, q; }"
+)
 def global_quad_if(wanted: int, address: Pointer) -> Quad: ...
 
 

@@ -57,7 +57,9 @@ def start_rounded_product(total: Floats, rounded: Words, a: Floats, b: Tile) -> 
         for i in range(4 * step, 4 * step + 4):
             rounded[i] = pack(b.order.element, a[2 * i], a[2 * i + 1])
         wgmma_fence()
-        wgmma_from_registers(total, quad_of(rounded, step), b.order, _descriptor(b.address, not b.order.row_major, step), step > 0)
+        wgmma_from_registers(
+            total, quad_of(rounded, step), b.order, _descriptor(b.address, not b.order.row_major, step), step > 0
+        )
     wgmma_commit()
 
 
