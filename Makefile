@@ -3,18 +3,28 @@ PYTHON ?= python3
 CUDA := $(if $(filter Darwin,$(shell uname -s)),,cu13)
 DEMO := .venv-demo/bin
 TEST := .venv-test/bin
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(TEST)/pytest
+PARALLEL := -n auto --maxprocesses=16 --dist worksteal
+comma := ,
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test kernels test-gpu stress lint
 
 demo: .venv-demo/installed
 	$(DEMO)/ssdnumba run --iterations=10
 
 test: .venv-test/installed
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(TEST)/pytest -n auto --maxprocesses=12
+	$(PYTEST) $(PARALLEL)
 
-test-gpu: .venv-test/installed
+kernels: .venv-test/installed
 	$(TEST)/ssdnumba precompile --dstate 64 128 192 256 --dtype bfloat16 float16 --chunked --backward
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(TEST)/pytest -n auto --maxprocesses=12 -m gpu --require-gpu
+
+test-gpu: kernels
+	$(PYTEST) $(PARALLEL) --require-gpu -m gpu
+
+stress: kernels
+	$(PYTEST) $(PARALLEL) --require-gpu -m "gpu and hypothesis" --hypothesis-profile=stress --hypothesis-show-statistics
+	$(PYTEST) $(PARALLEL) --require-gpu tests/stress/test_sanitizer.py tests/stress/test_every_variant.py
+	$(PYTEST) --require-gpu tests/stress/test_repeats.py
 
 lint: .venv-test/installed
 	$(TEST)/ruff check .
@@ -32,5 +42,3 @@ lint: .venv-test/installed
 	$(TEST)/pip install --quiet torch==2.13.0
 	$(TEST)/pip install --quiet --editable ".[dev$(if $(CUDA),$(comma)$(CUDA))]"
 	touch $@
-
-comma := ,

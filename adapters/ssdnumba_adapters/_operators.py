@@ -79,15 +79,8 @@ def _fake_backward(dy: Tensor, dfinal_state: Tensor | None, *arguments: Any) -> 
 def _forward_into(
     out: Tensor, final_state: Tensor | None, rows: Tensor | None, initial_rows: Tensor | None, *arguments: Any
 ) -> None:
-    _run(
-        FORWARD,
-        SCAN_TENSORS,
-        (*arguments, False),
-        out=out,
-        final_state=final_state,
-        state_indices=rows,
-        initial_state_indices=initial_rows,
-    )
+    written = {"out": out, "final_state": final_state}
+    _run(FORWARD, SCAN_TENSORS, (*arguments, False), **written, state_indices=rows, initial_state_indices=initial_rows)
     torch.autograd.graph.increment_version([out] if final_state is None else [out, final_state])
 
 

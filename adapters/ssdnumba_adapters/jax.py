@@ -16,7 +16,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from ssdnumba.dtypes import BYTE, DType
 from ssdnumba.errors import ArgumentTypeError, PlatformError
-from ssdnumba.layout import HOST, Layout, dense_strides
+from ssdnumba.layout import ALIGNMENT, HOST, Layout, dense_strides
 from ssdnumba.ops.backward import BACKWARD
 from ssdnumba.ops.call import Operation, run_in
 from ssdnumba.ops.ssd import FORWARD
@@ -42,11 +42,8 @@ class _XlaBuffers(Framework):
             return view_any(name, np.asarray(tensor), 0)
         # DLPack would order two streams, and XLA's buffers need none of that.
         address = tensor.__cuda_array_interface__["data"][0]
-        return (
-            (tensor.shape, dense_strides(tensor.shape), np.dtype(tensor.dtype), self.device, address % 16, True),
-            address,
-            tensor,
-        )
+        strides, dtype = dense_strides(tensor.shape), np.dtype(tensor.dtype)
+        return (tensor.shape, strides, dtype, self.device, address % ALIGNMENT, True), address, tensor
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         buffer = next(self._buffers)

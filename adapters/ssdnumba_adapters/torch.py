@@ -91,19 +91,8 @@ def ssd(
     initial_state_indices: Indices = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`ssdnumba.ssd` as an operator. It is differentiable unless it writes into `out`, `final_state` or a pool."""
-    _require_tensors(
-        x=x,
-        dt=dt,
-        A=A,
-        B=B,
-        C=C,
-        D=D,
-        z=z,
-        dt_bias=dt_bias,
-        initial_state=initial_state,
-        out=out,
-        final_state=final_state,
-    )
+    _require_tensors(x=x, dt=dt, A=A, B=B, C=C, D=D, z=z, dt_bias=dt_bias)
+    _require_tensors(initial_state=initial_state, out=out, final_state=final_state)
     options = read_options(backend, dt_softplus, dt_limit, batch_invariant)
     settings = options.softplus, *options.limits, backend, options.batch_invariant
     offsets, rows, initial_rows = _as_tensor(cu_seqlens), _as_tensor(state_indices), _as_tensor(initial_state_indices)
@@ -164,20 +153,6 @@ def ssd_step(
     options = read_options(backend, dt_softplus, dt_limit)
     with _on(stream, x):
         out = x.new_empty(x.shape) if out is None else out
-        operators.ssd_step(
-            state,
-            out,
-            x,
-            dt,
-            A,
-            B,
-            C,
-            D,
-            z,
-            dt_bias,
-            _as_tensor(state_indices),
-            options.softplus,
-            *options.limits,
-            backend,
-        )
+        inputs = x, dt, A, B, C, D, z, dt_bias, _as_tensor(state_indices)
+        operators.ssd_step(state, out, *inputs, options.softplus, *options.limits, backend)
     return out

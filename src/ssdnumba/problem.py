@@ -139,12 +139,8 @@ def expect_skip(layouts: Layouts, problem: Problem) -> None:
 def expect_states(layouts: Layouts, name: str, problem: Problem, pooled: bool) -> None:
     if name in layouts:
         rows = layouts[name].shape[:1] if pooled else (problem.nseqs,)
-        expect(
-            layouts,
-            name,
-            f"{'rows' if pooled else 'nseqs'}, nheads, headdim, dstate",
-            (*rows, *problem.state_shape[1:]),
-        )
+        axes = f"{'rows' if pooled else 'nseqs'}, nheads, headdim, dstate"
+        expect(layouts, name, axes, (*rows, *problem.state_shape[1:]))
 
 
 def scan_problem(layouts: Layouts, options: Options, also_required: Sequence[str] = ()) -> Problem:

@@ -39,9 +39,8 @@ def cumsum(kernel: Cumsum, args: CumsumArguments) -> None:
             values[v] = to_double(load_element(args.source.at(i, j, k, mine + v), args.source.dtype, mine + v < stop))
         total = running_sums(values, 5)
         for v in range(len(values)):
-            store_element(
-                args.target.at(i, j, k, mine + v), F32.code, writes & (mine + v < stop), to_single(carried + values[v])
-            )
+            wanted = writes & (mine + v < stop)
+            store_element(args.target.at(i, j, k, mine + v), F32.code, wanted, to_single(carried + values[v]))
         carried += total
     if not writes and lane_index() == 0:
         set_global_double(totals + 8 * segment, carried)

@@ -24,14 +24,8 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
     first = ((part * WARP + lane_index()) >> args.lane_bits) * ROWS.count
     row, width = pool_row(args.indices, batch, args.pool), kernel.width.count
     channels = 0 if row == NO_ROW else args.headdim - first
-    state = Matrix(
-        args.state.at(row, head, first, 0),
-        kernel.state.code,
-        args.state.strides[2],
-        args.state.strides[3],
-        channels,
-        args.dstate,
-    )
+    corner, strides = args.state.at(row, head, first, 0), args.state.strides
+    state = Matrix(corner, kernel.state.code, strides[2], strides[3], channels, args.dstate)
     raw, B, C, sums = words(ROW_WORDS), floats(kernel.width), floats(kernel.width), floats(ROWS)
     _fetch(raw, B, C, kernel, args, state, batch, head, place * width)
 
@@ -66,9 +60,8 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
                 sums[i] += from_lane_xor(sums[i], 1 << bit)
         y = select(i == mine, sums[i], y)
     y = fma(skip, x, y) * (silu(z) if args.z.present() else 1.0)
-    store_element(
-        args.y.at(batch, head, channel, 0), args.y.dtype, is_real & (place < ROWS.count), 0.0 if row == NO_ROW else y
-    )
+    wanted = is_real & (place < ROWS.count)
+    store_element(args.y.at(batch, head, channel, 0), args.y.dtype, wanted, 0.0 if row == NO_ROW else y)
 
 
 @device

@@ -49,9 +49,8 @@ def boundary_slot(spans: Spans, sequence: int, batch: int, start: int, stop: int
 @device
 def saved_state(states: Tensor, heads: Heads, slot: int, strip: Strip) -> Matrix:
     """As (channel, dstate)."""
-    return tokens_of(
-        states, slot, strip.channel, 0 if slot == NO_SLOT else heads.headdim - strip.channel, strip.head, heads.dstate
-    )
+    channels = 0 if slot == NO_SLOT else heads.headdim - strip.channel
+    return tokens_of(states, slot, strip.channel, channels, strip.head, heads.dstate)
 
 
 @device
@@ -82,14 +81,8 @@ def task_of_block(work: KeyWork) -> Task:
     each = ceil_div(work.heads.strips_per_group, work.slices)
     strips = min(each, work.heads.strips_per_group - piece * each)
     span = span_at(work.spans, work.sequences, number)
-    span = Span(
-        uniform(number),
-        uniform(span.batch),
-        uniform(span.token),
-        uniform(span.tokens),
-        uniform(span.live),
-        (uniform(span.slots[0]), uniform(span.slots[1])),
-    )
+    slots = uniform(span.slots[0]), uniform(span.slots[1])
+    span = Span(number, uniform(span.batch), uniform(span.token), uniform(span.tokens), uniform(span.live), slots)
     first_strip = group * work.heads.strips_per_group + piece * each
     return Task(span, side, uniform(group), uniform(part), uniform(piece), uniform(first_strip), uniform(strips))
 
@@ -104,14 +97,8 @@ def sides_of(work: KeyWork, task: Task) -> tuple[Side, Side]:
 def gradient_of(work: KeyWork, task: Task, offset: int, width: int) -> Matrix:
     """Where the block's result goes, from the span's token `offset` on."""
     span, target = task.span, sides_of(work, task)[0].gradient
-    rows = tokens_of(
-        target,
-        task.piece * work.batch + span.batch,
-        span.token + offset,
-        span.tokens - offset,
-        task.group,
-        work.heads.dstate,
-    )
+    batch = task.piece * work.batch + span.batch
+    rows = tokens_of(target, batch, span.token + offset, span.tokens - offset, task.group, work.heads.dstate)
     return rows.from_column(task.part * width)
 
 
@@ -133,9 +120,8 @@ def store_key_diagonal(work: KeyWork, task: Task, offset: int, diagonal: FloatPa
     for i in range(2):
         row = offset + fragment_row() + 8 * i
         if task.side == C_SIDE and task.piece == 0 and holds_diagonal() and row < task.span.live:
-            set_global_float(
-                work.sums.keys.at(task.span.batch, task.span.token + row, task.group, task.part), diagonal[i]
-            )
+            address = work.sums.keys.at(task.span.batch, task.span.token + row, task.group, task.part)
+            set_global_float(address, diagonal[i])
 
 
 @device
@@ -143,6 +129,5 @@ def store_state_dot(work: KeyWork, task: Task, strip: int, share: float) -> None
     """Each of a side's four warps has a share."""
     total, warp = sum_lanes(share, 0, 4), (thread_index() // WARP) & 3
     if lane_index() == 0:
-        set_global_float(
-            work.sums.states.at(task.span.number, strip * work.sums.parts + task.part, 4 * task.side + warp, 0), total
-        )
+        term = strip * work.sums.parts + task.part
+        set_global_float(work.sums.states.at(task.span.number, term, 4 * task.side + warp, 0), total)

@@ -46,9 +46,8 @@ def step_gradients(kernel: StepGradients, args: StepGradientArguments) -> None:
         direct[i] = fma(C_dot_B, g_dot_x, v + column)
         later[i] = own_later[i] = to_double(row) - to_double(dt[i]) * column
         earlier[i] = own_earlier[i] = to_double(dt[i]) * v
-        extra = load_element(
-            steps.log_decay.at(span.batch, token, head, 0), steps.log_decay.dtype, is_real and steps.log_decay.present()
-        )
+        given = steps.log_decay
+        extra = load_element(given.at(span.batch, token, head, 0), given.dtype, is_real and given.present())
         logs[i] = at_least(fma(dt[i], constants.A, extra), LOG_DECAY_FLOOR)
         log_decay += logs[i]
         dD += g_dot_x
@@ -61,9 +60,8 @@ def step_gradients(kernel: StepGradients, args: StepGradientArguments) -> None:
         da = to_single(all_later - later[i] + own_later[i] + (earlier[i] - own_earlier[i])) + across
         da = 0.0 if logs[i] == LOG_DECAY_FLOOR else da  # nothing passes this token, so all that is left is rounding
         ddt = fma(constants.A, da, direct[i]) * slope[i] if slope[i] != 0.0 else 0.0
-        store_element(
-            args.ddt.at(span.batch, span.token + first + i, head, 0), args.ddt.dtype, first + i < span.tokens, ddt
-        )
+        address = args.ddt.at(span.batch, span.token + first + i, head, 0)
+        store_element(address, args.ddt.dtype, first + i < span.tokens, ddt)
         dA, dbias = fma(dt[i], da, dA), dbias + ddt
     dA, dbias, dD = sum_lanes(dA, 0, 4), sum_lanes(dbias, 0, 4), sum_lanes(dD, 0, 4)
     if lane_index() == 0:

@@ -20,10 +20,6 @@ def with_staged_output(planner: Planner, layouts: Layouts, options: Options, gpu
     """Blocks may still read what others would overwrite, so the result goes to a buffer of its own first."""
     plan = planner({name: layout for name, layout in layouts.items() if name != "out"}, options, gpu)
     builder = Builder(gpu, {}, plan.results)
-    copy(
-        builder,
-        "copy of the result to out, which overlaps an input",
-        builder.operands["out"],
-        Operand.of(GIVEN_OUT, layouts["out"]),
-    )
+    given = Operand.of(GIVEN_OUT, layouts["out"])
+    copy(builder, "copy of the result to out, which overlaps an input", builder.operands["out"], given)
     return replace(plan, steps=(*plan.steps, *builder.steps))

@@ -35,10 +35,8 @@ def gpu_backend(problem: Problem, operands: Operands, gpu: Gpu) -> tuple[str, st
     """The backend's name, and the reason."""
     for operand in operands.values():
         check_countable(max(operand.shape, default=0), f"elements along one axis of {operand.address.buffer}")
-    named, obstacle = (
-        problem.options.backend,
-        against_hopper(problem.dtype, problem.headdim, problem.dstate, gpu.capability),
-    )
+    named = problem.options.backend
+    obstacle = against_hopper(problem.dtype, problem.headdim, problem.dstate, gpu.capability)
     if named == "cpu":
         raise ArgumentError("backend is 'cpu', but x is on a GPU; tensors on the CPU are needed")
     if named == "hopper" and obstacle:

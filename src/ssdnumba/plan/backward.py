@@ -91,9 +91,8 @@ class _Backward:
         problem, row_values = self.problem, self.problem.nheads * self.problem.headdim
         check_countable(row_values, "channels in a token")
         dy, z, dz = (tensor_of(self.operands[name]) for name in ("dy", "z", "dz"))
-        arguments = UngateArguments(
-            dy, z, tensor_of(g), dz, sequences_of(problem, self.operands), problem.headdim, row_values
-        )
+        sequences = sequences_of(problem, self.operands)
+        arguments = UngateArguments(dy, z, tensor_of(g), dz, sequences, problem.headdim, row_values)
         blocks = problem.batch * problem.seqlen * ceil_div(row_values, Ungate.block_values)
         self.builder.launch("the gradient through the gate", Ungate(), blocks, arguments)
 
@@ -141,12 +140,8 @@ class _Backward:
             for name in ("dA", "ddt_bias", "dD")
         }
         arguments = StepGradientArguments(work, nheads, tensor_of(operands["ddt"]), *map(tensor_of, shares.values()))
-        builder.launch(
-            "the gradient of dt",
-            StepGradients(),
-            self.span_count * ceil_div(nheads, StepGradients.threads // WARP),
-            arguments,
-        )
+        blocks = self.span_count * ceil_div(nheads, StepGradients.threads // WARP)
+        builder.launch("the gradient of dt", StepGradients(), blocks, arguments)
         for name, share in shares.items():
             if name in operands:
                 self._add_rows(name, share, self.span_count)

@@ -46,11 +46,9 @@ def _carry(builder: Builder, kernel: Sweep, choice: schedule.Choice, has_initial
 
 def readable(builder: Builder, name: str, operand: Operand, dtype: DType, axis: int) -> Operand:
     """The operand itself if TMA can read it, and else a copy."""
-    return (
-        operand
-        if operand.dtype == dtype and tma_can_read(operand, axis)
-        else repacked(builder, name, operand, dtype, axis)
-    )
+    if operand.dtype == dtype and tma_can_read(operand, axis):
+        return operand
+    return repacked(builder, name, operand, dtype, axis)
 
 
 def plan_sweep(
@@ -65,11 +63,9 @@ def plan_sweep(
     whole_vectors = problem.seqlen * problem.dtype.itemsize % ALIGNMENT == 0  # TMA stores 16 bytes at a time
     is_chunked = axis == TOKEN_AXIS and "A" not in operands
     output_axis = TOKEN_AXIS if is_chunked and whole_vectors and out and tma_can_read(out, axis) else CHANNEL_AXIS
-    y = (
-        out
-        if out is None or tma_can_read(out, output_axis)
-        else scratch_along(builder, out.shape, out.dtype, output_axis)
-    )
+    y = out
+    if out and not tma_can_read(out, output_axis):
+        y = scratch_along(builder, out.shape, out.dtype, output_axis)
 
     final = operands.get("final_state")
     may_replay = "initial_state" not in operands or final is None or final.address.buffer in builder.results

@@ -55,13 +55,6 @@ class Operand:
         shape = (*self.shape[:axis], outer * inner, *self.shape[axis + 2 :])
         return replace(self, shape=shape, strides=(*self.strides[:axis], stride, *self.strides[axis + 2 :]))
 
-    def split(self, axis: int, outer: int, inner: int) -> "Operand":
-        stride = self.strides[axis]
-        shape = (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :])
-        return replace(
-            self, shape=shape, strides=(*self.strides[:axis], inner * stride, stride, *self.strides[axis + 1 :])
-        )
-
     def is_vectorisable(self, axis: int) -> bool:
         """Whether `axis` is dense and every line along it starts at a multiple of 16 bytes."""
         others = [stride for other, stride in enumerate(self.byte_strides) if other != axis]

@@ -31,11 +31,9 @@ class Choice(NamedTuple):
 
     def __str__(self) -> str:
         ways = {RELAY: "states relayed", REPLAY: "states recomputed", RESUME: "states from summaries"}
-        cuts = (
-            f"equal shares of the tiles, {ways[self.schedule.handover]} at the cuts"
-            if self.has_cuts
-            else "whole sequences"
-        )
+        cuts = "whole sequences"
+        if self.has_cuts:
+            cuts = f"equal shares of the tiles, {ways[self.schedule.handover]} at the cuts"
         return f"{'two strips' if self.strips == 2 else 'one strip'} to a block, {cuts}"
 
 

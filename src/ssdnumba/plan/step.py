@@ -21,9 +21,8 @@ def plan_step(layouts: Layouts, options: Options, gpu: Gpu | None) -> Plan:
     builder = Builder(gpu, layouts, results)
     operands, state = builder.operands, builder.operands["state"]
     backend, steps = gpu_backend(problem, operands, gpu)[0], steps_of(problem, operands)
-    vectors = (
-        state.is_vectorisable(3) and problem.dstate * state.dtype.itemsize % ALIGNMENT == 0 and steps.A.strides[2] == 0
-    )
+    whole_vectors = problem.dstate * state.dtype.itemsize % ALIGNMENT == 0
+    vectors = whole_vectors and state.is_vectorisable(3) and steps.A.strides[2] == 0
     kernel = Decode(ELEMENTS[state.dtype], vectors)
     lane_bits = min(5, max(2, (ceil_div(problem.dstate, kernel.width.count) - 1).bit_length()))
     warps_per_head = ceil_div(problem.headdim, (WARP >> lane_bits) * kernel.rows)

@@ -34,10 +34,6 @@ def variants_for(
         found.append(KeyGradients(element, min(MAX_PAIRED_DSTATE, round_up(dstate, TILE))))
         for strips in strip_counts:
             sweep = Sweep(element, round_up(dstate, TILE), strips, saves_states=True)
-            found += [
-                sweep,
-                replace(sweep, makes_output=False),
-                replace(sweep, reverse=True),
-                replace(sweep, reverse=True, makes_output=False),
-            ]
+            for reverse, makes_output in itertools.product((False, True), repeat=2):
+                found.append(replace(sweep, reverse=reverse, makes_output=makes_output))
     return list(dict.fromkeys(found))

@@ -111,9 +111,8 @@ class DeviceArray:
         self.shape, self.dtype, self._device = shape, dtype, device
         with on_device(device):
             self._stream = _core_stream(stream)
-            buffer = Device(device).memory_resource.allocate(
-                max(1, math.prod(shape)) * dtype.itemsize, stream=self._stream
-            )
+            size = max(1, math.prod(shape)) * dtype.itemsize
+            buffer = Device(device).memory_resource.allocate(size, stream=self._stream)
         self._written: Any = None
         self.address = int(buffer.handle)
         self._view = StridedMemoryView.from_buffer(buffer, shape, dtype=dtype)
@@ -152,9 +151,9 @@ class AnyProducer(Framework):
         if not hasattr(self._x, "__array_namespace__"):
             return result
         namespace = self._x.__array_namespace__()
-        return (
-            namespace.asarray(result, device=self._x.device) if self.device == HOST else namespace.from_dlpack(result)
-        )
+        if self.device == HOST:
+            return namespace.asarray(result, device=self._x.device)
+        return namespace.from_dlpack(result)
 
 
 def framework_of(name: str, x: Any, stream: Any) -> Framework:

@@ -126,9 +126,8 @@ def _clear(step: Clear, pointers: Pointers, stream: int) -> None:
 def _upload(step: Upload, pointers: Pointers, stream: int) -> None:
     if is_capturing(stream):
         raise ArgumentError(f"{step.source} is on the CPU; it must be on the GPU while a CUDA graph is captured")
-    checked(
-        api().cuMemcpyHtoDAsync(pointers[step.target.buffer] + step.target, pointers[step.source], step.size, stream)
-    )
+    target = pointers[step.target.buffer] + step.target
+    checked(api().cuMemcpyHtoDAsync(target, pointers[step.source], step.size, stream))
 
 
 def _prepare(step: Step, device: int) -> Callable[[Pointers, int], None]:

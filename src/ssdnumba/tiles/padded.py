@@ -73,9 +73,8 @@ def _four_matrices(tile: PaddedTile, row: int, column: int) -> Quad:
     """16 x 16 values as 8 x 8 matrices: top left, bottom left, top right, bottom right."""
     lane = thread_index() % WARP
     row, column, line = row + (lane & 8), column + (lane >> 4) * 8, lane & 7
-    return load_matrices(
-        tile.order, tile.at(row + line, column) if tile.order.row_major else tile.at(row, column + line)
-    )
+    address = tile.at(row + line, column) if tile.order.row_major else tile.at(row, column + line)
+    return load_matrices(tile.order, address)
 
 
 @device

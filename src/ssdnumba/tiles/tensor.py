@@ -51,9 +51,8 @@ class Matrix(NamedTuple):
 
     @device
     def from_column(self, column: int) -> "Matrix":
-        return Matrix(
-            self.at(0, column), self.dtype, self.row_stride, self.column_stride, self.rows, self.columns - column
-        )
+        address, columns = self.at(0, column), self.columns - column
+        return Matrix(address, self.dtype, self.row_stride, self.column_stride, self.rows, columns)
 
 
 class Steps(NamedTuple):

@@ -85,9 +85,7 @@ def scores_at(kernel: Sweep, slot: int, strip: int) -> Scores:
 
 @device
 def output_at(kernel: Sweep, slot: int, strip: int) -> Tile:
-    return Tile(
-        shared_memory() + kernel.outputs_offset + (slot * kernel.strips + strip) * BLOCK_BYTES, kernel.output_order
-    )
+    return Tile(shared_memory() + kernel.outputs_offset, kernel.output_order).block(slot * kernel.strips + strip)
 
 
 @device

@@ -120,9 +120,8 @@ class Sweep(Kernel):
 
     @property
     def stages(self) -> int:
-        return min(
-            MAX_STAGES, (SHARED_LIMIT - CONTROL_BYTES - DIAGONALS_BYTES - self.stages_offset) // self.stage_bytes
-        )
+        room = SHARED_LIMIT - CONTROL_BYTES - DIAGONALS_BYTES - self.stages_offset
+        return min(MAX_STAGES, room // self.stage_bytes)
 
     @property
     def diagonals_offset(self) -> int:

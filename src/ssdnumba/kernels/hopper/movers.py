@@ -69,9 +69,8 @@ def _load_stage(kernel: Sweep, args: SweepArguments, piece: Piece, strips: Strip
     if elected():
         arrive_expecting(full, BLOCK_BYTES * (kernel.strips + kernel.state_blocks * (2 if needs_C else 1)))
         for i in range(kernel.strips):
-            load_box(
-                stage.x.block(i).address, args.maps.x, corner(order, rows, strips[i].head, strips[i].channel), full
-            )
+            at = corner(order, rows, strips[i].head, strips[i].channel)
+            load_box(stage.x.block(i).address, args.maps.x, at, full)
         for i in range(kernel.state_blocks):
             at = corner(order, rows, strips[0].group, i * TILE)
             load_box(stage.B.block(i).address, args.maps.B, at, full)

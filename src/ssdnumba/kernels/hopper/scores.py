@@ -41,9 +41,8 @@ def make_scores(kernel: Sweep, args: SweepArguments, warp: int, pieces: int) -> 
                     if constant_warp == warp:
                         for strip in range(kernel.strips):
                             target, decays = scores_at(kernel, score_slot, strip), stage_at(kernel, slot, strip).decays
-                            _decay_and_mask(
-                                target, kernel, products, decays, skips[1] if strip else skips[0], constant_warp
-                            )
+                            skip = skips[1] if strip else skips[0]
+                            _decay_and_mask(target, kernel, products, decays, skip, constant_warp)
                 fence_for_async_readers()
                 rings.scores.publish(output_turn)
                 output_turn += 1

@@ -87,9 +87,8 @@ def decay_and_mask(values: Floats, decays: PreciseDecays, reverse: bool, diagona
             for e in range(2):
                 log = (sums[i] - column_sums[e]) + (errors[i] - column_errors[e])
                 distance = sign * (fragment_row() + 8 * i - fragment_column() - 8 * j - e)
-                values[4 * j + 2 * i + e] = select(
-                    distance >= int(not diagonal), values[4 * j + 2 * i + e] * exp2(sign * log), 0.0
-                )
+                at = 4 * j + 2 * i + e
+                values[at] = select(distance >= int(not diagonal), values[at] * exp2(sign * log), 0.0)
 
 
 @device

@@ -5,6 +5,7 @@ from ssdnumba.kernels.portable.buffers import decay_and_mask, fill_decays, preci
 from ssdnumba.kernels.portable.config import PortableKeyGradients
 from ssdnumba.kernels.sequences import strip_at, tokens_of
 from ssdnumba.kernels.spans import (
+    Span,
     gradient_of,
     saved_state,
     sides_of,
@@ -30,6 +31,7 @@ from ssdnumba.tiles.fragments import (
 )
 from ssdnumba.tiles.padded import PaddedTile, add_product, read_fragment, write_fragment
 from ssdnumba.tiles.sizes import TILE, TILE_VALUES
+from ssdnumba.tiles.tensor import Matrix, Tensor
 from ssdnumba.tiles.transfers import start_load
 
 OWN, OTHER, STATE, OWN_KEYS, SPARE = range(5)  # tiles. The spare holds the other side's keys, or its state
@@ -45,11 +47,9 @@ def portable_key_gradients(kernel: PortableKeyGradients, work: KeyWork) -> None:
     keys, spare, decays = tile_at(kernel, OWN_KEYS), tile_at(kernel, SPARE), precise_decays(kernel)
     ours, theirs = sides_of(work, task)
     our_slot, their_slot = (span.slots[1], span.slots[0]) if backwards else span.slots
-    their_keys = tokens_of(theirs.keys, span.batch, span.token, span.live, task.group, heads.dstate).from_column(column)
+    their_keys = _window(theirs.keys, span, task.group, heads.dstate, column)
 
-    start_load(
-        keys, tokens_of(ours.keys, span.batch, span.token, span.live, task.group, heads.dstate).from_column(column)
-    )
+    start_load(keys, _window(ours.keys, span, task.group, heads.dstate, column))
     start_load(spare, their_keys)
     _wait_for_tiles()
     _multiply(G, keys, spare.transposed())
@@ -61,18 +61,8 @@ def portable_key_gradients(kernel: PortableKeyGradients, work: KeyWork) -> None:
     for index in range(task.first_strip, task.first_strip + task.strips):
         strip = strip_at(heads, index)
         sync_block()  # everyone is done with the tiles
-        start_load(
-            own,
-            tokens_of(ours.values, span.batch, span.token, span.live, strip.head, heads.headdim).from_column(
-                strip.channel
-            ),
-        )
-        start_load(
-            other,
-            tokens_of(theirs.values, span.batch, span.token, span.live, strip.head, heads.headdim).from_column(
-                strip.channel
-            ),
-        )
+        start_load(own, _window(ours.values, span, strip.head, heads.headdim, strip.channel))
+        start_load(other, _window(theirs.values, span, strip.head, heads.headdim, strip.channel))
         start_load(state, saved_state(ours.states, heads, our_slot, strip).from_column(column))
         start_load(spare, saved_state(theirs.states, heads, their_slot, strip).from_column(column))
         fill_decays(decays, work.steps, head_steps(work.steps, span.batch, strip.head), span.token, span.live, False)
@@ -95,9 +85,8 @@ def portable_key_gradients(kernel: PortableKeyGradients, work: KeyWork) -> None:
         decay_and_mask(products, decays, backwards, True)
         if not backwards:
             weigh_by_step(products, decays, False)
-        store_token_sums(
-            work, task, index, 0, (shares[0] * decay[0], shares[1] * decay[1]), dot_rows(products, G), diagonal
-        )
+        through_state = shares[0] * decay[0], shares[1] * decay[1]
+        store_token_sums(work, task, index, 0, through_state, dot_rows(products, G), diagonal)
         if backwards:
             weigh_by_step(products, decays, True)
         for i in unrolled(len(weights)):
@@ -109,6 +98,11 @@ def portable_key_gradients(kernel: PortableKeyGradients, work: KeyWork) -> None:
     _wait_for_tiles()
     add_product(gradient, own, spare, TILE)
     store_matrix(gradient_of(work, task, 0, TILE), gradient)
+
+
+@device
+def _window(tensor: Tensor, span: Span, head: int, width: int, column: int) -> Matrix:
+    return tokens_of(tensor, span.batch, span.token, span.live, head, width).from_column(column)
 
 
 @device

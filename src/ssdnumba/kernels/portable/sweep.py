@@ -59,11 +59,9 @@ def portable_sweep(kernel: PortableSweep, args: PortableSweepArguments) -> None:
         for tile in range(tiles):
             token = extent.start + TILE * (tiles - 1 - tile if kernel.reverse else tile)
             edge = token + TILE if kernel.reverse else token
-            slot = (
-                boundary_slot(args.spans, chain // args.strips, extent.batch, extent.start, extent.stop, edge)
-                if args.saved.present()
-                else NO_SLOT
-            )
+            slot = NO_SLOT
+            if args.saved.present():
+                slot = boundary_slot(args.spans, chain // args.strips, extent.batch, extent.start, extent.stop, edge)
             _scan_tile(kernel, args, extent, strip, head, token, slot)
         for column in range(0, args.heads.dstate, TILE):
             _fetch(state, args, column)
