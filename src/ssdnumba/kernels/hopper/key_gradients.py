@@ -95,10 +95,12 @@ def _take_tile(kernel: KeyGradients, work: KeyWork, task: Task, far: bool) -> No
         own, decays = stage.own.block(tile), stage.decays_of(tile)
         state_sums = _add_state_term(gradient, kernel, own, stage.state, own_keys(kernel, tile), decays)
 
-        start_shared_product(products, own, stage.other.block(tile).transposed(), TILE, False)
-        finish(products, ALL)
-        diagonal = own_diagonal(products)
-        pair_sums = _add_pairs_within(weights, kernel, products, key_products(kernel, tile), decays, task.side)
+        diagonal = pair_sums = 0.0, 0.0
+        if task.span.live > tile * TILE:  # the branch also keeps ptxas from starting this product early, and spilling
+            start_shared_product(products, own, stage.other.block(tile).transposed(), TILE, False)
+            finish(products, ALL)
+            diagonal = own_diagonal(products)
+            pair_sums = _add_pairs_within(weights, kernel, products, key_products(kernel, tile), decays, task.side)
         if far and task.span.live > TILE:
             start_shared_product(products, own, stage.other.block(1 - tile).transposed(), TILE, False)
             finish(products, ALL)
