@@ -21,6 +21,7 @@ SUITES = {
     "first-call": special.first_call,
     "sweep": forward.sweep,
     "training": training.training,
+    "mamba-ssm-training": training.mamba_ssm_training,
     "decode": decode.decode,
     "layer": layer.layer,
     "layer-parts": layer.layer_parts,
@@ -47,7 +48,7 @@ def main() -> None:
     if flags.plot and "forward" not in suites:
         parser.error("--plot needs the forward suite")
     if flags.warm_peers:
-        peers.warm_cache(cases, backward="training" in suites)
+        peers.warm_cache(cases, backward="mamba-ssm-training" in suites)
         return
 
     console, results = Console(), {}

@@ -39,18 +39,19 @@ def ours(tensors: Tensors) -> Any:
     return ssd(**tensors, dt_softplus=True)
 
 
+def _input_sets(case: Case) -> list[tuple[Tensors, torch.Tensor]]:
+    return [(tensors, torch.randn_like(tensors["x"])) for tensors in map(case.inputs, range(2))]
+
+
 def _measure(case: Case) -> Row:
-    sets = [
-        (case.inputs(seed), torch.randn(case.batch, case.seqlen, case.nheads, case.headdim, device="cuda").bfloat16())
-        for seed in range(2)
-    ]
+    sets = _input_sets(case)
     calls = [partial(training_step, ours, *arguments) for arguments in sets]
     gradients = calls[0]()
     error = oracle.check_gradients(*sets[0], gradients)
     if not all(all(map(torch.equal, calls[0](), gradients)) for _ in range(REPEATS)):
         raise AssertionError(f"{case.name}: the gradients differ between runs")
     took, (their_time, their_memory) = device_microseconds(calls, replays=7), MAMBA_SSM[case.name]
-    row = {
+    return {
         "case": case.name,
         "ssdnumba us": took,
         "target us": their_time / (3.5 if case.is_large else 2),
@@ -60,14 +61,22 @@ def _measure(case: Case) -> Row:
         "host us": host_microseconds(calls[0], calls=20),
         "error": error,
     }
-    if peers.mamba_ssm():
-        steps = (
-            [partial(training_step, partial(peers.mamba_scan, chunk_size=chunk), *s) for s in sets]
-            for chunk in peers.CHUNK_SIZES
-        )
-        row["mamba-ssm us, this run"] = min(map(device_microseconds, steps))
+
+
+def _measure_mamba_ssm(case: Case) -> Row:
+    sets, row = _input_sets(case), {"case": case.name}
+    for chunk in peers.CHUNK_SIZES:
+        calls = [partial(training_step, partial(peers.mamba_scan, chunk_size=chunk), *arguments) for arguments in sets]
+        row |= {f"chunk {chunk}, us": device_microseconds(calls), f"chunk {chunk}, peak MiB": peak_mebibytes(calls[0])}
     return row
 
 
 def training(cases: list[Case]) -> list[Measurement]:
     return [partial(_measure, case) for case in cases]
+
+
+def mamba_ssm_training(cases: list[Case]) -> list[Measurement]:
+    """Measures `MAMBA_SSM` again. It is a suite of its own because Triton compiles for many minutes."""
+    if not peers.mamba_ssm():
+        raise SystemExit("this suite needs mamba-ssm, which is not installed")
+    return [partial(_measure_mamba_ssm, case) for case in cases]

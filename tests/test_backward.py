@@ -39,14 +39,10 @@ def test_a_sequence_cut_in_two_and_chained_gives_the_gradients_of_the_whole(back
     inputs = with_output_gradients(scan.inputs | wide, scan.seed)
     tail = scan.run(ssd_backward, tokens_of(inputs, slice(cut, None)) | {"initial_state": middle})
     head = scan.run(ssd_backward, tokens_of(inputs, slice(cut)) | {"dfinal_state": tail.initial_state})
-    joined = {
-        name: first
-        if first is None or name == "initial_state"
-        else np.concatenate([first, second], 1)
-        if name in BY_TOKEN
-        else first + second
-        for name, first, second in zip(Gradients._fields, head, tail, strict=True)
-    }
+    joined = head._asdict()
+    for name in inputs.keys() & joined.keys() - {"initial_state"}:
+        halves = joined[name], getattr(tail, name)
+        joined[name] = np.concatenate(halves, 1) if name in BY_TOKEN else np.add(*halves)
     assert_gradients_match(Gradients(**joined), inputs, is_random=True, **scan.options)
 
 

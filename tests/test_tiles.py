@@ -72,9 +72,7 @@ def test_warp_products_are_exact(element, shape, a_row_major, b_row_major, tmp_p
 @pytest.mark.timeout(60, method="thread")
 @pytest.mark.parametrize("stages", range(2, 7))
 def test_the_ring_delivers_every_payload(stages):
-    trips = np.concatenate([[1, 2, stages, 1000], np.random.default_rng(stages).integers(1, 1001, 500)]).astype(
-        np.int32
-    )
+    trips = np.array([1, 2, stages, 1000, *np.random.default_rng(stages).integers(1, 1001, 500)], np.int32)
     correct = launch(
         kernels.RingTrips(stages), len(trips), kernels.RingArguments, [trips, np.zeros((len(trips), 96), np.int32)]
     )
