@@ -7,6 +7,7 @@ import torch
 from ssdnumba import ArgumentError, cumsum, ssd, ssd_backward, ssd_step
 from ssdnumba.cli.devices import to_gpu, to_numpy
 from ssdnumba.layout import dense_strides
+from ssdnumba.runtime.device_array import relabel_as_bfloat16
 from tests.hard_inputs import sample
 from tests.harness import assert_same_bits, both_devices, run
 from tests.producer import CPU, CUDA, LegacyProducer, Producer
@@ -85,3 +86,11 @@ def test_cupy_on_its_stream_has_the_bits_of_torch(named):
     assert all(isinstance(result, cupy.ndarray) for result in results)
     side.synchronize()
     assert_equal(map(torch.from_dlpack, results), expected)
+
+
+@pytest.mark.parametrize("max_version", [None, (1, 0)])
+def test_our_bfloat16_capsules_of_both_versions(max_version):
+    values = torch.randn(3, 5).bfloat16()
+    capsule = values.view(torch.uint16).numpy().__dlpack__(max_version=max_version)
+    relabel_as_bfloat16(capsule)
+    assert torch.equal(torch.from_dlpack(capsule), values)

@@ -100,6 +100,10 @@ def batch_of(device, padded, tokens=75):
     return {"input_ids": ids * mask, "attention_mask": mask}
 
 
+def joined(gradients):
+    return torch.cat([gradient.flatten() for gradient in gradients.values()])
+
+
 def distance(got, want):
     return float((got.double() - want.double()).norm() / want.double().norm())
 
@@ -124,11 +128,12 @@ def test_logits_and_parameter_gradients(family, device, dtype, padded):
     assert gradients.keys() == want.keys()
     if dtype == torch.float32:
         assert max(distance(gradients[name], want[name]) for name in want) <= 5 * TOLERANCE[dtype]
-    else:  # the fallback rounds dt to bfloat16, so a small parameter's gradient is noisy on both sides
-        assert (
-            distance(*(torch.cat([g.flatten() for g in found.values()]) for found in (gradients, want)))
-            <= TOLERANCE[dtype]
-        )
+        return
+    # How far bfloat16 moves the gradients differs twentyfold between the families, so measure it.
+    ours, fallback = joined(gradients), joined(want)
+    model.float()
+    exact = joined(train()[1])
+    assert distance(ours, exact) <= 1.5 * distance(fallback, exact)
 
 
 @every_family

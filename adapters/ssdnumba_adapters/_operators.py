@@ -21,6 +21,7 @@ SCAN_TENSORS = (*DIFFERENTIABLE, "cu_seqlens", "log_decay")
 STEP_TENSORS = ("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "state_indices")
 _REQUIRED = ("x", "dt", "A", "B", "C")
 _OPTIONS = "bool dt_softplus, float dt_min, float dt_max, str? backend"
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
 _library = torch.library.Library("ssdnumba", "DEF")
 
@@ -43,6 +44,19 @@ def _run(
     softplus, lower, upper, backend, *rest = arguments[len(names) :]
     options = read_options(backend, softplus, (lower, upper), *rest)
     return run_call(operation, dict(zip(names, arguments, strict=False)) | more, options, None)
+
+
+def is_untraced(*arguments: Any) -> bool:
+    """Whether nothing watches operators. A call may then skip the dispatcher, which costs more than our own code."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.overrides.has_torch_function(arguments)
+        or not _PLAIN_TYPES.issuperset(map(type, arguments))
+        or arguments[0].is_meta
+    )
 
 
 def _absent(x: Tensor) -> Tensor:
@@ -100,11 +114,26 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
 def _differentiate(ctx: Any, dy: Tensor | None, dfinal_state: Tensor | None) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
     dy = tensors[0].new_zeros(()).expand_as(tensors[0]) if dy is None else dy
-    found = iter(
-        torch.ops.ssdnumba.ssd_backward(dy, dfinal_state if ctx.has_final_state else None, *tensors, *ctx.options)
-    )
+    dfinal_state = dfinal_state if ctx.has_final_state else None
+    is_direct = not torch.is_grad_enabled() and is_untraced(dy, dfinal_state, *tensors)
+    found = iter((_backward if is_direct else operators.ssd_backward)(dy, dfinal_state, *tensors, *ctx.options))
     gradients = [None if tensor is None else next(found) for tensor in tensors[: len(DIFFERENTIABLE)]]
     return *gradients, *[None] * (len(SCAN_TENSORS) - len(DIFFERENTIABLE) + len(ctx.options) + 1)
+
+
+class _UntracedScan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        results = _forward(*arguments)
+        _save_inputs(ctx, arguments, results)
+        return results
+
+    backward = staticmethod(_differentiate)
+
+
+def scan(*arguments: Any) -> Any:
+    """`operators.ssd`, or its rules without the dispatcher."""
+    return (_UntracedScan.apply if is_untraced(*arguments[: len(SCAN_TENSORS)]) else operators.ssd)(*arguments)
 
 
 def _refuse_second_derivative(ctx: Any, *_: Any) -> None:

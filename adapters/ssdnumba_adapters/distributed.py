@@ -106,7 +106,7 @@ def ssd(
     with torch.no_grad():  # bad input must fail here, before the other ranks wait for this one's message
         explain(x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, initial_state=initial_state, backend=backend)
     settings = options.softplus, *options.limits, backend, options.batch_invariant
-    results: tuple[Tensor, Tensor] = _ContextParallel.apply(
+    results: tuple[Tensor, Tensor] = _ContextParallel.apply(  # type: ignore[no-untyped-call]
         group, settings, x, dt, A, B, C, D, z, dt_bias, initial_state
     )
     return results

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ssdnumba.errors import ArgumentError
-from ssdnumba_adapters._operators import operators
+from ssdnumba_adapters._operators import operators, scan
 from ssdnumba_adapters._segments import chain_states, log_decays
 from ssdnumba_adapters.torch import ssd_step
 
@@ -58,9 +58,7 @@ def mamba_chunk_scan_combined(
     if return_varlen_states and (cu_seqlens is None or len(x) != 1):
         raise ArgumentError("return_varlen_states needs cu_seqlens and a batch of 1")
     resets, settings = _resets(seq_idx, dt), (bool(dt_softplus), float(dt_limit[0]), float(dt_limit[1]), None, False)
-    out, final = operators.ssd(
-        x, dt, A, B, C, D, z, dt_bias, initial_states, None, resets, *settings, bool(return_final_states)
-    )
+    out, final = scan(x, dt, A, B, C, D, z, dt_bias, initial_states, None, resets, *settings, bool(return_final_states))
     results = [out]
     if return_final_states:
         results.append(final if state_dtype is None else final.to(state_dtype))

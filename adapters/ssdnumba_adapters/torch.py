@@ -12,7 +12,7 @@ import ssdnumba
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.problem import read_options
 from ssdnumba.runtime.frameworks import stream_handle
-from ssdnumba_adapters._operators import operators
+from ssdnumba_adapters._operators import is_untraced, operators, scan
 
 __all__ = ["ssd", "ssd_step"]
 
@@ -101,7 +101,7 @@ def ssd(
         inputs = x, dt, A, B, C, D, z, dt_bias
         if out is None and final_state is None and rows is None:
             start = initial_state if initial_rows is None else _rows_of(initial_state, initial_rows)
-            y, state = operators.ssd(*inputs, start, offsets, None, *settings, bool(return_final_state))
+            y, state = scan(*inputs, start, offsets, None, *settings, bool(return_final_state))
             return y, state if return_final_state else None
 
         _refuse_gradients(
@@ -134,13 +134,7 @@ def ssd_step(
     stream: Any = None,
 ) -> Tensor:
     """`ssdnumba.ssd_step` as an operator, which mutates `state`. It is not differentiable."""
-    if (
-        type(x) is Tensor
-        and type(state) is Tensor
-        and not torch.compiler.is_compiling()
-        and not torch._C._len_torch_dispatch_stack()
-    ):
-        # Nothing is tracing, so spare a decode loop the dispatcher.
+    if type(x) is Tensor and is_untraced(x, state):
         _refuse_gradients("ssd_step", state, x, dt, A, B, C, D, z, dt_bias, out)
         y: Tensor = ssdnumba.ssd_step(
             state, x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=dt_limit,

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ssdnumba.runtime.device_array import DeviceArray
 from ssdnumba.runtime.driver import api, checked, on_device
-from ssdnumba.runtime.frameworks import DeviceArray
 from ssdnumba.runtime.views import Array, as_numpy, view_any
 
 DEVICE = 0

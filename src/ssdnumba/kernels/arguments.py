@@ -88,7 +88,7 @@ class Sums(NamedTuple):
     """What the gradients of B and C leave for that of dt, all in float32. A term is one strip and part of dstate."""
 
     tokens: Tensor  # (side, term, batch, token), two each: (r + row, g . x) for C, and (v, column) for B
-    states: Tensor  # (span, term, 8): shares of <S, E>
+    states: Tensor  # (span, term, 32, side): shares of <S, E>
     keys: Tensor  # (batch, token, group, part): C . B
     parts: int
 

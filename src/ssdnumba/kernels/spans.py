@@ -6,11 +6,10 @@ from ssdnumba.kernels.arguments import C_SIDE, Heads, KeyWork, Sequences, Side, 
 from ssdnumba.kernels.schedule import NO_SLOT
 from ssdnumba.kernels.sequences import Strip, extent_of, position_of, sequence_at, tokens_of
 from ssdnumba.ptx.memory import FloatPair, set_global_float, set_global_float_pair
-from ssdnumba.ptx.threads import block_index, lane_index, thread_index, uniform
+from ssdnumba.ptx.threads import block_index, thread_index, uniform
 from ssdnumba.runtime.language import device
 from ssdnumba.tiles.fragments import fragment_row, holds_diagonal
-from ssdnumba.tiles.scan import sum_lanes
-from ssdnumba.tiles.sizes import WARP, ceil_div
+from ssdnumba.tiles.sizes import WARPGROUP, ceil_div
 from ssdnumba.tiles.tensor import Matrix, Tensor
 
 
@@ -126,8 +125,7 @@ def store_key_diagonal(work: KeyWork, task: Task, offset: int, diagonal: FloatPa
 
 @device
 def store_state_dot(work: KeyWork, task: Task, strip: int, share: float) -> None:
-    """Each of a side's four warps has a share."""
-    total, warp = sum_lanes(share, 0, 4), (thread_index() // WARP) & 3
-    if lane_index() == 0:
-        term = strip * work.sums.parts + task.part
-        set_global_float(work.sums.states.at(task.span.number, term, 4 * task.side + warp, 0), total)
+    """From the 32 threads of a warpgroup that hold the diagonal."""
+    term, index = strip * work.sums.parts + task.part, thread_index() % WARPGROUP // 4
+    if holds_diagonal():
+        set_global_float(work.sums.states.at(task.span.number, term, index, task.side), share)

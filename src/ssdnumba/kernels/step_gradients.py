@@ -9,49 +9,72 @@ Rows and columns add up the same float32 terms, so only float32 rounding cancels
 formula g . y - x . dx cancels 16-bit rounding, and is off by orders of magnitude under strong decay.
 """
 
+from typing import NamedTuple
+
 from ssdnumba.kernels.arguments import B_SIDE, C_SIDE, KeyWork
 from ssdnumba.kernels.spans import Span, span_at
 from ssdnumba.kernels.variants import StepGradientArguments, StepGradients
-from ssdnumba.ptx.arithmetic import at_least, exp2, fma
-from ssdnumba.ptx.memory import global_float, global_float_pair, set_global_float
-from ssdnumba.ptx.registers import doubles, floats
-from ssdnumba.ptx.threads import block_index, lane_index, thread_index
+from ssdnumba.ptx.arithmetic import at_least, exp2, fma, select
+from ssdnumba.ptx.memory import (
+    global_float,
+    global_float_pair,
+    set_global_float,
+    set_shared_float,
+    shared_float,
+    shared_memory,
+)
+from ssdnumba.ptx.registers import Floats, doubles, floats, words
+from ssdnumba.ptx.threads import block_index, lane_index, sync_block, thread_index
 from ssdnumba.runtime.language import Count, device, to_double, to_single, unrolled
 from ssdnumba.tiles.activations import LOG2E, sigmoid, softplus, step_size
 from ssdnumba.tiles.decay import LOG_DECAY_FLOOR, head_steps
-from ssdnumba.tiles.elements import load_element, store_element
+from ssdnumba.tiles.elements import decode, load_bits, load_element, store_element
+from ssdnumba.tiles.fragments import clear
 from ssdnumba.tiles.scan import running_sums, sum_lanes
 from ssdnumba.tiles.sizes import WARP, ceil_div
 
 TOKENS = Count(4)  # in a lane
 
 
+class TokenSums(NamedTuple):
+    """Over a head's strips and the parts of dstate."""
+
+    row: Floats  # with r
+    column: Floats
+    v: Floats
+    g_dot_x: Floats
+    C_dot_B: Floats
+
+
 def step_gradients(kernel: StepGradients, args: StepGradientArguments) -> None:
-    work, steps, blocks = args.work, args.work.steps, ceil_div(args.nheads, kernel.threads // WARP)
-    head = block_index() % blocks * (kernel.threads // WARP) + thread_index() // WARP
-    if head >= args.nheads:
-        return
+    work, steps, blocks = args.work, args.work.steps, ceil_div(args.nheads, kernel.heads)
     span = span_at(work.spans, work.sequences, block_index() // blocks)
-    constants, first = head_steps(steps, span.batch, head), lane_index() * TOKENS.count
-    dt, slope, direct, later, earlier = floats(TOKENS), floats(TOKENS), floats(TOKENS), doubles(TOKENS), doubles(TOKENS)
-    logs, own_later, own_earlier, log_decay, dD = floats(TOKENS), doubles(TOKENS), doubles(TOKENS), 0.0, 0.0
+    first_head, first = block_index() % blocks * kernel.heads, lane_index() * TOKENS.count
+    head = min(first_head + thread_index() // WARP, args.nheads - 1)  # a spare warp repeats the last head
+    dt, slope, direct, logs = floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS)
+    later, earlier, own_later, own_earlier = doubles(TOKENS), doubles(TOKENS), doubles(TOKENS), doubles(TOKENS)
+    sums = TokenSums(floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS))
+    constants = head_steps(steps, span.batch, head)
+    _stage_steps(kernel, args, span, first_head)
+    state_dot = _add_up_terms(sums, work, span, head)
+    sync_block()
+
+    staged, log_decay, dD = _staged_at(kernel, thread_index() // WARP, first), 0.0, 0.0
     for i in unrolled(TOKENS.count):
-        token, is_real = span.token + first + i, first + i < span.live
-        biased = load_element(steps.dt.at(span.batch, token, head, 0), steps.dt.dtype, is_real) + constants.bias
+        is_real, biased, given = first + i < span.live, shared_float(staged + 4 * i) + constants.bias, steps.log_decay
         unclipped = softplus(biased) if steps.softplus else biased
         passes = is_real and steps.lower <= unclipped <= steps.upper
         dt[i] = step_size(steps, biased) if is_real else 0.0
         slope[i] = (sigmoid(biased) if steps.softplus else 1.0) if passes else 0.0
-        row, g_dot_x, v, column, C_dot_B = _sums_at(work, span, head, token) if is_real else (0.0, 0.0, 0.0, 0.0, 0.0)
-        direct[i] = fma(C_dot_B, g_dot_x, v + column)
-        later[i] = own_later[i] = to_double(row) - to_double(dt[i]) * column
-        earlier[i] = own_earlier[i] = to_double(dt[i]) * v
-        given = steps.log_decay
-        extra = load_element(given.at(span.batch, token, head, 0), given.dtype, is_real and given.present())
+        direct[i] = fma(sums.C_dot_B[i], sums.g_dot_x[i], sums.v[i] + sums.column[i])
+        later[i] = own_later[i] = to_double(sums.row[i]) - to_double(dt[i]) * sums.column[i]
+        earlier[i] = own_earlier[i] = to_double(dt[i]) * sums.v[i]
+        extra = 0.0
+        if given.present():
+            extra = load_element(given.at(span.batch, span.token + first + i, head, 0), given.dtype, is_real)
         logs[i] = at_least(fma(dt[i], constants.A, extra), LOG_DECAY_FLOOR)
-        log_decay += logs[i]
-        dD += g_dot_x
-    across = exp2(sum_lanes(log_decay, 0, 4) * LOG2E) * _state_dot(work, span, head)
+        log_decay, dD = log_decay + logs[i], dD + sums.g_dot_x[i]
+    across = exp2(sum_lanes(log_decay, 0, 4) * LOG2E) * sum_lanes(state_dot, 0, 4)
     all_later = running_sums(later, 5)
     running_sums(earlier, 5)
 
@@ -60,9 +83,10 @@ def step_gradients(kernel: StepGradients, args: StepGradientArguments) -> None:
         da = to_single(all_later - later[i] + own_later[i] + (earlier[i] - own_earlier[i])) + across
         da = 0.0 if logs[i] == LOG_DECAY_FLOOR else da  # nothing passes this token, so all that is left is rounding
         ddt = fma(constants.A, da, direct[i]) * slope[i] if slope[i] != 0.0 else 0.0
-        address = args.ddt.at(span.batch, span.token + first + i, head, 0)
-        store_element(address, args.ddt.dtype, first + i < span.tokens, ddt)
+        set_shared_float(staged + 4 * i, ddt)
         dA, dbias = fma(dt[i], da, dA), dbias + ddt
+    sync_block()
+    _store_staged(kernel, args, span, first_head)
     dA, dbias, dD = sum_lanes(dA, 0, 4), sum_lanes(dbias, 0, 4), sum_lanes(dD, 0, 4)
     if lane_index() == 0:
         set_global_float(args.dA.at(span.number, head, 0, 0), dA)
@@ -74,25 +98,56 @@ def step_gradients(kernel: StepGradients, args: StepGradientArguments) -> None:
 
 
 @device
-def _sums_at(work: KeyWork, span: Span, head: int, token: int) -> tuple[float, float, float, float, float]:
-    sums, strips = work.sums, work.heads.strips_per_head
-    row, g_dot_x, v, column, C_dot_B = 0.0, 0.0, 0.0, 0.0, 0.0
-    for part in range(sums.parts):
-        C_dot_B += global_float(sums.keys.at(span.batch, token, head * strips // work.heads.strips_per_group, part))
-        for strip in range(head * strips, (head + 1) * strips):
-            of_C = global_float_pair(sums.tokens.at(C_SIDE, strip * sums.parts + part, span.batch, token))
-            of_B = global_float_pair(sums.tokens.at(B_SIDE, strip * sums.parts + part, span.batch, token))
-            row, v, column = row + of_C[0], v + of_B[0], column + of_B[1]
-            g_dot_x += of_C[1] if part == 0 else 0.0  # every part has the same
-    return row, g_dot_x, v, column, C_dot_B
+def _staged_at(kernel: StepGradients, head: int, token: int) -> int:
+    """dt and its gradient pass through shared memory, because in global memory the heads are neighbours."""
+    return shared_memory() + head * kernel.pitch + 4 * token
 
 
 @device
-def _state_dot(work: KeyWork, span: Span, head: int) -> float:
-    terms, share = work.heads.strips_per_head * work.sums.parts, 0.0
-    for index in range(lane_index(), 8 * terms if span.live else 0, WARP):
-        share += global_float(work.sums.states.at(span.number, head * terms + (index >> 3), index & 7, 0))
-    return sum_lanes(share, 0, 4)
+def _stage_steps(kernel: StepGradients, args: StepGradientArguments, span: Span, first_head: int) -> None:
+    source, head, bits = args.work.steps.dt, thread_index() % kernel.heads, words(TOKENS)
+    for i in unrolled(TOKENS.count):
+        token = thread_index() // kernel.heads + i * WARP
+        address = source.at(span.batch, span.token + token, min(first_head + head, args.nheads - 1), 0)
+        bits[i] = load_bits(address, source.dtype, token < span.live)
+    for i in unrolled(TOKENS.count):
+        token = thread_index() // kernel.heads + i * WARP
+        set_shared_float(_staged_at(kernel, head, token), decode(bits[i], source.dtype))
+
+
+@device
+def _store_staged(kernel: StepGradients, args: StepGradientArguments, span: Span, first_head: int) -> None:
+    head = thread_index() % kernel.heads
+    for i in unrolled(TOKENS.count):
+        token = thread_index() // kernel.heads + i * WARP
+        address = args.ddt.at(span.batch, span.token + token, first_head + head, 0)
+        wanted = (token < span.tokens) & (first_head + head < args.nheads)
+        store_element(address, args.ddt.dtype, wanted, shared_float(_staged_at(kernel, head, token)))
+
+
+@device
+def _add_up_terms(totals: TokenSums, work: KeyWork, span: Span, head: int) -> float:
+    """Returns this lane's share of <S, E>. The loop has no branch, so that all of a term's loads overlap."""
+    sums, strips, state_dot = work.sums, work.heads.strips_per_head, 0.0
+    group, first_term = head * strips // work.heads.strips_per_group, head * strips * sums.parts
+    for vector in totals:
+        clear(vector)
+    for index in range(strips * sums.parts if span.live else 0):
+        term, part = first_term + index, index % sums.parts
+        shares = global_float_pair(sums.states.at(span.number, term, lane_index(), 0))
+        for i in unrolled(TOKENS.count):
+            offset = lane_index() * TOKENS.count + i
+            token, is_real = span.token + min(offset, span.live - 1), offset < span.live
+            row, g_dot_x = global_float_pair(sums.tokens.at(C_SIDE, term, span.batch, token))
+            v, column = global_float_pair(sums.tokens.at(B_SIDE, term, span.batch, token))
+            C_dot_B = global_float(sums.keys.at(span.batch, token, group, part))
+            totals.row[i] += select(is_real, row, 0.0)
+            totals.column[i] += select(is_real, column, 0.0)
+            totals.v[i] += select(is_real, v, 0.0)
+            totals.g_dot_x[i] += select(is_real & (part == 0), g_dot_x, 0.0)  # every part has the same
+            totals.C_dot_B[i] += select(is_real & (index == part), C_dot_B, 0.0)  # and so has every strip
+        state_dot += shares[0] + shares[1]
+    return state_dot
 
 
 @device

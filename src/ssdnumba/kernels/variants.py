@@ -15,11 +15,15 @@ REPACK_PITCH = TILE + 1  # words in a row of the tile; the odd one keeps a colum
 class Repack(Kernel):
     source: Element
     target: Element
+    threads: int = 128
+    blocks_per_sm: int = 8
 
     entry = "ssdnumba.kernels.repack:repack"
-    threads = 256
     shared_bytes = 4 * TILE * REPACK_PITCH
-    blocks_per_sm = 6
+
+    @property
+    def values(self) -> Count:
+        return Count(TILE * TILE // self.threads)
 
 
 class Plane(NamedTuple):
@@ -95,8 +99,11 @@ class UngateArguments(NamedTuple):
 @dataclass(frozen=True)
 class StepGradients(Kernel):
     entry = "ssdnumba.kernels.step_gradients:step_gradients"
-    threads = 256
-    blocks_per_sm = 2
+    heads = 8
+    threads = heads * WARP
+    pitch = 4 * (4 * WARP + 4)  # bytes for a head's tokens; the padding keeps the heads in distinct banks
+    shared_bytes = heads * pitch
+    blocks_per_sm = 3
 
 
 class StepGradientArguments(NamedTuple):
@@ -117,11 +124,16 @@ class AddRows(Kernel):
     blocks_per_sm = 2
 
 
-class AddRowsArguments(NamedTuple):
+class RowSum(NamedTuple):
     source: Pointer  # float32 (rows, columns)
     target: Tensor  # (columns,)
-    rows: int
     columns: int
+
+
+class AddRowsArguments(NamedTuple):
+    sums: tuple[RowSum, RowSum, RowSum]  # a launch costs more than the work, so they share one
+    blocks_each: int
+    rows: int
     ways: int  # threads that share a column: a power of two
 
 
@@ -129,11 +141,20 @@ class AddRowsArguments(NamedTuple):
 class Decode(Kernel):
     state: Element
     vectors: bool  # the state moves 16 bytes at a time, and A is the same along dstate
+    starts_early: bool = False  # it can from sm_90 on
+    rows: int = 8  # of the state, in each thread
+    blocks_per_sm: int = 4
+    threads: int = 128
 
     entry = "ssdnumba.kernels.decode:decode_step"
-    threads = 128
-    blocks_per_sm = 5
-    rows = 4  # of the state, in each thread
+
+    @property
+    def row_sums(self) -> Count:
+        return Count(self.rows)
+
+    @property
+    def state_words(self) -> Count:
+        return Count(4 * self.rows)
 
     @property
     def width(self) -> Count:
@@ -156,6 +177,7 @@ class DecodeArguments(NamedTuple):
     heads_per_group: int
     headdim: int
     dstate: int
-    lane_bits: int  # 2**lane_bits lanes share a row: 4 to 32
+    keys_in_pairs: int  # whether a word of B or C holds two neighbours
+    lane_bits: int  # 2**lane_bits lanes share a row: from `rows` to 32
     warps_per_head: int
     warps: int

@@ -10,6 +10,7 @@ from ssdnumba.kernels.portable.config import PortableKeyGradients
 from ssdnumba.kernels.variants import (
     AddRows,
     AddRowsArguments,
+    RowSum,
     StepGradientArguments,
     StepGradients,
     Ungate,
@@ -115,7 +116,7 @@ class _Backward:
         terms = strip_count(problem) * parts
         sums = Sums(
             tensor_of(builder.scratch((2, terms, batch, seqlen, 2), FLOAT32)),
-            tensor_of(builder.scratch((self.span_count, terms, 8), FLOAT32)),
+            tensor_of(builder.scratch((self.span_count, terms, WARP, 2), FLOAT32)),
             tensor_of(builder.scratch((batch, seqlen, problem.ngroups, parts), FLOAT32)),
             parts,
         )
@@ -128,8 +129,7 @@ class _Backward:
             arguments = KeyArguments(C_maps, B_maps, work)
         builder.launch("the gradients of B and C", kernel, blocks * slices, arguments)
         if slices > 1:
-            self._add_rows("dC", targets[0], slices)
-            self._add_rows("dB", targets[1], slices)
+            self._add_rows(dict(zip(("dC", "dB"), targets, strict=True)), slices)
         return work
 
     def _step_gradients(self, work: KeyWork) -> None:
@@ -140,19 +140,21 @@ class _Backward:
             for name in ("dA", "ddt_bias", "dD")
         }
         arguments = StepGradientArguments(work, nheads, tensor_of(operands["ddt"]), *map(tensor_of, shares.values()))
-        blocks = self.span_count * ceil_div(nheads, StepGradients.threads // WARP)
+        blocks = self.span_count * ceil_div(nheads, StepGradients.heads)
         builder.launch("the gradient of dt", StepGradients(), blocks, arguments)
-        for name, share in shares.items():
-            if name in operands:
-                self._add_rows(name, share, self.span_count)
+        self._add_rows({name: share for name, share in shares.items() if name in operands}, self.span_count)
 
-    def _add_rows(self, name: str, source: Operand, rows: int) -> None:
-        target = self.operands[name]
-        check_countable(target.size, f"elements in {name}")
-        ways = min(64, 1 << (rows // 8).bit_length())
-        flat = tensor_of(replace(target, shape=(target.size,), strides=(1,)))
-        arguments = AddRowsArguments(source.address, flat, rows, target.size, ways)
-        self.builder.launch(f"the sum of {name}", AddRows(), ceil_div(target.size, AddRows.threads // ways), arguments)
+    def _add_rows(self, sources: Operands, rows: int) -> None:
+        sums, ways = [], min(64, 1 << (rows // 8).bit_length())
+        for name, source in sources.items():
+            target = self.operands[name]
+            check_countable(target.size, f"elements in {name}")
+            flat = tensor_of(replace(target, shape=(target.size,), strides=(1,)))
+            sums.append(RowSum(source.address, flat, target.size))
+        blocks = ceil_div(max(each.columns for each in sums), AddRows.threads // ways)
+        first, second, third = (sums * 3)[:3]  # no block takes the repeats
+        arguments = AddRowsArguments((first, second, third), blocks, rows, ways)
+        self.builder.launch(f"the sums of {', '.join(sources)}", AddRows(), blocks * len(sums), arguments)
 
 
 def plan_backward(layouts: Layouts, options: Options, gpu: Gpu | None) -> Plan:

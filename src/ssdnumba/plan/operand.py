@@ -55,11 +55,11 @@ class Operand:
         shape = (*self.shape[:axis], outer * inner, *self.shape[axis + 2 :])
         return replace(self, shape=shape, strides=(*self.strides[:axis], stride, *self.strides[axis + 2 :]))
 
-    def is_vectorisable(self, axis: int) -> bool:
-        """Whether `axis` is dense and every line along it starts at a multiple of 16 bytes."""
+    def is_vectorisable(self, axis: int, alignment: int = ALIGNMENT) -> bool:
+        """Whether `axis` is dense and every line along it starts at a multiple of `alignment` bytes."""
         others = [stride for other, stride in enumerate(self.byte_strides) if other != axis]
         dense = self.strides[axis] == 1 or self.shape[axis] == 1
-        return dense and self.misalignment == 0 and all(stride % ALIGNMENT == 0 for stride in others)
+        return dense and all(offset % alignment == 0 for offset in (self.misalignment, *others))
 
 
 Operands = dict[str, Operand]

@@ -7,7 +7,7 @@ from ssdnumba.dtypes import DType
 from ssdnumba.kernels.hopper.config import MAX_PAIRED_DSTATE, KeyGradients, Sweep
 from ssdnumba.kernels.portable.config import PortableKeyGradients, PortableSweep
 from ssdnumba.kernels.variants import AddRows, Combine, Cumsum, Decode, Repack, StepGradients, Ungate
-from ssdnumba.plan.backend import against_hopper
+from ssdnumba.plan.backend import HOPPER, against_hopper
 from ssdnumba.runtime.language import ELEMENTS, F32, Kernel
 from ssdnumba.tiles.sizes import TILE, round_up
 
@@ -18,7 +18,7 @@ def variants_for(
     """For any batch, length, head count, layout and options. `chunked` adds those of `ssd_chunked`."""
     element = ELEMENTS[dtype]
     found: list[Kernel] = [PortableSweep(element), PortableSweep(F32), Repack(element, element), Cumsum()]
-    found += [Decode(state, vectors) for state in (element, F32) for vectors in (False, True)]
+    found += [Decode(state, vectors, capability >= HOPPER) for state in (element, F32) for vectors in (False, True)]
     if against_hopper(dtype, headdim, dstate, capability) is None:
         found.append(Combine())
         strip_counts = (1, 2) if dstate <= MAX_PAIRED_DSTATE else (1,)

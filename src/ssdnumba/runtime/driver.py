@@ -81,3 +81,10 @@ def on_device(device: int) -> Iterator[None]:
 
 def is_capturing(stream: int) -> bool:
     return bool(checked(api().cuStreamIsCapturing(stream)))
+
+
+def core_stream(handle: int) -> Any:
+    """As a `cuda.core.Stream`."""
+    from cuda.core import Stream
+
+    return Stream.from_handle(handle)

@@ -1,7 +1,6 @@
 """Where a call runs: the device, the stream and the allocator of the framework that x belongs to."""
 
 import functools
-import math
 import sys
 from typing import Any
 
@@ -10,7 +9,8 @@ import numpy as np
 from ssdnumba.dtypes import BYTE, DType
 from ssdnumba.errors import ArgumentTypeError
 from ssdnumba.layout import HOST
-from ssdnumba.runtime.driver import on_device
+from ssdnumba.runtime.device_array import DeviceArray
+from ssdnumba.runtime.driver import core_stream
 from ssdnumba.runtime.views import View, device_of, is_instance, torch_dtypes, view_any, view_torch
 
 
@@ -90,46 +90,9 @@ class CuPy(Framework):
             if self.stream == self._current:
                 array = self._cupy.empty(shape, dtype)
             else:
-                with cuda.Stream.from_external(_core_stream(self.stream)):
+                with cuda.Stream.from_external(core_stream(self.stream)):
                     array = self._cupy.empty(shape, dtype)
         return array, array.data.ptr
-
-
-def _core_stream(handle: int) -> Any:
-    from cuda.core import Stream
-
-    return Stream.from_handle(handle)
-
-
-class DeviceArray:
-    """A result in our own GPU memory. Any framework takes it with its `from_dlpack`."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: DType, device: int, stream: int) -> None:
-        from cuda.core import Device
-        from cuda.core.utils import StridedMemoryView
-
-        self.shape, self.dtype, self._device = shape, dtype, device
-        with on_device(device):
-            self._stream = _core_stream(stream)
-            size = max(1, math.prod(shape)) * dtype.itemsize
-            buffer = Device(device).memory_resource.allocate(size, stream=self._stream)
-        self._written: Any = None
-        self.address = int(buffer.handle)
-        self._view = StridedMemoryView.from_buffer(buffer, shape, dtype=dtype)
-
-    def mark_written(self) -> None:
-        """Consumers wait for the work that is in the stream now."""
-        with on_device(self._device):
-            self._written = self._stream.record()
-
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
-        if stream != -1 and self._written is not None:
-            with on_device(self._device):
-                _core_stream(stream or 0).wait(self._written)
-        return self._view.__dlpack__(**options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return 2, self._device
 
 
 class AnyProducer(Framework):

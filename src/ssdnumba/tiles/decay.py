@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from ssdnumba.ptx.arithmetic import at_least, exp2, fma
-from ssdnumba.ptx.memory import global_half_if, global_word_if, set_shared_float_quad
+from ssdnumba.ptx.memory import global_half_if, global_word_if, set_shared_float_quad, shared_float
 from ssdnumba.ptx.registers import Floats, Words, floats
-from ssdnumba.ptx.threads import lane_index
+from ssdnumba.ptx.threads import from_lane, lane_index
 from ssdnumba.runtime.language import F32, Count, Real, device, to_single
 from ssdnumba.tiles.activations import LOG2E, step_size
 from ssdnumba.tiles.elements import decode, load_or_zero
@@ -103,12 +103,26 @@ def store_vector(vector: int, values: Floats) -> None:
 
 
 @device
-def store_decays(decays: Decays, dt: Floats, sums: Floats, total: Real, reverse: bool) -> None:
+def deferred_log(sums: Floats) -> float:
+    """The first token's log decay. In reverse it is a factor of every weight in the state, and of the tile's decay.
+
+    It may be too small for float16, so those sweeps leave it out and apply `deferred_decay` to the result.
+    """
+    return from_lane(to_single(sums[0]), lane_index() & 16)
+
+
+@device
+def deferred_decay(decays: Decays) -> float:
+    return exp2(shared_float(decays.log_decay))
+
+
+@device
+def store_decays(decays: Decays, dt: Floats, sums: Floats, total: Real, deferred: float, reverse: bool) -> None:
     log, into, out = floats(LANE_TOKENS), floats(LANE_TOKENS), floats(LANE_TOKENS)
     for i in range(LANE_TOKENS.count):
         log[i] = to_single(sums[i])
         into[i] = dt[i] * exp2(to_single(total - sums[i]))
-        out[i] = exp2(log[i])
+        out[i] = exp2(log[i] - deferred)
     store_vector(decays.log_decay, log)
     store_vector(decays.step, dt)
     store_vector(decays.out_of_state if reverse else decays.into_state, into)

@@ -1,9 +1,8 @@
 """A warpgroup's asynchronous tile products. They finish in the order in which they start."""
 
-from ssdnumba.ptx.arithmetic import pack
 from ssdnumba.ptx.mma import wgmma_commit, wgmma_fence, wgmma_from_registers, wgmma_from_shared, wgmma_wait
 from ssdnumba.ptx.registers import Floats, Words, discard, pin
-from ssdnumba.runtime.language import Count, device, unrolled
+from ssdnumba.runtime.language import Count, device
 from ssdnumba.tiles.quads import quad_of
 from ssdnumba.tiles.sizes import BLOCK_BYTES
 from ssdnumba.tiles.swizzled import LINE_BYTES, Tile
@@ -46,20 +45,6 @@ def start_product(total: Floats, a: Words, b: Tile, accumulate: bool) -> None:
     for step in range(len(a) // 4):
         right = _descriptor(b.address, not b.order.row_major, step)
         wgmma_from_registers(total, quad_of(a, step), b.order, right, accumulate or step > 0)
-    wgmma_commit()
-
-
-@device
-def start_rounded_product(total: Floats, rounded: Words, a: Floats, b: Tile) -> None:
-    """total = a b. Each part of `a` is rounded while the part before it is multiplied."""
-    discard(total)
-    for step in unrolled(len(a) // 8):
-        for i in range(4 * step, 4 * step + 4):
-            rounded[i] = pack(b.order.element, a[2 * i], a[2 * i + 1])
-        wgmma_fence()
-        wgmma_from_registers(
-            total, quad_of(rounded, step), b.order, _descriptor(b.address, not b.order.row_major, step), step > 0
-        )
     wgmma_commit()
 
 

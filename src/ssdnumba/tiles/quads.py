@@ -2,6 +2,8 @@
 
 from typing import TypeVar
 
+from ssdnumba.ptx.arithmetic import bits_of
+from ssdnumba.ptx.memory import FloatQuad, Quad
 from ssdnumba.ptx.registers import Registers
 from ssdnumba.runtime.language import device
 
@@ -16,3 +18,8 @@ def quad_of(registers: Registers[Value], index: int) -> tuple[Value, Value, Valu
 @device
 def set_quad(registers: Registers[Value], index: int, quad: tuple[Value, Value, Value, Value]) -> None:
     registers[4 * index], registers[4 * index + 1], registers[4 * index + 2], registers[4 * index + 3] = quad
+
+
+@device
+def bits_of_quad(quad: FloatQuad) -> Quad:
+    return bits_of(quad[0]), bits_of(quad[1]), bits_of(quad[2]), bits_of(quad[3])

@@ -3,18 +3,26 @@
 from typing import NamedTuple
 
 from ssdnumba.kernels.arguments import Spans
-from ssdnumba.kernels.hopper.config import MAX_STAGES, OUTPUT_SLOTS, PIECE_BYTES, PIECE_SLOTS, SCORE_SLOTS, SPAN, Sweep
-from ssdnumba.kernels.schedule import NO_SLOT, Piece
-from ssdnumba.kernels.spans import boundary_slot
+from ssdnumba.kernels.hopper.config import (
+    MAX_OUTPUT_SLOTS,
+    MAX_STAGES,
+    PIECE_BYTES,
+    PIECE_SLOTS,
+    SCORE_SLOTS,
+    SPAN,
+    Y_SLOTS,
+    Sweep,
+)
+from ssdnumba.kernels.schedule import Piece
 from ssdnumba.ptx.memory import set_shared_quad, shared_memory, shared_quad
 from ssdnumba.ptx.threads import elected, uniform
 from ssdnumba.runtime.language import device
 from ssdnumba.tiles.decay import Decays, decays_at, tile_decay_at
 from ssdnumba.tiles.ring import Ring
-from ssdnumba.tiles.sizes import BLOCK_BYTES, DECAYS_BYTES, TILE
+from ssdnumba.tiles.sizes import BLOCK_BYTES, DECAYS_BYTES, TILE, ceil_div
 from ssdnumba.tiles.swizzled import Tile
 
-QUEUE_OFFSET = 16 * (MAX_STAGES + SCORE_SLOTS + 2 * OUTPUT_SLOTS + PIECE_SLOTS)
+QUEUE_OFFSET = 16 * (MAX_STAGES + SCORE_SLOTS + MAX_OUTPUT_SLOTS + Y_SLOTS + PIECE_SLOTS)
 
 
 class Stage(NamedTuple):
@@ -49,11 +57,11 @@ def rings_of(kernel: Sweep) -> Rings:
     inputs = shared_memory() + kernel.control_offset
     scores = inputs + 16 * MAX_STAGES
     outputs = scores + 16 * SCORE_SLOTS
-    gates = outputs + 16 * OUTPUT_SLOTS
-    pieces = gates + 16 * OUTPUT_SLOTS
+    gates = outputs + 16 * MAX_OUTPUT_SLOTS
+    pieces = gates + 16 * Y_SLOTS
     return Rings(
-        Ring(inputs, kernel.stages), Ring(scores, SCORE_SLOTS), Ring(outputs, OUTPUT_SLOTS),
-        Ring(gates, OUTPUT_SLOTS), Ring(pieces, PIECE_SLOTS),
+        Ring(inputs, kernel.stages), Ring(scores, SCORE_SLOTS), Ring(outputs, kernel.output_slots),
+        Ring(gates, Y_SLOTS), Ring(pieces, PIECE_SLOTS),
     )  # fmt: skip
 
 
@@ -70,8 +78,7 @@ def set_up_rings(kernel: Sweep) -> None:
 @device
 def stage_at(kernel: Sweep, slot: int, strip: int) -> Stage:
     B = Tile(shared_memory() + kernel.stages_offset + slot * kernel.stage_bytes, kernel.input_order)
-    C = B.block(kernel.state_blocks)
-    x = C.block(kernel.state_blocks)
+    C, x = B.block(kernel.state_blocks), B.block(kernel.key_blocks)
     decays = decays_at(x.block(kernel.strips).address + strip * DECAYS_BYTES)
     return Stage(B, C, x.block(strip), decays, tile_decay_at(decays, kernel.reverse))
 
@@ -79,7 +86,7 @@ def stage_at(kernel: Sweep, slot: int, strip: int) -> Stage:
 @device
 def scores_at(kernel: Sweep, slot: int, strip: int) -> Scores:
     index = slot * kernel.strips + strip
-    tile = Tile(shared_memory() + kernel.scores_offset + index * BLOCK_BYTES, kernel.score_order)
+    tile = Tile(shared_memory() + index * BLOCK_BYTES, kernel.score_order)
     return Scores(tile, shared_memory() + kernel.diagonals_offset + index * 4 * TILE)
 
 
@@ -89,15 +96,13 @@ def output_at(kernel: Sweep, slot: int, strip: int) -> Tile:
 
 
 @device
-def saved_slot(kernel: Sweep, spans: Spans, piece: Piece, tile: int) -> int:
-    """Where the state that enters this tile is kept for the backward, if it is."""
-    if not kernel.saves_states or spans.length == 0:
-        return NO_SLOT
-    token, count = piece.tokens(tile, kernel.reverse)
-    edge = token + count if kernel.reverse else token
-    if (edge - piece.start) % SPAN and edge != piece.stop:
-        return NO_SLOT
-    return uniform(boundary_slot(spans, piece.sequence, piece.batch, piece.start, piece.stop, edge))
+def is_saved(kernel: Sweep, spans: Spans, piece: Piece, tile: int) -> bool:
+    """Whether the state that enters this tile is kept for the backward."""
+    if not kernel.saves_states:
+        return False
+    tiles_before = ceil_div(piece.stop - piece.start, TILE) - tile if kernel.reverse else tile
+    at_edge = spans.has_final if kernel.reverse else spans.has_initial
+    return (spans.length != 0) & (tiles_before % (SPAN // TILE) == 0 if tile else at_edge != 0)
 
 
 @device

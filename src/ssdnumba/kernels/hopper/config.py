@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ssdnumba.kernels.arguments import Carry, Heads, KeyWork, Schedule, Sequences, Spans
-from ssdnumba.runtime.language import Count, Element, Kernel, TensorMap
+from ssdnumba.runtime.language import F16, Count, Element, Kernel, TensorMap
 from ssdnumba.tiles.order import Order
 from ssdnumba.tiles.sizes import BLOCK_BYTES, DECAYS_BYTES, TILE, WARPGROUP, round_up
 from ssdnumba.tiles.tensor import Steps, Tensor
@@ -15,10 +15,12 @@ MAX_DSTATE = 256
 MAX_PAIRED_DSTATE = 128  # two wider states do not fit in the register file
 
 PIECE_SLOTS, PIECE_BYTES = 4, 48
-SCORE_SLOTS = OUTPUT_SLOTS = 2
-MAX_STAGES = 4
+SCORE_SLOTS = Y_SLOTS = 2
+MAX_STAGES, MAX_OUTPUT_SLOTS = 4, Y_SLOTS + MAX_DSTATE // TILE
+ENOUGH_STAGES = 3  # a fourth gains less than room for the saved states
 DIAGONALS_BYTES = SCORE_SLOTS * 2 * 4 * TILE
 CONTROL_BYTES = 512  # the barriers and the queue of pieces
+RINGS_LIMIT = SHARED_LIMIT - CONTROL_BYTES - DIAGONALS_BYTES
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,16 @@ class Sweep(Kernel):
         return self.makes_output and bool(self.exp & 1)
 
     @property
+    def reads_early(self) -> bool:
+        """A lone strip has registers for all that it reads, and no other strip to fill its waits."""
+        return self.strips == 1 and not self.wide and bool(self.exp & 2)
+
+    @property
+    def defers_decay(self) -> bool:
+        """See `tiles.decay.deferred_log`."""
+        return self.reverse and self.element == F16
+
+    @property
     def input_order(self) -> Order:
         """Of a (token, channel) tile."""
         return Order(self.element, not self.time_fastest)
@@ -102,26 +114,34 @@ class Sweep(Kernel):
         return Count(self.state_values.count // 2)
 
     @property
-    def stage_bytes(self) -> int:
-        """B, C, each strip's x, then each strip's decays."""
-        return 2 * self.state_blocks * BLOCK_BYTES + self.strips * (BLOCK_BYTES + DECAYS_BYTES)
+    def key_blocks(self) -> int:
+        """Of B, and of C if there is an output."""
+        return self.state_blocks * (2 if self.makes_output else 1)
 
     @property
-    def scores_offset(self) -> int:
-        return 0
+    def stage_bytes(self) -> int:
+        """B, C, each strip's x, then each strip's decays."""
+        return self.key_blocks * BLOCK_BYTES + self.strips * (BLOCK_BYTES + DECAYS_BYTES)
 
     @property
     def outputs_offset(self) -> int:
-        return SCORE_SLOTS * self.strips * BLOCK_BYTES
+        """The scores lie before them."""
+        return SCORE_SLOTS * self.strips * BLOCK_BYTES if self.makes_output else 0
+
+    @property
+    def output_slots(self) -> int:
+        """Saved states leave through these too, a block at a time, and get the slots that fit."""
+        room, slot_bytes = RINGS_LIMIT - self.outputs_offset, self.strips * BLOCK_BYTES
+        stages = min(ENOUGH_STAGES, (room - Y_SLOTS * slot_bytes) // self.stage_bytes)
+        return min(Y_SLOTS + self.saves_states * self.state_blocks, (room - stages * self.stage_bytes) // slot_bytes)
 
     @property
     def stages_offset(self) -> int:
-        return self.outputs_offset + OUTPUT_SLOTS * self.strips * BLOCK_BYTES
+        return self.outputs_offset + self.output_slots * self.strips * BLOCK_BYTES
 
     @property
     def stages(self) -> int:
-        room = SHARED_LIMIT - CONTROL_BYTES - DIAGONALS_BYTES - self.stages_offset
-        return min(MAX_STAGES, room // self.stage_bytes)
+        return min(MAX_STAGES, (RINGS_LIMIT - self.stages_offset) // self.stage_bytes)
 
     @property
     def diagonals_offset(self) -> int:
@@ -188,9 +208,9 @@ class KeyGradients(Kernel):
         return Count(TILE * self.width // WARPGROUP)
 
     @property
-    def state_words(self) -> Count:
-        """A thread's share of half a state."""
-        return Count(self.gradient_values.count // 4)
+    def state_quads(self) -> int:
+        """A thread's share of half a state, in units of 16 bytes."""
+        return TILE * self.width // (16 * WARPGROUP)
 
     @property
     def stage_bytes(self) -> int:

@@ -26,8 +26,9 @@ from ssdnumba.kernels.spans import (
 )
 from ssdnumba.ptx.arithmetic import exp2, fma, opaque, select
 from ssdnumba.ptx.barriers import fence_for_async_readers
-from ssdnumba.ptx.memory import FloatPair, global_quad_if
-from ssdnumba.ptx.registers import Floats, Words, floats, pin, words
+from ssdnumba.ptx.memory import FloatPair, global_float_quad_if
+from ssdnumba.ptx.mma import mma_16x8x16
+from ssdnumba.ptx.registers import Floats, floats, pin, words
 from ssdnumba.ptx.threads import claim_registers, release_registers, sync_block, thread_index, uniform
 from ssdnumba.ptx.tma import declare_tensor_maps
 from ssdnumba.runtime.language import device, unrolled
@@ -45,7 +46,7 @@ from ssdnumba.tiles.fragments import (
     sum_rows,
 )
 from ssdnumba.tiles.products import ALL, finish, start_product, start_shared_product
-from ssdnumba.tiles.quads import set_quad
+from ssdnumba.tiles.quads import bits_of_quad, quad_of, set_quad
 from ssdnumba.tiles.sizes import TILE, TILE_PAIRS, TILE_VALUES, WARP, WARPGROUP
 from ssdnumba.tiles.swizzled import Tile, load_fragment, store_fragment
 
@@ -69,25 +70,23 @@ def key_gradients(kernel: KeyGradients, args: KeyArguments) -> None:
             load_span(kernel, args.work, task, args.C_maps, args.B_maps)
         else:
             load_span(kernel, args.work, task, args.B_maps, args.C_maps)
-    elif warp < 8:
-        claim_registers(kernel.tile_registers)
-        _take_tile(kernel, args.work, task, False)
     else:
         claim_registers(kernel.tile_registers)
-        _take_tile(kernel, args.work, task, True)
+        _take_tile(kernel, args.work, task, warp >= 8)
 
 
 @device
 def _take_tile(kernel: KeyGradients, work: KeyWork, task: Task, far: bool) -> None:
-    gradient, weights, crossing_weights = floats(kernel.gradient_values), floats(TILE_VALUES), floats(TILE_VALUES)
-    products, entering, leaving = floats(TILE_VALUES), words(kernel.state_words), words(kernel.state_words)
+    """Both warpgroups run one copy of this code. Two would overflow the instruction cache."""
+    gradient, weights, products = floats(kernel.gradient_values), floats(TILE_VALUES), floats(TILE_VALUES)
+    crossing_weights = states = floats(TILE_VALUES)  # the near tile has no crossing pairs, so it takes <S, E>
     ring, tile = key_ring(kernel), task.side ^ int(far)
     _multiply_keys(kernel, work, task, tile, far)
     clear(gradient)
     clear(weights)
     clear(crossing_weights)
-    if not far:  # it has the time and the registers for <S, E>
-        _fetch_states(entering, leaving, kernel, work, task, task.first_strip)
+    if not far:
+        _fetch_states(states, kernel, work, task, task.first_strip)
 
     for turn in range(1, task.strips + 1):
         strip = task.first_strip + turn - 1
@@ -109,8 +108,8 @@ def _take_tile(kernel: KeyGradients, work: KeyWork, task: Task, far: bool) -> No
         ring.release(turn)
         store_token_sums(work, task, strip, tile * TILE, state_sums, pair_sums, diagonal)
         if not far:
-            store_state_dot(work, task, strip, _dot(kernel, entering, leaving))
-            _fetch_states(entering, leaving, kernel, work, task, strip + int(turn < task.strips))
+            store_state_dot(work, task, strip, _dot_states(kernel, states))
+            _fetch_states(states, kernel, work, task, strip + int(turn < task.strips))
 
     slot = ring.wait_until_full(task.strips + 1)
     _add_weighted_keys(gradient, kernel, weights, other_keys(kernel, slot, tile))
@@ -216,22 +215,27 @@ def _add_weighted_keys(gradient: Floats, kernel: KeyGradients, weights: Floats, 
 
 
 @device
-def _fetch_states(entering: Words, leaving: Words, kernel: KeyGradients, work: KeyWork, task: Task, strip: int) -> None:
-    """A strip's state is dense, and each side and part takes an equal run of it. The loaders bring it into L2."""
-    where, run = strip_at(work.heads, strip), 4 * WARPGROUP * len(entering)
+def _fetch_states(states: Floats, kernel: KeyGradients, work: KeyWork, task: Task, strip: int) -> None:
+    """The bits of S and E, 16 bytes of each in turn. The loaders have brought them into L2.
+
+    A strip's state is dense, and each side and part takes an equal run of it.
+    """
+    where, run = strip_at(work.heads, strip), 16 * WARPGROUP * kernel.state_quads
     S = saved_state(work.sides[0].states, work.heads, task.span.slots[0], where)
     E = saved_state(work.sides[1].states, work.heads, task.span.slots[1], where)
     size, first = 2 * min(S.rows, E.rows, TILE) * S.columns, (2 * task.part + task.side) * run
-    for step in unrolled(len(entering) // 4):
+    for step in unrolled(kernel.state_quads):
         offset = first + 16 * (step * WARPGROUP + thread_index() % WARPGROUP)
-        set_quad(entering, step, global_quad_if(offset < size, S.address + offset))
-        set_quad(leaving, step, global_quad_if(offset < size, E.address + offset))
+        set_quad(states, 2 * step, global_float_quad_if(offset < size, S.address + offset))
+        set_quad(states, 2 * step + 1, global_float_quad_if(offset < size, E.address + offset))
 
 
 @device
-def _dot(kernel: KeyGradients, first: Words, second: Words) -> float:
-    low, high = 0.0, 0.0
-    for i in unrolled(len(first)):
-        left, right = unpack(kernel.element, first[i]), unpack(kernel.element, second[i])
-        low, high = fma(left[0], right[0], low), fma(left[1], right[1], high)
-    return low + high
+def _dot_states(kernel: KeyGradients, states: Floats) -> float:
+    """A product's diagonal sums what the four threads of a row hold, with nothing to unpack."""
+    upper = lower = 0.0, 0.0, 0.0, 0.0
+    for step in unrolled(kernel.state_quads):
+        S, E = bits_of_quad(quad_of(states, 2 * step)), bits_of_quad(quad_of(states, 2 * step + 1))
+        upper = mma_16x8x16(kernel.element, S, (E[0], E[2]), upper)
+        lower = mma_16x8x16(kernel.element, S, (E[1], E[3]), lower)
+    return select(fragment_row() & 1, upper[1] + lower[3], upper[0] + lower[2])

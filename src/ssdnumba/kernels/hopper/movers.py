@@ -1,10 +1,11 @@
 """The sweep's first warpgroup. Each of its warps moves one kind of data."""
 
 from ssdnumba.kernels.arguments import SUMMARISE, Heads
-from ssdnumba.kernels.hopper.buffers import gate_at, output_at, post_piece, rings_of, saved_slot, stage_at, take_piece
+from ssdnumba.kernels.hopper.buffers import gate_at, is_saved, output_at, post_piece, rings_of, stage_at, take_piece
 from ssdnumba.kernels.hopper.config import Sweep, SweepArguments
 from ssdnumba.kernels.schedule import NO_SLOT, PADDING, Piece, Share, continues, piece_at, share_of
 from ssdnumba.kernels.sequences import NO_ROW, Strip, strip_at
+from ssdnumba.kernels.spans import boundary_slot
 from ssdnumba.ptx.barriers import arrive_expecting, fence_for_async_readers, take_ticket
 from ssdnumba.ptx.memory import set_global_half_if, set_global_word
 from ssdnumba.ptx.registers import floats, words
@@ -12,7 +13,7 @@ from ssdnumba.ptx.threads import block_index, elected, lane_index, uniform, wait
 from ssdnumba.ptx.tma import Coordinates, commit_stores, load_box, store_box, wait_until_stores_have_read
 from ssdnumba.runtime.language import TensorMap, device
 from ssdnumba.tiles.boxes import Rows, corner, rows_from, rows_of
-from ssdnumba.tiles.decay import LANE_TOKENS, RAW_WORDS, fetch_steps, head_steps, store_decays, sum_steps
+from ssdnumba.tiles.decay import LANE_TOKENS, RAW_WORDS, deferred_log, fetch_steps, head_steps, store_decays, sum_steps
 from ssdnumba.tiles.sizes import BLOCK_BYTES, TILE, WARP
 
 Strips = tuple[Strip, Strip]
@@ -108,11 +109,12 @@ def sum_decays(kernel: Sweep, args: SweepArguments, pieces: int, rank: int) -> N
         constants = head_steps(steps, piece.batch, head)
         for tile in range(first, piece.end_tile, stride):
             total = sum_steps(dt, sums, raw, steps, constants, count)
+            deferred = deferred_log(sums) if kernel.defers_decay else 0.0
             token, count = piece.tokens(tile + stride, kernel.reverse)
             fetch_steps(raw, steps, piece.batch, head, token, count)
             stage = stage_at(kernel, ring.wait_until_empty(turn), strip)
             if lane_index() < 16 * kernel.strips:
-                store_decays(stage.decays, dt, sums, total, kernel.reverse)
+                store_decays(stage.decays, dt, sums, total, deferred, kernel.reverse)
             ring.publish(turn)
             turn += stride
         tiles_before += piece.end_tile - piece.first_tile
@@ -125,12 +127,15 @@ def store_outputs(kernel: Sweep, args: SweepArguments, pieces: int) -> None:
         piece = take_piece(kernel, index)
         one, other = _strips_of(kernel, args.heads, piece)
         for tile in range(piece.first_output_tile, piece.end_tile):
-            slot = saved_slot(kernel, args.spans, piece, tile)
-            for block in range(0 if slot == NO_SLOT else kernel.state_blocks):
-                first = corner(order, rows_from(slot, one.channel), one.head, block * TILE)
-                second = corner(order, rows_from(slot, other.channel), other.head, block * TILE)
-                _store_strips(kernel, args.maps.saved, turn, first, second)
-                turn += 1
+            if is_saved(kernel, args.spans, piece, tile):
+                token, count = piece.tokens(tile, kernel.reverse)
+                edge = token + count if kernel.reverse else token
+                slot = boundary_slot(args.spans, piece.sequence, piece.batch, piece.start, piece.stop, edge)
+                for block in range(kernel.state_blocks):
+                    first = corner(order, rows_from(slot, one.channel), one.head, block * TILE)
+                    second = corner(order, rows_from(slot, other.channel), other.head, block * TILE)
+                    _store_strips(kernel, args.maps.saved, turn, first, second)
+                    turn += 1
             if kernel.makes_output:
                 rows = _rows_of_tile(kernel, args, piece, tile)
                 first = corner(order, rows, one.head, one.channel)

@@ -25,7 +25,8 @@ from ssdnumba.tiles.swizzled import store_square
 def make_scores(kernel: Sweep, args: SweepArguments, warp: int, pieces: int) -> None:
     """The strips share the product of B and C."""
     products, rings = floats(TILE_VALUES), rings_of(kernel)
-    _clear_scores(kernel)
+    if kernel.makes_output:
+        _clear_scores(kernel)
     turn, output_turn = 0, 0
     for index in range(pieces):
         piece = take_piece(kernel, index)

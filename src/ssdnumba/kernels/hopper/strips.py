@@ -10,9 +10,9 @@ from ssdnumba.kernels.arguments import RELAY, SUMMARISE
 from ssdnumba.kernels.hopper.buffers import (
     Stage,
     gate_at,
+    is_saved,
     output_at,
     rings_of,
-    saved_slot,
     scores_at,
     stage_at,
     take_piece,
@@ -26,6 +26,7 @@ from ssdnumba.ptx.registers import Floats, Words, floats, pin, words
 from ssdnumba.ptx.threads import elected, sync_threads, sync_warp
 from ssdnumba.runtime.language import device, unrolled
 from ssdnumba.tiles.activations import silu
+from ssdnumba.tiles.decay import deferred_decay
 from ssdnumba.tiles.elements import load_or_zero, unpack
 from ssdnumba.tiles.fragments import (
     add_scaled_columns,
@@ -40,7 +41,7 @@ from ssdnumba.tiles.fragments import (
     store_matrix,
     weigh_columns,
 )
-from ssdnumba.tiles.products import ALL, ALL_BUT_ONE, finish, start_product, start_rounded_product
+from ssdnumba.tiles.products import ALL, ALL_BUT_ONE, finish, start_product
 from ssdnumba.tiles.sizes import TILE, TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
 from ssdnumba.tiles.swizzled import load_fragment, store_fragment
 from ssdnumba.tiles.tensor import Matrix, Tensor
@@ -77,20 +78,16 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
             set_global_float(args.carry.decays + 4 * (piece.sink_slot * kernel.strips + strip), decay)
         if kernel.rounds_ahead:
             round_into(rounded, kernel.element, state)
-        if kernel.exp & 4 and piece.first_output_tile < piece.end_tile:
-            rings_of(kernel).inputs.wait_until_full(turn)
         for tile in range(piece.first_output_tile, piece.end_tile):
-            if kernel.makes_output and not kernel.rounds_ahead and not kernel.exp & 8:
+            saves = is_saved(kernel, args.spans, piece, tile)
+            if not kernel.rounds_ahead and (kernel.makes_output or saves):
                 round_into(rounded, kernel.element, state)
-            if saved_slot(kernel, args.spans, piece, tile) != NO_SLOT:
-                if not kernel.makes_output:
-                    round_into(rounded, kernel.element, state)
-                _save_state(rounded, kernel, strip, output_turn)
+            if saves:
+                if not kernel.exp & 4:
+                    _save_state(rounded, kernel, strip, output_turn)
                 output_turn += kernel.state_blocks
             if kernel.makes_output:
-                _scan_tile(
-                    state, rounded, kernel, strip, skip, Turns(turn, score_turn, output_turn), tile + 1 < piece.end_tile
-                )
+                _scan_tile(state, rounded, kernel, strip, skip, Turns(turn, score_turn, output_turn), saves)
                 score_turn += 1
                 output_turn += 1
             else:
@@ -101,7 +98,7 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
 
 @device
 def _scan_tile(
-    state: Floats, rounded: Words, kernel: Sweep, strip: int, skip: ChannelSkip, turns: Turns, more: bool
+    state: Floats, rounded: Words, kernel: Sweep, strip: int, skip: ChannelSkip, turns: Turns, saves: bool
 ) -> None:
     """y = (S C^T) 2**s + x scores + D x, and S = S 2**s_last + (x weights) B.
 
@@ -112,15 +109,20 @@ def _scan_tile(
     weights, decays, diagonal = floats(TILE_COLUMNS), floats(TILE_COLUMNS), floats(TILE_COLUMNS)
     element, rings = kernel.element, rings_of(kernel)
 
-    stage = stage_at(
-        kernel, rings.inputs.slot(turns.inputs) if kernel.exp & 4 else rings.inputs.wait_until_full(turns.inputs), strip
-    )
+    stage = stage_at(kernel, rings.inputs.wait_until_full(turns.inputs), strip)
+    scores = scores_at(kernel, rings.scores.slot(turns.scores), strip)
+    deferred = deferred_decay(stage.decays) if kernel.defers_decay else 1.0
     if not kernel.wide:
         decay = _read_update(weighted_x, weights, stage)
-    if kernel.exp & 8:
-        start_rounded_product(y, rounded, state, stage.C.transposed())
-    else:
-        start_product(y, rounded, stage.C.transposed(), False)
+    if kernel.reads_early:
+        rings.scores.wait_until_full(turns.scores)
+        for i in range(len(x)):
+            x[i] = weighted_x[i]
+        load_columns(decays, stage.decays.out_of_state)
+        load_columns(diagonal, scores.diagonal)
+    start_product(y, rounded, stage.C.transposed(), False)
+    if kernel.exp & 4 and saves:
+        _save_state(rounded, kernel, strip, turns.outputs - kernel.state_blocks)
     if kernel.wide:  # its rounded state leaves no registers for x until the product is done
         finish(y, ALL)
         decay = _read_update(weighted_x, weights, stage)
@@ -129,12 +131,15 @@ def _scan_tile(
     pin(weighted_x)  # before the wait, which queues behind the product too
     pin(state)
 
-    scores = scores_at(kernel, rings.scores.wait_until_full(turns.scores), strip)
-    finish(y, ALL)
-    load_fragment(x, stage.x.transposed())
-    load_columns(decays, stage.decays.out_of_state)
-    load_columns(diagonal, scores.diagonal)
+    if not kernel.reads_early:
+        rings.scores.wait_until_full(turns.scores)
+        finish(y, ALL)
+        load_fragment(x, stage.x.transposed())
+        load_columns(decays, stage.decays.out_of_state)
+        load_columns(diagonal, scores.diagonal)
     start_product(state, weighted_x, stage.B, True)
+    if kernel.reads_early:
+        finish(y, ALL_BUT_ONE)
     scale_columns(y, decays)
     add_scaled_columns(y, element, x, diagonal)
     if skip.per_channel:
@@ -147,14 +152,14 @@ def _scan_tile(
         round_into(rounded, element, state)
         pin(rounded)
     slot = rings.gates.wait_until_full(turns.outputs) if kernel.gated else rings.outputs.wait_until_empty(turns.outputs)
-    if kernel.exp & 4 and more:
-        rings.inputs.wait_until_full(turns.inputs + 1)
     finish(y, ALL)
     pin(state)
     rings.inputs.release(turns.inputs)
     rings.scores.release(turns.scores)
     _write_output(y, kernel, slot, strip)
     rings.outputs.publish(turns.outputs)
+    if kernel.defers_decay:
+        scale(state, deferred)
 
 
 @device
@@ -167,8 +172,11 @@ def _advance_tile(state: Floats, kernel: Sweep, strip: int, turn: int) -> float:
     scale(state, decay)
     start_product(state, x, stage.B, True)
     finish(state, ALL)
+    deferred = deferred_decay(stage.decays) if kernel.defers_decay else 1.0
     inputs.release(turn)
-    return decay
+    if kernel.defers_decay:
+        scale(state, deferred)
+    return decay * deferred
 
 
 @device

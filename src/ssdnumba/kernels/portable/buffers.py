@@ -16,6 +16,7 @@ from ssdnumba.tiles.decay import (
     Decays,
     HeadSteps,
     decays_at,
+    deferred_log,
     fetch_steps,
     store_decays,
     store_vector,
@@ -58,15 +59,16 @@ def _split(value: Double) -> FloatPair:
 
 
 @device
-def fill_decays(decays: PreciseDecays, steps: Steps, head: HeadSteps, token: int, count: int, reverse: bool) -> None:
+def fill_decays(kernel: Portable, steps: Steps, head: HeadSteps, token: int, count: int, reverse: bool) -> None:
     """The first warp does it. A barrier must follow."""
     if thread_index() >= WARP:
         return
     raw, dt, sums, vector = words(RAW_WORDS), floats(LANE_TOKENS), doubles(LANE_TOKENS), floats(LANE_TOKENS)
     fetch_steps(raw, steps, head.batch, head.head, token, count)
-    total = sum_steps(dt, sums, raw, steps, head, count)
+    decays, total = precise_decays(kernel), sum_steps(dt, sums, raw, steps, head, count)
+    deferred = deferred_log(sums) if kernel.defers_decay else 0.0
     if thread_index() < WARP // 2:
-        store_decays(decays.vectors, dt, sums, total, reverse)
+        store_decays(decays.vectors, dt, sums, total, deferred, reverse)
         for i in range(len(vector)):
             vector[i] = _split(sums[i])[1]
         store_vector(decays.log_decay_error, vector)
@@ -74,7 +76,7 @@ def fill_decays(decays: PreciseDecays, steps: Steps, head: HeadSteps, token: int
             vector[i] = exp2(to_single(total - sums[i]))
         store_vector(decays.to_end, vector)
     if thread_index() == 0:
-        set_shared_float_pair(decays.tile_decay, _split(math.exp(total / LOG2E)))
+        set_shared_float_pair(decays.tile_decay, _split(math.exp((total - deferred) / LOG2E)))
 
 
 @device

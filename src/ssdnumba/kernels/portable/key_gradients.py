@@ -25,7 +25,6 @@ from ssdnumba.tiles.fragments import (
     clear,
     clear_diagonal,
     dot_rows,
-    fragment_column,
     own_diagonal,
     store_matrix,
 )
@@ -65,12 +64,12 @@ def portable_key_gradients(kernel: PortableKeyGradients, work: KeyWork) -> None:
         start_load(other, _window(theirs.values, span, strip.head, heads.headdim, strip.channel))
         start_load(state, saved_state(ours.states, heads, our_slot, strip).from_column(column))
         start_load(spare, saved_state(theirs.states, heads, their_slot, strip).from_column(column))
-        fill_decays(decays, work.steps, head_steps(work.steps, span.batch, strip.head), span.token, span.live, False)
+        fill_decays(kernel, work.steps, head_steps(work.steps, span.batch, strip.head), span.token, span.live, False)
         _wait_for_tiles()
 
         read_fragment(products, state)
         shares = _dot_rows(products, spare)
-        store_state_dot(work, task, index, 0.0 if backwards or fragment_column() else shares[0] + shares[1])
+        store_state_dot(work, task, index, 0.0 if backwards else shares[0] + shares[1])
 
         _multiply(products, own, state)
         decay = at_rows(decays.to_end if backwards else decays.vectors.out_of_state)

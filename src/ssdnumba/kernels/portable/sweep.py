@@ -22,7 +22,7 @@ from ssdnumba.ptx.registers import Floats, floats
 from ssdnumba.ptx.threads import block_count, block_index, sync_block, sync_warp, thread_index
 from ssdnumba.runtime.language import Pointer, device, unrolled, widen
 from ssdnumba.tiles.activations import silu
-from ssdnumba.tiles.decay import HeadSteps, head_steps
+from ssdnumba.tiles.decay import HeadSteps, deferred_decay, head_steps
 from ssdnumba.tiles.elements import load_or_zero
 from ssdnumba.tiles.fragments import (
     at_rows,
@@ -30,6 +30,7 @@ from ssdnumba.tiles.fragments import (
     fragment_column,
     load_matrix,
     own_diagonal,
+    scale,
     scale_rows,
     store_diagonal,
     store_matrix,
@@ -90,7 +91,7 @@ def _scan_tile(
         start_load(c, tokens_of(args.C, extent.batch, token, count, strip.group, args.heads.dstate).from_column(column))
         if column == 0:
             start_load(x, _channels(args.x, args, extent, strip, token))
-            fill_decays(decays, args.steps, head, token, count, kernel.reverse)
+            fill_decays(kernel, args.steps, head, token, count, kernel.reverse)
         _fetch(state, args, column)
         write_fragment(spare, state)
         wait_for_copies()
@@ -104,6 +105,8 @@ def _scan_tile(
             add_product(y, c, spare.transposed(), TILE)
         _decay(state, decays)
         add_product(state, weighted_x.transposed(), b, TILE)
+        if kernel.defers_decay:
+            scale(state, deferred_decay(decays.vectors))
         _park(args, column, state)
     if not args.y.present():
         return

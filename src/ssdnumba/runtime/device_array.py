@@ -1,0 +1,58 @@
+"""GPU memory of our own, for callers whose framework has no allocator that we can use."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+
+from ssdnumba.dtypes import BFLOAT16, DType
+from ssdnumba.runtime.driver import core_stream, is_capturing, on_device
+
+_DLPACK_CUDA, _DLPACK_BFLOAT = 2, 4
+_TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # in dlpack.h's two managed tensors
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def relabel_as_bfloat16(capsule: Any) -> None:
+    """cuda.core cannot export bfloat16, so it exports uint16 and we correct the type."""
+    name = _capsule_name(capsule)
+    ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _TYPE_CODE_OFFSETS[name]).value = _DLPACK_BFLOAT
+
+
+class DeviceArray:
+    """Any framework takes it with its `from_dlpack`."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, device: int, stream: int) -> None:
+        from cuda.core import Device, GraphMemoryResource
+        from cuda.core.utils import StridedMemoryView
+
+        self.shape, self.dtype, self._device = shape, dtype, device
+        with on_device(device):
+            self._stream = core_stream(stream)
+            resource = GraphMemoryResource(device) if is_capturing(stream) else Device(device).memory_resource
+            buffer = resource.allocate(max(1, math.prod(shape)) * dtype.itemsize, stream=self._stream)
+        self._written: Any = None
+        self.address = int(buffer.handle)
+        exported = np.dtype(np.uint16) if dtype == BFLOAT16 else dtype
+        self._view = StridedMemoryView.from_buffer(buffer, shape, dtype=exported)
+
+    def mark_written(self) -> None:
+        """Consumers wait for the work that is in the stream now."""
+        with on_device(self._device):
+            self._written = self._stream.record()
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        if stream != -1 and self._written is not None:
+            with on_device(self._device):
+                core_stream(stream or 0).wait(self._written)
+        capsule = self._view.__dlpack__(**options)
+        if self.dtype == BFLOAT16:
+            relabel_as_bfloat16(capsule)
+        return capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self._device
