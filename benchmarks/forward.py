@@ -9,7 +9,7 @@ import ssdnumba
 from benchmarks import oracle, peers
 from benchmarks.cases import Case, Tensors
 from benchmarks.report import Measurement, Row
-from benchmarks.timing import device_microseconds, floor_microseconds
+from benchmarks.timing import CALLS_PER_GRAPH, device_microseconds, floor_microseconds
 
 SWEEP_HEADS, SWEEP_BATCHES = (8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 144, 192, 256), (1, 2, 3, 4, 8, 16, 32)
 SWEEP_LENGTHS = (2048, 4096, 8192, 32768, 131072)
@@ -97,7 +97,7 @@ def _sweep_point(case: Case) -> tuple[float, float]:
     oracle.check_forward(part, y[-1:, :, -1:], state[-1:, -1:], chunk=2048)
     floor = floor_microseconds([*sets[0].values(), y, state])
     calls = [partial(ssdnumba.ssd, **tensors, dt_softplus=True, out=y, final_state=state) for tensors in sets]
-    return device_microseconds(calls, replays=3, calls_per_graph=2), floor
+    return device_microseconds(calls, replays=3, calls_per_graph=CALLS_PER_GRAPH if moved < 1e9 else 2), floor
 
 
 def _sweep_heads(nheads: int) -> Row:

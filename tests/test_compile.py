@@ -45,7 +45,7 @@ def short_name(value):
 def expected_products(kernel):
     """The wgmma instructions in each main loop. One sums over 16 values."""
     if isinstance(kernel, KeyGradients):
-        return {4 * kernel.blocks + 4, 4 * kernel.blocks + 8}  # the near tile and the far one
+        return {4 * kernel.blocks + 2 * 2 * 4}  # the state, then two tiles of pairs over up to two strips
     over_dstate, over_tile = kernel.dstate // 16, 4
     return {over_tile, over_dstate, over_dstate + 2 * over_tile} if kernel.makes_output else {over_tile}
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ssdnumba.dtypes import BFLOAT16
-from ssdnumba.kernels.arguments import RELAY, RESUME, SUMMARISE, Sequences
+from ssdnumba.kernels.arguments import DELIVER, RELAY, RESUME, SUMMARISE, Sequences
 from ssdnumba.plan.schedule import candidates
 from ssdnumba.problem import Options, Problem
 from ssdnumba.tiles.tensor import ABSENT
@@ -95,6 +95,22 @@ def test_every_tile_is_output_once_and_every_state_is_whole(case, multiprocessor
                 batch, start, stop = (0, offsets[row], offsets[row + 1]) if problem.packed else (row, 0, problem.seqlen)
                 tiles = [(lane, batch, token, min(64, stop - token)) for token in range(start, stop, 64)]
                 assert finals[lane, row] == [("initial", row), *tiles]
+
+
+@settings(max_examples=100)
+@given(st.integers(1, 3), st.integers(1, 3000), st.integers(1, 6), st.sampled_from([20, 132]))
+def test_summaries_alone_give_a_whole_final_state(batch, seqlen, nheads, multiprocessors):
+    problem = Problem(batch, seqlen, nheads, 64, 1, 128, batch, BFLOAT16, False, Options())
+    found = [choice.schedule for choice in candidates(problem, multiprocessors, True, final_only=True)]
+    schedule = next(schedule for schedule in found if schedule.handover == DELIVER)
+    slots = summaries(schedule, problem, None)
+    last = [piece for _, pieces in pieces_by_block(schedule, problem, None) for piece in pieces]
+    assert sorted((piece.sink_row, piece.lane) for piece in last) == list(np.ndindex(batch, schedule.lanes))
+    for piece in last:
+        initial, *tiles = follow(piece, slots)
+        assert initial == ("initial", piece.sink_row)
+        expected = [(piece.lane, piece.sink_row, token, min(64, seqlen - token)) for token in range(0, seqlen, 64)]
+        assert [tile for tile in tiles if tile[-1] > 0] == expected
 
 
 @settings(max_examples=300)

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ssdnumba import explain
 from ssdnumba.errors import ArgumentError, PlatformError
+from ssdnumba.ops.slices import join, total_log_decay
 from ssdnumba.problem import read_options
 from ssdnumba_adapters._operators import operators
-from ssdnumba_adapters._segments import log_decays
 
 __all__ = ["ssd"]
 
@@ -30,12 +30,6 @@ def _all_gather(message: Tensor, group: Any) -> Tensor:
     return gathered
 
 
-def _carried(states: Tensor, logs: Tensor) -> Tensor:
-    """The state after all these ranks: the sum of their `states`, each decayed by the `logs` of the later ones."""
-    later = torch.cat([logs[1:], torch.zeros_like(logs[:1])]).flip(0).cumsum(0).flip(0)
-    return (states * later.exp()).sum(0)
-
-
 class _ContextParallel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: Any, settings: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, Tensor]:
@@ -45,14 +39,17 @@ class _ContextParallel(torch.autograd.Function):
         summary = operators.ssd_states(
             x, dt, A, B, C, None, None, dt_bias, initial if rank == 0 else None, None, None, *settings
         )
-        log = log_decays(dt, A, dt_bias, settings[0], settings[1:3]).sum(1).to(summary.dtype)
-        gathered = _all_gather(torch.cat([summary.flatten(2), log[..., None]], 2), group)
-        summaries, logs = gathered[..., :-1], gathered[..., -1:]
-        start = initial if rank == 0 else _carried(summaries[:rank], logs[:rank]).view(summary.shape)
+        decay_inputs = {"x": x, "dt": dt, "A": A, "B": B, "C": C, "dt_bias": dt_bias}
+        log = total_log_decay(decay_inputs, read_options(None, settings[0], settings[1:3]))
+        gathered = _all_gather(torch.cat([summary.flatten(), log.flatten()]), group)
+        added = gathered[:, : summary.numel()].unflatten(1, (log.numel(), math.prod(summary.shape[2:])))
+        logs = gathered[:, summary.numel() :].clone()  # the backward needs these, and not the states
+        before = join(added[:rank], logs[:rank]) if rank else None
+        start = initial if before is None else before.view(summary.shape)
         y, _ = operators.ssd(*tensors, start, None, None, *settings, False)
-        ctx.save_for_backward(*tensors, start, logs.clone())
+        ctx.save_for_backward(*tensors, start, logs)
         ctx.group, ctx.settings = group, settings
-        return y, _carried(summaries, logs).view(summary.shape)
+        return y, join(added[rank:], logs[rank:], before).view(summary.shape)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
@@ -66,9 +63,10 @@ class _ContextParallel(torch.autograd.Function):
         x, dt, A, B, C, _, z, dt_bias = tensors
         g = dy if z is None else dy * torch.nn.functional.silu(z.to(dfinal.dtype))
         asked = operators.ssd_state_gradient(g, x, dt, A, B, C, None, None, dt_bias, None, None, None, *ctx.settings)
-        gathered = _all_gather(torch.stack([asked, dfinal]).flatten(3), ctx.group)
-        states = torch.cat([gathered[rank + 1 :, 0], gathered[:, 1].sum(0, keepdim=True)]).flip(0)
-        leaving = _carried(states, torch.cat([logs[rank + 1 :], torch.zeros_like(logs[:1])]).flip(0)).view(dfinal.shape)
+        gathered = _all_gather(torch.stack([asked, dfinal]).flatten(3).flatten(1, 2), ctx.group)
+        leaving = join(gathered[rank + 1 :, 0], logs[rank + 1 :], gathered[:, 1].sum(0), reverse=True).view(
+            dfinal.shape
+        )
         found = iter(operators.ssd_backward(dy, leaving, *tensors, start, None, None, *ctx.settings))
         *gradients, dstart = (None if tensor is None else next(found) for tensor in (*tensors, start))
         if rank > 0:

@@ -5,7 +5,11 @@ import numpy as np
 from ssdnumba import cumsum, ssd, ssd_backward, ssd_chunked, ssd_step
 from ssdnumba.cli.devices import to_gpu, to_numpy
 from ssdnumba.dtypes import BFLOAT16, FLOAT32
-from ssdnumba.kernels.arguments import RELAY, REPLAY, RESUME
+from ssdnumba.kernels.arguments import DELIVER, RELAY, REPLAY, RESUME
+from ssdnumba.ops.call import run_call
+from ssdnumba.ops.slices import join, total_log_decay
+from ssdnumba.ops.states import STATES
+from ssdnumba.problem import Options
 from ssdnumba.samples import cutlass_inputs
 from tests.hard_inputs import OFFSETS, sample
 from tests.harness import forced_schedule
@@ -31,7 +35,7 @@ def hopper_forward():
 
 
 def hopper_backward():
-    for inputs in (ragged(), sample(300, nheads=9, headdim=24, dstate=64)):
+    for inputs in (ragged(headdim=80), sample(300, nheads=9, headdim=24, dstate=64)):
         call(ssd_backward, inputs | {"dy": inputs["x"]}, dt_softplus=True)
 
 
@@ -56,4 +60,11 @@ def step_and_cumsum():
     call(cumsum, {"a": np.ones((3, 5001), FLOAT32)})
 
 
-FAMILIES = (hopper_forward, hopper_backward, portable, chunked_and_repack, step_and_cumsum)
+def slices():
+    call(lambda **tensors: total_log_decay(tensors, Options()), sample(300, nheads=3))
+    call(join, {"added": np.ones((5, 3, 70), FLOAT32), "logs": np.zeros((5, 3), FLOAT32)}, reverse=True)
+    with forced_schedule(4, lambda c: c.schedule.handover == DELIVER):
+        call(lambda **tensors: run_call(STATES, tensors, Options(), None)["final_state"], sample(400))
+
+
+FAMILIES = (hopper_forward, hopper_backward, portable, chunked_and_repack, step_and_cumsum, slices)

@@ -57,7 +57,8 @@ class Schedule(NamedTuple):
 RELAY = 0  # it waits for the block before it
 REPLAY = 1  # it recomputes the state from the sequence's start
 SUMMARISE = 2  # a first launch finds what each share adds to the state,
-RESUME = 3  # and a second starts from the sums of these
+RESUME = 3  # and a second starts from the sums of these,
+DELIVER = 4  # or, when the final state is all that is wanted, only copies each chain's last sum to it
 
 SEQUENCE_COST = 2  # positions on the line for each packed sequence: its partial tile and its states
 

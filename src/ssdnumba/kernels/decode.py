@@ -3,7 +3,7 @@
 from ssdnumba.kernels.sequences import NO_ROW, pool_row
 from ssdnumba.kernels.variants import Decode, DecodeArguments
 from ssdnumba.ptx.arithmetic import bits_of, exp2, float_from_bits, fma, pack, select
-from ssdnumba.ptx.memory import global_float_quad_if, global_word_if, set_global_quad
+from ssdnumba.ptx.memory import global_float_quad_if, global_word_if, prefetch, set_global_quad
 from ssdnumba.ptx.registers import Floats, floats, words
 from ssdnumba.ptx.threads import (
     block_index,
@@ -30,18 +30,20 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
     rest, part = warp // args.warps_per_head, warp % args.warps_per_head
     batch, head, place = rest // args.nheads, rest % args.nheads, lane_index() & (lanes - 1)
     first, group = ((part * WARP + lane_index()) >> args.lane_bits) * kernel.rows, head // args.heads_per_group
+    mine, width, steps = lane_index() % kernel.rows, kernel.width.count, args.steps  # a lane has one row's scalars
     if kernel.starts_early:
         let_next_kernel_start()
+        if kernel.prefetches and warp < args.warps and not args.indices.present():
+            early = _rows_of_thread(kernel, args, batch, head, first)
+            if early.holds(mine, (place - mine) * width):
+                prefetch(early.at(mine, (place - mine) * width))  # L2 stays coherent with the kernel before
         wait_for_earlier_kernels()
     if warp >= args.warps:
         return
-    row, steps, width = pool_row(args.indices, batch, args.pool), args.steps, kernel.width.count
-    corner, strides = args.state.at(row, head, first, 0), args.state.strides
-    channels = 0 if row == NO_ROW else args.headdim - first
-    state = Matrix(corner, kernel.state.code, strides[2], strides[3], channels, args.dstate)
+    row = pool_row(args.indices, batch, args.pool)
+    state = _rows_of_thread(kernel, args, row, head, first)
     raw, sums = floats(kernel.state_words), floats(kernel.row_sums)
     B, C = floats(kernel.width), floats(kernel.width)
-    mine = lane_index() % kernel.rows  # each lane works out one row's scalars
     channel, is_real = first + mine, first + mine < args.headdim
 
     clear(sums)
@@ -71,6 +73,12 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
     y = fma(skip, x, _sum_of_own_row(sums, args.lane_bits)) * (silu(z) if args.z.present() else 1.0)
     wanted = is_real & (place < kernel.rows)
     store_element(args.y.at(batch, head, channel, 0), args.y.dtype, wanted, 0.0 if row == NO_ROW else y)
+
+
+@device
+def _rows_of_thread(kernel: Decode, args: DecodeArguments, row: int, head: int, first: int) -> Matrix:
+    strides, channels = args.state.strides, 0 if row == NO_ROW else args.headdim - first
+    return Matrix(args.state.at(row, head, first, 0), kernel.state.code, strides[2], strides[3], channels, args.dstate)
 
 
 @device

@@ -4,27 +4,27 @@ from ssdnumba.kernels.variants import REPACK_PITCH, Plane, Repack, RepackArgumen
 from ssdnumba.ptx.memory import set_shared_float, shared_float, shared_memory
 from ssdnumba.ptx.registers import words
 from ssdnumba.ptx.threads import block_index, sync_block, thread_index
-from ssdnumba.runtime.language import Pointer, device, unrolled
+from ssdnumba.runtime.language import Count, Pointer, device, unrolled
 from ssdnumba.tiles.elements import decode, load_bits, store_element
 from ssdnumba.tiles.sizes import TILE, WARP, ceil_div
 from ssdnumba.tiles.tensor import Matrix
 
+VALUES = Count(TILE * TILE // Repack.threads)
+WARP_ROWS = VALUES.count // 2
+
 
 @device
-def _thread_corner(kernel: Repack, plane: Plane, outer: Pointer, slow_tile: int, fast_tile: int) -> Matrix:
+def _thread_corner(plane: Plane, outer: Pointer, slow_tile: int, fast_tile: int) -> Matrix:
     """The rest of the plane from this thread's first element. Value i is at (i // 2, 32 (i % 2)) in it."""
-    slow = slow_tile * TILE + (thread_index() // WARP) * (kernel.values.count // 2)
+    slow = slow_tile * TILE + (thread_index() // WARP) * WARP_ROWS
     fast = fast_tile * TILE + thread_index() % WARP
     address = outer + slow * plane.slow_stride + fast * plane.fast_stride
     return Matrix(address, 0, plane.slow_stride, plane.fast_stride, plane.slow_size - slow, plane.fast_size - fast)
 
 
 @device
-def _staged_at(kernel: Repack, index: int, transposed: bool) -> int:
-    slow, fast = (
-        (thread_index() // WARP) * (kernel.values.count // 2) + index // 2,
-        thread_index() % WARP + WARP * (index % 2),
-    )
+def _staged_at(index: int, transposed: bool) -> int:
+    slow, fast = (thread_index() // WARP) * WARP_ROWS + index // 2, thread_index() % WARP + WARP * (index % 2)
     return shared_memory() + 4 * (fast * REPACK_PITCH + slow if transposed else slow * REPACK_PITCH + fast)
 
 
@@ -35,21 +35,18 @@ def repack(kernel: Repack, args: RepackArguments) -> None:
     rest, k = rest // args.outer_sizes[1], rest % args.outer_sizes[1]
     i, j = rest // args.outer_sizes[0], rest % args.outer_sizes[0]
 
-    source, bits = (
-        _thread_corner(kernel, args.source, args.source.outer.at(i, j, k, 0), slow_tile, fast_tile),
-        words(kernel.values),
-    )
+    source, bits = _thread_corner(args.source, args.source.outer.at(i, j, k, 0), slow_tile, fast_tile), words(VALUES)
     for index in unrolled(len(bits)):
         row, column = index // 2, WARP * (index % 2)
         bits[index] = load_bits(source.at(row, column), kernel.source.code, source.holds(row, column))
     for index in unrolled(len(bits)):
-        set_shared_float(_staged_at(kernel, index, False), decode(bits[index], kernel.source.code))
+        set_shared_float(_staged_at(index, False), decode(bits[index], kernel.source.code))
     sync_block()
 
     if args.transposes:
         slow_tile, fast_tile = fast_tile, slow_tile
-    target = _thread_corner(kernel, args.target, args.target.outer.at(i, j, k, 0), slow_tile, fast_tile)
+    target = _thread_corner(args.target, args.target.outer.at(i, j, k, 0), slow_tile, fast_tile)
     for index in unrolled(len(bits)):
         row, column = index // 2, WARP * (index % 2)
-        value = shared_float(_staged_at(kernel, index, args.transposes != 0))
+        value = shared_float(_staged_at(index, args.transposes != 0))
         store_element(target.at(row, column), kernel.target.code, target.holds(row, column), value)

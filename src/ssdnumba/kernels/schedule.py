@@ -12,7 +12,7 @@ chains of one lane, and a block finds its cuts by bisecting the offsets.
 
 from typing import NamedTuple
 
-from ssdnumba.kernels.arguments import REPLAY, RESUME, SEQUENCE_COST, SUMMARISE, Schedule, Sequences
+from ssdnumba.kernels.arguments import DELIVER, REPLAY, RESUME, SEQUENCE_COST, SUMMARISE, Schedule, Sequences
 from ssdnumba.kernels.sequences import NO_ROW, extent_of, offset_of, position_of, sequence_at
 from ssdnumba.runtime.language import device
 from ssdnumba.tiles.sizes import TILE, ceil_div
@@ -80,6 +80,8 @@ def piece_count(schedule: Schedule, sequences: Sequences, share: Share) -> int:
         if not hands_on:
             return 0
         return 1 if continues(share) or sequences.initial_pool == 0 else 2
+    if schedule.handover == DELIVER:
+        return int(not hands_on)
     return schedule.rounds + share.end.chain - share.begin.chain + int(hands_on)
 
 

@@ -15,15 +15,11 @@ REPACK_PITCH = TILE + 1  # words in a row of the tile; the odd one keeps a colum
 class Repack(Kernel):
     source: Element
     target: Element
-    threads: int = 128
-    blocks_per_sm: int = 8
 
     entry = "ssdnumba.kernels.repack:repack"
+    threads = 128
     shared_bytes = 4 * TILE * REPACK_PITCH
-
-    @property
-    def values(self) -> Count:
-        return Count(TILE * TILE // self.threads)
+    blocks_per_sm = 10  # it is bound by the loads in flight
 
 
 class Plane(NamedTuple):
@@ -138,6 +134,42 @@ class AddRowsArguments(NamedTuple):
 
 
 @dataclass(frozen=True)
+class SumLogDecays(Kernel):
+    entry = "ssdnumba.kernels.slices:sum_log_decays"
+    threads = 512
+    shared_bytes = 4 * threads
+    blocks_per_sm = 2
+    tokens = 256  # that a block takes, for 32 heads
+
+
+class SumLogDecaysArguments(NamedTuple):
+    steps: Steps
+    sums: Tensor  # (run of tokens, batch, head), float32
+    batch: int
+    seqlen: int
+    nheads: int
+
+
+@dataclass(frozen=True)
+class JoinSlices(Kernel):
+    entry = "ssdnumba.kernels.slices:join_slices"
+    threads = 256
+    blocks_per_sm = 4
+    block_values = 4 * threads
+
+
+class JoinSlicesArguments(NamedTuple):
+    """All in float32. A chain is one head of one sequence."""
+
+    added: Tensor  # (slice, chain, value)
+    logs: Tensor  # (slice, chain)
+    start: Tensor  # (chain, value), or absent
+    joined: Tensor
+    slices: int
+    values: int
+
+
+@dataclass(frozen=True)
 class Decode(Kernel):
     state: Element
     vectors: bool  # the state moves 16 bytes at a time, and A is the same along dstate
@@ -145,6 +177,7 @@ class Decode(Kernel):
     rows: int = 8  # of the state, in each thread
     blocks_per_sm: int = 4
     threads: int = 128
+    prefetches: bool = True
 
     entry = "ssdnumba.kernels.decode:decode_step"
 

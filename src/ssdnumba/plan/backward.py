@@ -1,6 +1,5 @@
 """Plans `ssd_backward`: two sweeps that keep their states, then work that is parallel over the spans."""
 
-from dataclasses import replace
 from functools import partial
 
 from ssdnumba.dtypes import FLOAT32
@@ -8,9 +7,6 @@ from ssdnumba.kernels.arguments import KeyWork, Side, Spans, Sums
 from ssdnumba.kernels.hopper.config import MAX_PAIRED_DSTATE, SPAN, KeyArguments, KeyGradients, SideMaps
 from ssdnumba.kernels.portable.config import PortableKeyGradients
 from ssdnumba.kernels.variants import (
-    AddRows,
-    AddRowsArguments,
-    RowSum,
     StepGradientArguments,
     StepGradients,
     Ungate,
@@ -23,6 +19,7 @@ from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.operand import Operand, Operands, tensor_of
 from ssdnumba.plan.plan import Plan, Results, check_countable
 from ssdnumba.plan.records import heads_of, sequences_of, steps_of, strip_count
+from ssdnumba.plan.row_sums import add_rows
 from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, tensor_map
 from ssdnumba.problem import DIFFERENTIABLE, Options, Problem, gradient_name, scan_problem
 from ssdnumba.runtime.driver import Gpu
@@ -129,7 +126,7 @@ class _Backward:
             arguments = KeyArguments(C_maps, B_maps, work)
         builder.launch("the gradients of B and C", kernel, blocks * slices, arguments)
         if slices > 1:
-            self._add_rows(dict(zip(("dC", "dB"), targets, strict=True)), slices)
+            add_rows(builder, dict(zip(("dC", "dB"), targets, strict=True)), slices)
         return work
 
     def _step_gradients(self, work: KeyWork) -> None:
@@ -142,19 +139,7 @@ class _Backward:
         arguments = StepGradientArguments(work, nheads, tensor_of(operands["ddt"]), *map(tensor_of, shares.values()))
         blocks = self.span_count * ceil_div(nheads, StepGradients.heads)
         builder.launch("the gradient of dt", StepGradients(), blocks, arguments)
-        self._add_rows({name: share for name, share in shares.items() if name in operands}, self.span_count)
-
-    def _add_rows(self, sources: Operands, rows: int) -> None:
-        sums, ways = [], min(64, 1 << (rows // 8).bit_length())
-        for name, source in sources.items():
-            target = self.operands[name]
-            check_countable(target.size, f"elements in {name}")
-            flat = tensor_of(replace(target, shape=(target.size,), strides=(1,)))
-            sums.append(RowSum(source.address, flat, target.size))
-        blocks = ceil_div(max(each.columns for each in sums), AddRows.threads // ways)
-        first, second, third = (sums * 3)[:3]  # no block takes the repeats
-        arguments = AddRowsArguments((first, second, third), blocks, rows, ways)
-        self.builder.launch(f"the sums of {', '.join(sources)}", AddRows(), blocks * len(sums), arguments)
+        add_rows(builder, {name: share for name, share in shares.items() if name in operands}, self.span_count)
 
 
 def plan_backward(layouts: Layouts, options: Options, gpu: Gpu | None) -> Plan:

@@ -1,7 +1,7 @@
 """Plans a sweep on the Hopper backend."""
 
 from ssdnumba.dtypes import FLOAT32, INT32, DType
-from ssdnumba.kernels.arguments import NO_SPANS, RELAY, RESUME, SUMMARISE, Carry, Spans
+from ssdnumba.kernels.arguments import DELIVER, NO_SPANS, RELAY, RESUME, SUMMARISE, Carry, Spans
 from ssdnumba.kernels.hopper.config import Maps, Sweep, SweepArguments
 from ssdnumba.kernels.variants import Combine, CombineArguments
 from ssdnumba.layout import ALIGNMENT
@@ -18,6 +18,7 @@ from ssdnumba.tiles.sizes import TILE, round_up
 from ssdnumba.tiles.tensor import ABSENT
 
 TILED_INPUTS = ("x", "B", "C", "z")
+FROM_SUMMARIES = (RESUME, DELIVER)
 
 
 def _input_axis(problem: Problem, operands: Operands) -> int:
@@ -33,12 +34,12 @@ def _input_axis(problem: Problem, operands: Operands) -> int:
 
 def _carry(builder: Builder, kernel: Sweep, choice: schedule.Choice, has_initial_state: bool) -> Carry:
     blocks, handover = choice.schedule.blocks, choice.schedule.handover
-    if not choice.has_cuts or handover not in (RELAY, RESUME):
+    if not choice.has_cuts or handover not in (RELAY, *FROM_SUMMARIES):
         return Carry(ABSENT, 0, 0, 0)
-    slots = 2 * blocks if handover == RESUME and has_initial_state else blocks
+    slots = 2 * blocks if handover in FROM_SUMMARIES and has_initial_state else blocks
     states = tensor_of(builder.scratch((slots, kernel.strips, TILE, kernel.dstate), FLOAT32))
     counters = builder.scratch((blocks + 1,), INT32)
-    if handover == RESUME:
+    if handover in FROM_SUMMARIES:
         return Carry(states, builder.scratch((slots, kernel.strips), FLOAT32).address, counters.address, 0)
     builder.steps.append(Clear("tickets and flags", counters.address, counters.size * INT32.itemsize))
     return Carry(states, 0, counters.address, counters.indexed(blocks).address)
@@ -69,7 +70,8 @@ def plan_sweep(
 
     final = operands.get("final_state")
     may_replay = "initial_state" not in operands or final is None or final.address.buffer in builder.results
-    choice = schedule.choose_schedule(problem, builder.gpu.multiprocessors, may_replay)
+    final_only = out is None and "saved" not in operands
+    choice = schedule.choose_schedule(problem, builder.gpu.multiprocessors, may_replay, final_only)
     kernel = Sweep(
         element=ELEMENTS[problem.dtype],
         dstate=round_up(problem.dstate, TILE),
@@ -97,7 +99,7 @@ def plan_sweep(
         spans=spans,
     )
     blocks = choice.schedule.blocks
-    if choice.schedule.handover == RESUME:
+    if choice.schedule.handover in FROM_SUMMARIES:
         summary = arguments._replace(schedule=choice.schedule._replace(handover=SUMMARISE))
         builder.launch("what each share adds to the state", kernel, blocks, summary)
         parts = TILE * kernel.dstate // Combine.block_values

@@ -46,6 +46,11 @@ class Operand:
         misalignment = (self.misalignment + offset) % ALIGNMENT
         return Operand(self.address.moved(offset), self.shape[1:], self.strides[1:], self.dtype, misalignment)
 
+    def flipped(self) -> "Operand":
+        """With the first axis in reverse."""
+        last = self.indexed(self.shape[0] - 1)
+        return replace(last, shape=self.shape, strides=(-self.strides[0], *last.strides))
+
     def merged(self, axis: int) -> "Operand | None":
         """With `axis` and the next as one, if the strides allow it."""
         (outer, inner), (outer_stride, inner_stride) = self.shape[axis : axis + 2], self.strides[axis : axis + 2]

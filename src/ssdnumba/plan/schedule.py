@@ -6,7 +6,7 @@ Each candidate gets an estimated time from a few constants that were measured on
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ssdnumba.kernels.arguments import RELAY, REPLAY, RESUME, SEQUENCE_COST, Schedule
+from ssdnumba.kernels.arguments import DELIVER, RELAY, REPLAY, RESUME, SEQUENCE_COST, Schedule
 from ssdnumba.kernels.hopper.config import MAX_PAIRED_DSTATE
 from ssdnumba.plan.plan import check_countable
 from ssdnumba.plan.records import heads_of, strip_count
@@ -30,7 +30,12 @@ class Choice(NamedTuple):
     has_cuts: bool
 
     def __str__(self) -> str:
-        ways = {RELAY: "states relayed", REPLAY: "states recomputed", RESUME: "states from summaries"}
+        ways = {
+            RELAY: "states relayed",
+            REPLAY: "states recomputed",
+            RESUME: "states from summaries",
+            DELIVER: "summaries joined",
+        }
         cuts = "whole sequences"
         if self.has_cuts:
             cuts = f"equal shares of the tiles, {ways[self.schedule.handover]} at the cuts"
@@ -48,12 +53,15 @@ def _schedule(problem: Problem, lanes: int, blocks: int, handover: int, rounds: 
     return Schedule(blocks, lanes, rounds, line, positions // blocks, positions % blocks, handover)
 
 
-def _candidates(problem: Problem, strips: int, multiprocessors: int, may_replay: bool) -> Iterator[Choice]:
+def _candidates(
+    problem: Problem, strips: int, multiprocessors: int, may_replay: bool, final_only: bool
+) -> Iterator[Choice]:
     lanes = strip_count(problem) // strips
     lines = lanes if problem.packed else lanes * problem.nseqs
     line = _schedule(problem, lanes, 1, RELAY).line
     width = max(1, problem.dstate / MAX_PAIRED_DSTATE)
-    full, state_only = TILE_TIME[strips] * width, STATE_ONLY_TILE_TIME[strips] * width
+    state_only = STATE_ONLY_TILE_TIME[strips] * width
+    full = state_only if final_only else TILE_TIME[strips] * width
     shared_bytes = 4 * problem.batch * problem.seqlen * problem.ngroups * problem.dstate
     out_of_step = OUT_OF_STEP_IN_L2 if shared_bytes <= L2_BYTES_FOR_B_AND_C else OUT_OF_STEP
 
@@ -76,6 +84,13 @@ def _candidates(problem: Problem, strips: int, multiprocessors: int, may_replay:
         whole_rounds = 0 if problem.packed else lines // multiprocessors - 1
         yield choice(lines * line / multiprocessors * full + RELAY_TIME, multiprocessors, RELAY, whole_rounds)
         return
+    if final_only and not problem.packed and not problem.options.batch_invariant:
+        # Only a share that hands on is summarised, so each chain gets one more share, past its last tile.
+        share = ceil_div(line, multiprocessors // lines)
+        shares = ceil_div(line, share) + 1
+        check_countable(lines * shares * share, "tiles")
+        schedule = Schedule(lines * shares, lanes, 0, shares * share, share, 0, DELIVER)
+        yield Choice(share * state_only + SUMMARY_TIME, strips, schedule, has_cuts=True)
     for blocks in {lines * min(line, multiprocessors // lines), min(lines * line, multiprocessors)}:
         share = ceil_div(lines * line, blocks)
         # The host does not know packed lengths. It assumes the longest, unless only a relay keeps the bits.
@@ -87,20 +102,20 @@ def _candidates(problem: Problem, strips: int, multiprocessors: int, may_replay:
             yield choice(share * (state_only + full) + SUMMARY_TIME, blocks, RESUME)
 
 
-def candidates(problem: Problem, multiprocessors: int, may_replay: bool) -> list[Choice]:
-    """Every way that is allowed, the fastest first. Only summaries (`RESUME`) change any bit.
+def candidates(problem: Problem, multiprocessors: int, may_replay: bool, final_only: bool = False) -> list[Choice]:
+    """Every way that is allowed, the fastest first. Only summaries (`RESUME`, `DELIVER`) change any bit.
 
     A replay reads the initial state from several blocks, so it is not allowed if a block may
-    overwrite that state.
+    overwrite that state. `final_only` says that the sweep makes nothing but final states.
     """
     pairs = heads_of(problem).strips_per_group % 2 == 0 and problem.dstate <= MAX_PAIRED_DSTATE
     found = [
         choice
         for strips in ((2, 1) if pairs else (1,))
-        for choice in _candidates(problem, strips, multiprocessors, may_replay)
+        for choice in _candidates(problem, strips, multiprocessors, may_replay, final_only)
     ]
     return sorted(found, key=lambda choice: (choice.microseconds, choice.has_cuts))
 
 
-def choose_schedule(problem: Problem, multiprocessors: int, may_replay: bool) -> Choice:
-    return candidates(problem, multiprocessors, may_replay)[0]
+def choose_schedule(problem: Problem, multiprocessors: int, may_replay: bool, final_only: bool) -> Choice:
+    return candidates(problem, multiprocessors, may_replay, final_only)[0]

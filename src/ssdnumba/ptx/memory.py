@@ -156,6 +156,10 @@ def set_global_float_pair(address: Pointer, values: FloatPair) -> None: ...
 def set_global_float_quad(address: Pointer, values: FloatQuad) -> None: ...
 
 
+@instruction("prefetch.global.L2 [<address>];")
+def prefetch(address: Pointer) -> None: ...
+
+
 @instruction("cp.async.cg.shared.global [<target>], [<source>], 16, <size>;")
 def start_copy(target: int, source: Pointer, size: int) -> None:
     """Copy `size` bytes, and fill the rest of 16 with zeros."""

@@ -74,11 +74,6 @@ class Sweep(Kernel):
         return self.dstate > MAX_PAIRED_DSTATE
 
     @property
-    def rounds_ahead(self) -> bool:
-        """Whether the state is rounded for the next tile while this one's last product runs."""
-        return self.makes_output and bool(self.exp & 1)
-
-    @property
     def reads_early(self) -> bool:
         """A lone strip has registers for all that it reads, and no other strip to fill its waits."""
         return self.strips == 1 and not self.wide and bool(self.exp & 2)

@@ -14,11 +14,11 @@ from ssdnumba.kernels.arguments import C_SIDE, KeyWork
 from ssdnumba.kernels.hopper.config import KeyArguments, KeyGradients
 from ssdnumba.kernels.hopper.key_buffers import SpanDecays, key_products, key_ring, key_stage, other_keys, own_keys
 from ssdnumba.kernels.hopper.key_movers import load_span, sum_span_decays
+from ssdnumba.kernels.schedule import NO_SLOT
 from ssdnumba.kernels.sequences import strip_at
 from ssdnumba.kernels.spans import (
     Task,
     gradient_of,
-    saved_state,
     store_key_diagonal,
     store_state_dot,
     store_token_sums,
@@ -31,7 +31,7 @@ from ssdnumba.ptx.mma import mma_16x8x16
 from ssdnumba.ptx.registers import Floats, floats, pin, words
 from ssdnumba.ptx.threads import claim_registers, release_registers, sync_block, thread_index, uniform
 from ssdnumba.ptx.tma import declare_tensor_maps
-from ssdnumba.runtime.language import device, unrolled
+from ssdnumba.runtime.language import device, unrolled, widen
 from ssdnumba.tiles.elements import unpack
 from ssdnumba.tiles.fragments import (
     at_columns,
@@ -85,31 +85,41 @@ def _take_tile(kernel: KeyGradients, work: KeyWork, task: Task, far: bool) -> No
     clear(gradient)
     clear(weights)
     clear(crossing_weights)
+    first = strip_at(work.heads, task.first_strip)
+    channel, state_row, joins = first.channel, first.head * work.heads.headdim + first.channel, False
     if not far:
-        _fetch_states(states, kernel, work, task, task.first_strip)
+        _fetch_states(states, kernel, work, task, state_row, work.heads.headdim - channel)
 
     for turn in range(1, task.strips + 1):
-        strip = task.first_strip + turn - 1
+        strip, left = task.first_strip + turn - 1, work.heads.headdim - channel
+        waits = not joins and left > TILE and turn < task.strips  # for the head's next strip, to share its pairs
         stage = key_stage(kernel, ring.wait_until_full(turn))
-        own, decays = stage.own.block(tile), stage.decays_of(tile)
-        state_sums = _add_state_term(gradient, kernel, own, stage.state, own_keys(kernel, tile), decays)
+        decays = stage.decays_of(tile)
+        state_sums = _add_state_term(
+            gradient, kernel, stage.own.block(tile), stage.state, own_keys(kernel, tile), decays
+        )
 
         diagonal = pair_sums = 0.0, 0.0
-        if task.span.live > tile * TILE:  # the branch also keeps ptxas from starting this product early, and spilling
-            start_shared_product(products, own, stage.other.block(tile).transposed(), TILE, False)
-            finish(products, ALL)
+        if not waits and task.span.live > tile * TILE:
+            _multiply_values(products, kernel, turn, joins, tile, tile)
             diagonal = own_diagonal(products)
             pair_sums = _add_pairs_within(weights, kernel, products, key_products(kernel, tile), decays, task.side)
-        if far and task.span.live > TILE:
-            start_shared_product(products, own, stage.other.block(1 - tile).transposed(), TILE, False)
-            finish(products, ALL)
+        if not waits and far and task.span.live > TILE:
+            _multiply_values(products, kernel, turn, joins, tile, 1 - tile)
             more = _add_crossing_pairs(crossing_weights, kernel, products, decays, stage.decays_of(1 - tile))
             pair_sums = pair_sums[0] + more[0], pair_sums[1] + more[1]
-        ring.release(turn)
+        if joins:
+            ring.release(turn - 1)
+        if not waits:
+            ring.release(turn)
         store_token_sums(work, task, strip, tile * TILE, state_sums, pair_sums, diagonal)
+
+        channel, state_row, joins = channel + TILE if left > TILE else 0, state_row + min(left, TILE), waits
         if not far:
             store_state_dot(work, task, strip, _dot_states(kernel, states))
-            _fetch_states(states, kernel, work, task, strip + int(turn < task.strips))
+            _fetch_states(
+                states, kernel, work, task, state_row, work.heads.headdim - channel if turn < task.strips else 0
+            )
 
     slot = ring.wait_until_full(task.strips + 1)
     _add_weighted_keys(gradient, kernel, weights, other_keys(kernel, slot, tile))
@@ -135,6 +145,18 @@ def _multiply_keys(kernel: KeyGradients, work: KeyWork, task: Task, tile: int, f
         round_into(pairs, kernel.element, products)
         store_fragment(key_products(kernel, CROSSING), pairs)
     ring.release(0)  # its meeting of the lanes is enough: a warp reads back only its own rows
+
+
+@device
+def _multiply_values(products: Floats, kernel: KeyGradients, turn: int, joins: bool, own: int, other: int) -> None:
+    """g x^T between two tiles: over this turn's strip, and over the one before if it `joins` that."""
+    stage = key_stage(kernel, key_ring(kernel).slot(turn))
+    start_shared_product(products, stage.own.block(own), stage.other.block(other).transposed(), TILE, False)
+    finish(products, ALL)
+    if joins:
+        stage = key_stage(kernel, key_ring(kernel).slot(turn - 1))
+        start_shared_product(products, stage.own.block(own), stage.other.block(other).transposed(), TILE, True)
+        finish(products, ALL)
 
 
 @device
@@ -215,19 +237,19 @@ def _add_weighted_keys(gradient: Floats, kernel: KeyGradients, weights: Floats, 
 
 
 @device
-def _fetch_states(states: Floats, kernel: KeyGradients, work: KeyWork, task: Task, strip: int) -> None:
-    """The bits of S and E, 16 bytes of each in turn. The loaders have brought them into L2.
+def _fetch_states(states: Floats, kernel: KeyGradients, work: KeyWork, task: Task, row: int, channels: int) -> None:
+    """The bits of a strip's S and E, 16 bytes of each in turn. The loaders have brought them into L2.
 
-    A strip's state is dense, and each side and part takes an equal run of it.
+    A slot is dense, with a row for each channel of each head. Each side and part takes an equal run of the strip.
     """
-    where, run = strip_at(work.heads, strip), 16 * WARPGROUP * kernel.state_quads
-    S = saved_state(work.sides[0].states, work.heads, task.span.slots[0], where)
-    E = saved_state(work.sides[1].states, work.heads, task.span.slots[1], where)
-    size, first = 2 * min(S.rows, E.rows, TILE) * S.columns, (2 * task.part + task.side) * run
+    (entering, leaving), row_bytes = task.span.slots, 2 * work.heads.dstate
+    S, E = work.sides[0].states.at(entering, 0, 0, 0), work.sides[1].states.at(leaving, 0, 0, 0)
+    size = 0 if entering == NO_SLOT or leaving == NO_SLOT else min(channels, TILE) * row_bytes
+    mine = 16 * ((2 * task.part + task.side) * kernel.state_quads * WARPGROUP + thread_index() % WARPGROUP)
     for step in unrolled(kernel.state_quads):
-        offset = first + 16 * (step * WARPGROUP + thread_index() % WARPGROUP)
-        set_quad(states, 2 * step, global_float_quad_if(offset < size, S.address + offset))
-        set_quad(states, 2 * step + 1, global_float_quad_if(offset < size, E.address + offset))
+        offset, wanted = widen(row) * row_bytes + mine + 16 * WARPGROUP * step, mine + 16 * WARPGROUP * step < size
+        set_quad(states, 2 * step, global_float_quad_if(wanted, S + offset))
+        set_quad(states, 2 * step + 1, global_float_quad_if(wanted, E + offset))
 
 
 @device

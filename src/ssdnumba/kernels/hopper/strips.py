@@ -76,30 +76,23 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
             turn += 1
         if args.schedule.handover == SUMMARISE and piece.sink_slot != NO_SLOT and elected():
             set_global_float(args.carry.decays + 4 * (piece.sink_slot * kernel.strips + strip), decay)
-        if kernel.rounds_ahead:
-            round_into(rounded, kernel.element, state)
         for tile in range(piece.first_output_tile, piece.end_tile):
             saves = is_saved(kernel, args.spans, piece, tile)
-            if not kernel.rounds_ahead and (kernel.makes_output or saves):
-                round_into(rounded, kernel.element, state)
-            if saves:
-                if not kernel.exp & 4:
-                    _save_state(rounded, kernel, strip, output_turn)
-                output_turn += kernel.state_blocks
             if kernel.makes_output:
-                _scan_tile(state, rounded, kernel, strip, skip, Turns(turn, score_turn, output_turn), saves)
+                _scan_tile(state, kernel, strip, skip, Turns(turn, score_turn, output_turn), saves)
                 score_turn += 1
-                output_turn += 1
             else:
+                if saves:
+                    round_into(rounded, kernel.element, state)
+                    _save_state(rounded, kernel, strip, output_turn)
                 _advance_tile(state, kernel, strip, turn)
+            output_turn += int(kernel.makes_output) + (kernel.state_blocks if saves else 0)
             turn += 1
         _pass_on_state(state, kernel, args, piece.lane, strip, piece.sink_row, piece.sink_slot)
 
 
 @device
-def _scan_tile(
-    state: Floats, rounded: Words, kernel: Sweep, strip: int, skip: ChannelSkip, turns: Turns, saves: bool
-) -> None:
+def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turns: Turns, saves: bool) -> None:
     """y = (S C^T) 2**s + x scores + D x, and S = S 2**s_last + (x weights) B.
 
     A warp's reads of shared memory queue behind its own products. So each product starts after the
@@ -107,8 +100,10 @@ def _scan_tile(
     """
     y, x, weighted_x = floats(TILE_VALUES), words(TILE_PAIRS), words(TILE_PAIRS)
     weights, decays, diagonal = floats(TILE_COLUMNS), floats(TILE_COLUMNS), floats(TILE_COLUMNS)
-    element, rings = kernel.element, rings_of(kernel)
+    rounded, element, rings = words(kernel.state_pairs), kernel.element, rings_of(kernel)
+    output_turn = turns.outputs + (kernel.state_blocks if saves else 0)
 
+    round_into(rounded, element, state)
     stage = stage_at(kernel, rings.inputs.wait_until_full(turns.inputs), strip)
     scores = scores_at(kernel, rings.scores.slot(turns.scores), strip)
     deferred = deferred_decay(stage.decays) if kernel.defers_decay else 1.0
@@ -121,8 +116,8 @@ def _scan_tile(
         load_columns(decays, stage.decays.out_of_state)
         load_columns(diagonal, scores.diagonal)
     start_product(y, rounded, stage.C.transposed(), False)
-    if kernel.exp & 4 and saves:
-        _save_state(rounded, kernel, strip, turns.outputs - kernel.state_blocks)
+    if saves:  # by now the last y has left its buffer
+        _save_state(rounded, kernel, strip, turns.outputs)
     if kernel.wide:  # its rounded state leaves no registers for x until the product is done
         finish(y, ALL)
         decay = _read_update(weighted_x, weights, stage)
@@ -147,17 +142,13 @@ def _scan_tile(
         add_scaled_rows(y, element, x, skip.weights)
 
     start_product(y, x, scores.others, True)
-    if kernel.rounds_ahead:
-        finish(state, ALL_BUT_ONE)
-        round_into(rounded, element, state)
-        pin(rounded)
-    slot = rings.gates.wait_until_full(turns.outputs) if kernel.gated else rings.outputs.wait_until_empty(turns.outputs)
+    slot = rings.gates.wait_until_full(output_turn) if kernel.gated else rings.outputs.wait_until_empty(output_turn)
     finish(y, ALL)
     pin(state)
     rings.inputs.release(turns.inputs)
     rings.scores.release(turns.scores)
     _write_output(y, kernel, slot, strip)
-    rings.outputs.publish(turns.outputs)
+    rings.outputs.publish(output_turn)
     if kernel.defers_decay:
         scale(state, deferred)
 

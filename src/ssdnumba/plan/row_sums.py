@@ -1,0 +1,23 @@
+"""Plans the launch that adds up partial results."""
+
+from dataclasses import replace
+
+from ssdnumba.kernels.variants import AddRows, AddRowsArguments, RowSum
+from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.operand import Operands, tensor_of
+from ssdnumba.plan.plan import check_countable
+from ssdnumba.tiles.sizes import ceil_div
+
+
+def add_rows(builder: Builder, sources: Operands, rows: int) -> None:
+    """Up to three dense float32 sources, each by the name of the dense result that gets its sum."""
+    sums, ways = [], min(64, 1 << (rows // 8).bit_length())
+    for name, source in sources.items():
+        target = builder.operands[name]
+        check_countable(target.size, f"elements in {name}")
+        flat = tensor_of(replace(target, shape=(target.size,), strides=(1,)))
+        sums.append(RowSum(source.address, flat, target.size))
+    blocks = ceil_div(max(each.columns for each in sums), AddRows.threads // ways)
+    first, second, third = (sums * 3)[:3]  # no block takes the repeats
+    arguments = AddRowsArguments((first, second, third), blocks, rows, ways)
+    builder.launch(f"the sums of {', '.join(sources)}", AddRows(), blocks * len(sums), arguments)
