@@ -9,7 +9,7 @@ from ssdnumba.accuracy import BOUNDS, worst_error
 from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ssdnumba.kernels.arguments import DELIVER
 from ssdnumba.ops.call import run_call
-from ssdnumba.ops.slices import join, total_log_decay
+from ssdnumba.ops.slices import TOTAL_DECAY, join
 from ssdnumba.ops.states import STATE_GRADIENT, STATES
 from ssdnumba.problem import Options
 from tests.gradients import expected_gradients, with_output_gradients
@@ -20,11 +20,16 @@ on_both_devices = pytest.mark.parametrize("backend", ["cpu", pytest.param("auto"
 SOFTPLUS = Options(softplus=True)
 
 
+def result(operation, name):
+    return lambda **tensors: run_call(operation, tensors, SOFTPLUS, None)[name]
+
+
 @on_both_devices
 @pytest.mark.parametrize(("seqlen", "nheads"), [(0, 3), (1, 1), (700, 35)])
 def test_the_total_decay(backend, seqlen, nheads):
     inputs = sample(seqlen, batch=2, nheads=nheads, headdim=8, dstate=8)
-    got = run(lambda **tensors: total_log_decay(tensors, SOFTPLUS), backend, inputs)
+    unwritten = {"log": np.full((2, nheads), np.nan, FLOAT32)}
+    got = run(result(TOTAL_DECAY, "log"), backend, inputs | unwritten)
     want = np.logaddexp(0, inputs["dt"].astype(float) + inputs["dt_bias"]).sum(1) * inputs["A"]
     np.testing.assert_allclose(got, want, rtol=2e-6)
 
@@ -46,9 +51,6 @@ def test_joined_slices(backend, slices, reverse):
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
 @pytest.mark.parametrize(("strips", "multiprocessors"), [(1, 4), (1, 17), (2, 8), (2, 132)])
 def test_a_state_and_its_gradient_from_summaries_alone(strips, multiprocessors, dtype):
-    def result(operation, name):
-        return lambda **tensors: run_call(operation, tensors, SOFTPLUS, None)[name]
-
     inputs = sample(530, dtype, batch=2, headdim=16)
     inputs["A"] /= 200  # the state must still matter many tiles later
     with_dy = with_output_gradients(inputs, on_state=False)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ssdnumba import explain
 from ssdnumba.errors import ArgumentError, PlatformError
-from ssdnumba.ops.slices import join, total_log_decay
+from ssdnumba.ops.slices import join, summarise
 from ssdnumba.problem import read_options
 from ssdnumba_adapters._operators import operators
 
@@ -36,20 +36,20 @@ class _ContextParallel(torch.autograd.Function):
         *tensors, initial = inputs
         x, dt, A, B, C, _, _, dt_bias = tensors
         rank = dist.get_rank(group)
-        summary = operators.ssd_states(
-            x, dt, A, B, C, None, None, dt_bias, initial if rank == 0 else None, None, None, *settings
-        )
-        decay_inputs = {"x": x, "dt": dt, "A": A, "B": B, "C": C, "dt_bias": dt_bias}
-        log = total_log_decay(decay_inputs, read_options(None, settings[0], settings[1:3]))
-        gathered = _all_gather(torch.cat([summary.flatten(), log.flatten()]), group)
-        added = gathered[:, : summary.numel()].unflatten(1, (log.numel(), math.prod(summary.shape[2:])))
-        logs = gathered[:, summary.numel() :].clone()  # the backward needs these, and not the states
+        shape, chains = (len(x), *x.shape[2:], B.shape[3]), len(x) * x.shape[2]
+        size, options = math.prod(shape), read_options(settings[3], settings[0], settings[1:3], settings[4])
+        message = x.new_empty(size + chains, dtype=torch.promote_types(x.dtype, torch.float32))
+        own = {"x": x, "dt": dt, "A": A, "B": B, "C": C, "dt_bias": dt_bias, "initial_state": None if rank else initial}
+        summarise(own, options, message[:size].view(shape), message[size:].view(shape[:2]))
+        gathered = _all_gather(message, group)
+        added = gathered[:, :size].unflatten(1, (chains, math.prod(shape[2:])))
+        logs = gathered[:, size:].clone()  # the backward needs these, and not the states
         before = join(added[:rank], logs[:rank]) if rank else None
-        start = initial if before is None else before.view(summary.shape)
+        start = initial if before is None else before.view(shape)
         y, _ = operators.ssd(*tensors, start, None, None, *settings, False)
         ctx.save_for_backward(*tensors, start, logs)
         ctx.group, ctx.settings = group, settings
-        return y, join(added[rank:], logs[rank:], before).view(summary.shape)
+        return y, join(added[rank:], logs[rank:], before).view(shape)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:

@@ -13,7 +13,7 @@ from ssdnumba.layout import HOST, Layouts, device_name
 
 BACKENDS = ("hopper", "portable", "cpu")
 INDEX_TENSORS = ("cu_seqlens", "state_indices", "initial_state_indices")
-WRITTEN_TENSORS = ("out", "final_state", "state")
+WRITTEN_TENSORS = ("out", "final_state", "state", "log")
 DIFFERENTIABLE = ("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_state")
 NO_LIMIT = (-math.inf, math.inf)
 

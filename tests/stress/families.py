@@ -7,7 +7,7 @@ from ssdnumba.cli.devices import to_gpu, to_numpy
 from ssdnumba.dtypes import BFLOAT16, FLOAT32
 from ssdnumba.kernels.arguments import DELIVER, RELAY, REPLAY, RESUME
 from ssdnumba.ops.call import run_call
-from ssdnumba.ops.slices import join, total_log_decay
+from ssdnumba.ops.slices import TOTAL_DECAY, join
 from ssdnumba.ops.states import STATES
 from ssdnumba.problem import Options
 from ssdnumba.samples import cutlass_inputs
@@ -61,10 +61,11 @@ def step_and_cumsum():
 
 
 def slices():
-    call(lambda **tensors: total_log_decay(tensors, Options()), sample(300, nheads=3))
+    total = sample(300, nheads=3) | {"log": np.zeros((1, 3), FLOAT32)}
+    call(lambda **tensors: run_call(TOTAL_DECAY, tensors, Options(softplus=True), None)["log"], total)
     call(join, {"added": np.ones((5, 3, 70), FLOAT32), "logs": np.zeros((5, 3), FLOAT32)}, reverse=True)
     with forced_schedule(4, lambda c: c.schedule.handover == DELIVER):
-        call(lambda **tensors: run_call(STATES, tensors, Options(), None)["final_state"], sample(400))
+        call(lambda **tensors: run_call(STATES, tensors, Options(softplus=True), None)["final_state"], sample(400))
 
 
 FAMILIES = (hopper_forward, hopper_backward, portable, chunked_and_repack, step_and_cumsum, slices)

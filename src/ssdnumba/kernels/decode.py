@@ -22,7 +22,7 @@ from ssdnumba.tiles.quads import quad_of, set_quad
 from ssdnumba.tiles.sizes import WARP
 from ssdnumba.tiles.tensor import Matrix, Tensor
 
-QUAD = Count(4)
+ROWS, ROW_WORDS, QUAD = Count(Decode.rows), Count(4 * Decode.rows), Count(4)
 
 
 def decode_step(kernel: Decode, args: DecodeArguments) -> None:
@@ -33,7 +33,7 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
     mine, width, steps = lane_index() % kernel.rows, kernel.width.count, args.steps  # a lane has one row's scalars
     if kernel.starts_early:
         let_next_kernel_start()
-        if kernel.prefetches and warp < args.warps and not args.indices.present():
+        if warp < args.warps and not args.indices.present():
             early = _rows_of_thread(kernel, args, batch, head, first)
             if early.holds(mine, (place - mine) * width):
                 prefetch(early.at(mine, (place - mine) * width))  # L2 stays coherent with the kernel before
@@ -42,7 +42,7 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
         return
     row = pool_row(args.indices, batch, args.pool)
     state = _rows_of_thread(kernel, args, row, head, first)
-    raw, sums = floats(kernel.state_words), floats(kernel.row_sums)
+    raw, sums = floats(ROW_WORDS), floats(ROWS)
     B, C = floats(kernel.width), floats(kernel.width)
     channel, is_real = first + mine, first + mine < args.headdim
 

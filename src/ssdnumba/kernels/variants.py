@@ -174,20 +174,11 @@ class Decode(Kernel):
     state: Element
     vectors: bool  # the state moves 16 bytes at a time, and A is the same along dstate
     starts_early: bool = False  # it can from sm_90 on
-    rows: int = 8  # of the state, in each thread
-    blocks_per_sm: int = 4
-    threads: int = 128
-    prefetches: bool = True
 
     entry = "ssdnumba.kernels.decode:decode_step"
-
-    @property
-    def row_sums(self) -> Count:
-        return Count(self.rows)
-
-    @property
-    def state_words(self) -> Count:
-        return Count(4 * self.rows)
+    threads = 128
+    blocks_per_sm = 4
+    rows = 8  # of the state, in each thread
 
     @property
     def width(self) -> Count:

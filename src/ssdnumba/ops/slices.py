@@ -5,6 +5,7 @@ from typing import Any
 
 from ssdnumba.cpu import slices as on_cpu
 from ssdnumba.ops.call import Operation, Tensors, run_call
+from ssdnumba.ops.states import STATES
 from ssdnumba.plan.slices import plan_join, plan_total_decay
 from ssdnumba.problem import Options
 
@@ -12,9 +13,10 @@ TOTAL_DECAY = Operation(plan_total_decay, on_cpu.total_decay)
 JOINS = {way: Operation(partial(plan_join, reverse=way), partial(on_cpu.join, reverse=way)) for way in (False, True)}
 
 
-def total_log_decay(tensors: Tensors, options: Options) -> Any:
-    """The sum of dt A over the tokens of `ssd`'s tensors, as (batch, nheads)."""
-    return run_call(TOTAL_DECAY, dict(tensors), options, None)["log"]
+def summarise(tensors: Tensors, options: Options, added: Any, log: Any) -> None:
+    """Write what a slice of `ssd`'s tensors adds to the state, and its sum of dt A as a dense (batch, nheads)."""
+    run_call(STATES, tensors | {"final_state": added}, options, None)
+    run_call(TOTAL_DECAY, tensors | {"log": log}, options._replace(backend=None), None)
 
 
 def join(added: Any, logs: Any, start: Any = None, reverse: bool = False) -> Any:

@@ -40,7 +40,8 @@ def plan_forward(layouts: Layouts, options: Options, gpu: Gpu | None) -> Plan:
 
 def plan_states(layouts: Layouts, options: Options, gpu: Gpu | None) -> Plan:
     problem = scan_problem(layouts, options)
-    return _plan_scan(problem, layouts, {"final_state": (problem.state_shape, problem.state_dtype)}, gpu)
+    results = {name: result for name, result in _results(problem, layouts).items() if name != "out"}
+    return _plan_scan(problem, layouts, results, gpu)
 
 
 def _by_token(chunked: Operand) -> Operand | None:

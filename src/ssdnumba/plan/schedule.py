@@ -15,12 +15,12 @@ from ssdnumba.tiles.sizes import TILE, ceil_div
 
 # Microseconds for a block to take one tile at dstate 128, by the number of its strips.
 TILE_TIME = {1: 0.95, 2: 1.7}
-STATE_ONLY_TILE_TIME = {1: 0.45, 2: 0.75}
+STATE_ONLY_TILE_TIME = {1: 0.55, 2: 0.75}
 RELAY_TIME = 4.0  # the memset, and a state through L2
-SUMMARY_TIME = 9.0  # two more launches
+SUMMARY_TIME = 19.0  # two more launches, and the states through memory
 # Blocks that share B and C but read them at different times fetch them again, unless L2 holds them.
 L2_BYTES_FOR_B_AND_C = 16 << 20
-OUT_OF_STEP_IN_L2, OUT_OF_STEP = 1.05, 1.25
+OUT_OF_STEP_IN_L2, OUT_OF_STEP = 1.15, 1.25
 
 
 class Choice(NamedTuple):

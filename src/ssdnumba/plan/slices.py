@@ -18,11 +18,13 @@ REASON = "it is the same on every GPU"
 
 def plan_total_decay(layouts: Layouts, options: Options, gpu: Gpu | None) -> Plan:
     problem = scan_problem(layouts, options)
-    results: Results = {"log": ((problem.batch, problem.nheads), problem.state_dtype)}
     if gpu is None:
-        return cpu_plan(problem, results)
-    builder, runs = Builder(gpu, layouts, results), ceil_div(problem.seqlen, SumLogDecays.tokens)
-    sums, sizes = builder.scratch((runs, *results["log"][0]), FLOAT32), (problem.batch, problem.seqlen, problem.nheads)
+        return cpu_plan(problem, {})
+    builder, runs = Builder(gpu, layouts, {}), ceil_div(problem.seqlen, SumLogDecays.tokens)
+    sums, sizes = (
+        builder.scratch((runs, *layouts["log"].shape), FLOAT32),
+        (problem.batch, problem.seqlen, problem.nheads),
+    )
     arguments = SumLogDecaysArguments(steps_of(problem, builder.operands), tensor_of(sums), *sizes)
     blocks = runs * problem.batch * ceil_div(problem.nheads, WARP)
     builder.launch("each run's log decay", SumLogDecays(), blocks, arguments)

@@ -79,6 +79,10 @@ class Sweep(Kernel):
         return self.strips == 1 and not self.wide and bool(self.exp & 2)
 
     @property
+    def scores_early(self) -> bool:
+        return self.strips == 1 and bool(self.exp & 1)
+
+    @property
     def defers_decay(self) -> bool:
         """See `tiles.decay.deferred_log`."""
         return self.reverse and self.element == F16

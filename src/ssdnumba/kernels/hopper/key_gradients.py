@@ -87,17 +87,16 @@ def _take_tile(kernel: KeyGradients, work: KeyWork, task: Task, far: bool) -> No
     clear(crossing_weights)
     first = strip_at(work.heads, task.first_strip)
     channel, state_row, joins = first.channel, first.head * work.heads.headdim + first.channel, False
-    if not far:
-        _fetch_states(states, kernel, work, task, state_row, work.heads.headdim - channel)
 
     for turn in range(1, task.strips + 1):
         strip, left = task.first_strip + turn - 1, work.heads.headdim - channel
         waits = not joins and left > TILE and turn < task.strips  # for the head's next strip, to share its pairs
         stage = key_stage(kernel, ring.wait_until_full(turn))
         decays = stage.decays_of(tile)
-        state_sums = _add_state_term(
-            gradient, kernel, stage.own.block(tile), stage.state, own_keys(kernel, tile), decays
-        )
+        own, keys = stage.own.block(tile), own_keys(kernel, tile)
+        state_sums = _add_state_term(gradient, kernel, own, stage.state, keys, decays)
+        if not far:  # in flight across the loop's end, these loads would share a scoreboard with its wait
+            _fetch_states(states, kernel, work, task, state_row, left)
 
         diagonal = pair_sums = 0.0, 0.0
         if not waits and task.span.live > tile * TILE:
@@ -113,13 +112,9 @@ def _take_tile(kernel: KeyGradients, work: KeyWork, task: Task, far: bool) -> No
         if not waits:
             ring.release(turn)
         store_token_sums(work, task, strip, tile * TILE, state_sums, pair_sums, diagonal)
-
-        channel, state_row, joins = channel + TILE if left > TILE else 0, state_row + min(left, TILE), waits
         if not far:
             store_state_dot(work, task, strip, _dot_states(kernel, states))
-            _fetch_states(
-                states, kernel, work, task, state_row, work.heads.headdim - channel if turn < task.strips else 0
-            )
+        channel, state_row, joins = channel + TILE if left > TILE else 0, state_row + min(left, TILE), waits
 
     slot = ring.wait_until_full(task.strips + 1)
     _add_weighted_keys(gradient, kernel, weights, other_keys(kernel, slot, tile))
