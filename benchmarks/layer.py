@@ -51,12 +51,15 @@ def _scan_of(name: str) -> Iterator[None]:
         adapter.disable()
 
 
-def _wall_microseconds(call: Callable[[], object]) -> float:
+def _wall_microseconds(call: Callable[[], object]) -> float | str:
     """Eager code is often bound by the host, so this is the time between calls in a loop."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(14)]
-    for event in events:
-        call()
-        event.record()
+    try:
+        for event in events:
+            call()
+            event.record()
+    except torch.OutOfMemoryError:
+        return "out of memory"
     torch.cuda.synchronize()
     return float(statistics.median(map(torch.cuda.Event.elapsed_time, events[3:], events[4:]))) * 1e3
 

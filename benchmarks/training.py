@@ -51,6 +51,8 @@ def _measure(case: Case) -> Row:
     if not all(all(map(torch.equal, calls[0](), gradients)) for _ in range(REPEATS)):
         raise AssertionError(f"{case.name}: the gradients differ between runs")
     took, (their_time, their_memory) = device_microseconds(calls, replays=7), MAMBA_SSM[case.name]
+    with torch.autograd.set_multithreading_enabled(False):  # without the two hand-overs to autograd's own thread
+        one_thread = host_microseconds(calls[0], calls=20)
     return {
         "case": case.name,
         "ssdnumba us": took,
@@ -59,6 +61,7 @@ def _measure(case: Case) -> Row:
         "peak MiB": peak_mebibytes(calls[0]),
         "mamba-ssm MiB": their_memory,
         "host us": host_microseconds(calls[0], calls=20),
+        "host us, one thread": one_thread,
         "error": error,
     }
 

@@ -72,7 +72,6 @@ def with_output_gradients(inputs, seed=5, on_state=True):
 def assert_gradients_match(gradients, inputs, is_random=False, **options):
     """A gradient is held to the bound of x's dtype, or of its own if that is coarser."""
     expected, x, scales = expected_gradients(inputs, **options), inputs["x"], None
-    real_share = inputs["cu_seqlens"][-1] / max(1, x.shape[1]) if "cu_seqlens" in inputs else 1
     for name, got in gradients._asdict().items():
         if name not in inputs:
             assert got is None
@@ -82,7 +81,10 @@ def assert_gradients_match(gradients, inputs, is_random=False, **options):
         bounds = max(BOUNDS[x.dtype], BOUNDS[got.dtype])
         bound = bounds.parameter_gradients if axis is None else bounds.gradients
         error = worst_error(got, expected[name], axis)
-        may_cancel = is_random if axis is None else got.size / got.shape[axis] * (real_share if axis == 2 else 1) < 64
+        # Padding, and a dt that is clipped, give exact zeros. They do not count among a head's elements.
+        may_cancel = (
+            is_random if axis is None else any(np.count_nonzero(h) < 64 for h in np.moveaxis(expected[name], axis, 0))
+        )
         if not error <= bound and (may_cancel or min(x.shape[3], inputs["B"].shape[3]) < 8):
             scales = scales or absolute_gradients(inputs, **options)
             error = worst_error(got, expected[name], axis, np.maximum(scales[name], abs(expected[name])))

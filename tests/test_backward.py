@@ -13,7 +13,7 @@ from ssdnumba.kernels.arguments import RELAY, REPLAY, RESUME
 from tests.gradients import assert_gradients_match, with_output_gradients
 from tests.hard_inputs import OFFSETS, every_backend_and_dtype, sample, with_strong_decay
 from tests.harness import STYLES, assert_same_bits, every_backend, forced_schedule, gpu_backends, run
-from tests.strategies import BY_TOKEN, scans, tokens_of
+from tests.strategies import BY_TOKEN, Scan, scans, tokens_of
 
 slow_oracle = settings(max_examples=settings.default.max_examples // 2)
 
@@ -46,10 +46,10 @@ def test_a_sequence_cut_in_two_and_chained_gives_the_gradients_of_the_whole(back
     assert_gradients_match(Gradients(**joined), inputs, is_random=True, **scan.options)
 
 
-def check(backend, inputs, styles=None, **options):
+def check(backend, inputs, styles=None, is_random=False, **options):
     inputs, options = inputs if "dy" in inputs else with_output_gradients(inputs), {"dt_softplus": True} | options
     gradients = run(ssd_backward, backend, inputs, styles, **options)
-    assert_gradients_match(gradients, inputs, **options)
+    assert_gradients_match(gradients, inputs, is_random, **options)
     return gradients
 
 
@@ -179,3 +179,13 @@ def test_every_way_across_a_cut(strips, handover, multiprocessors):
         multiprocessors, lambda c: c.has_cuts and (c.strips, c.schedule.handover) == (strips, handover)
     ):
         check("hopper", inputs)
+
+
+@every_backend
+def test_a_clip_that_leaves_a_head_one_or_two_steps(backend):
+    sizes = {"batch": 2, "seqlen": 39, "nheads": 4, "headdim": 48, "ngroups": 2, "dstate": 8}
+    dtypes = dict.fromkeys(("x", "B", "C"), BFLOAT16) | dict.fromkeys(("dt", "A", "initial_state"), FLOAT32)
+    options = {"dt_softplus": True, "dt_limit": (0.0211, 0.0803)}
+    scan = Scan(backend, sizes, dtypes, (4,), None, options, styles={}, schedule=(2, 0), seed=1)
+    gradients = check(backend, with_output_gradients(scan.inputs, scan.seed), is_random=True, **options)
+    assert 0 < np.count_nonzero(gradients.dt) < 8

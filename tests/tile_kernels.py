@@ -22,7 +22,7 @@ from ssdnumba.runtime.language import Count, Kernel, Pointer, device, unrolled
 from ssdnumba.tiles.fragments import clear, fragment_column
 from ssdnumba.tiles.order import Order
 from ssdnumba.tiles.padded import PaddedTile, add_product
-from ssdnumba.tiles.products import ALL, finish, start_product, start_shared_product
+from ssdnumba.tiles.products import finish, start_product, start_shared_product
 from ssdnumba.tiles.ring import Ring
 from ssdnumba.tiles.sizes import TILE_PAIRS
 from ssdnumba.tiles.swizzled import Tile, load_fragment, swizzled
@@ -109,7 +109,7 @@ def warpgroup_product(kernel: Product, args: ProductArguments):
         start_product(total, pairs, b, False)
     else:
         start_shared_product(total, a, b, kernel.depth, False)
-    finish(total, ALL)
+    finish(total)
     _store_product(kernel, args.product, total)
 
 
@@ -148,7 +148,7 @@ def _dawdle(turn):
 def ring_trips(kernel: RingTrips, args: RingArguments):
     ring, slots, warp = Ring(shared_memory(), kernel.stages), shared_memory() + 256, thread_index() // 32
     if thread_index() == 0:
-        ring.set_up(2, 3)
+        ring.set_up(0, 2, 3)
     sync_block()
     correct = 0
     for turn in range(global_word(args.trips + 4 * block_index())):

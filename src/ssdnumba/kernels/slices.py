@@ -1,11 +1,11 @@
 """What links the slices of a sequence that lie on different GPUs: each one's total decay, and their joined state."""
 
 from ssdnumba.kernels.variants import JoinSlices, JoinSlicesArguments, SumLogDecays, SumLogDecaysArguments
-from ssdnumba.ptx.arithmetic import exp2, float_from_bits, fma, select
-from ssdnumba.ptx.memory import global_word_if, set_global_float, set_shared_float, shared_float, shared_memory
+from ssdnumba.ptx.arithmetic import exp2, fma, select
+from ssdnumba.ptx.memory import global_float_if, set_global_float, set_shared_float, shared_float, shared_memory
 from ssdnumba.ptx.registers import floats
 from ssdnumba.ptx.threads import block_index, lane_index, sync_block, thread_index
-from ssdnumba.runtime.language import Count, Pointer, device, unrolled
+from ssdnumba.runtime.language import Count, unrolled
 from ssdnumba.tiles.activations import LOG2E, step_size
 from ssdnumba.tiles.decay import head_steps
 from ssdnumba.tiles.elements import load_element
@@ -40,20 +40,15 @@ def join_slices(kernel: JoinSlices, args: JoinSlicesArguments) -> None:
     chain, first = block_index() // blocks, block_index() % blocks * kernel.block_values + thread_index()
     for i in unrolled(len(state)):
         value = first + i * kernel.threads
-        state[i] = _float_or_zero(args.start.at(chain, value, 0, 0), args.start.present() & (value < args.values))
+        state[i] = global_float_if(args.start.present() & (value < args.values), args.start.at(chain, value, 0, 0))
     for base in range(0, args.slices, SLICES_IN_FLIGHT):
         for step in unrolled(SLICES_IN_FLIGHT):
             is_real = base + step < args.slices
-            decay = exp2(_float_or_zero(args.logs.at(base + step, chain, 0, 0), is_real) * LOG2E)
+            decay = exp2(global_float_if(is_real, args.logs.at(base + step, chain, 0, 0)) * LOG2E)
             for i in unrolled(len(state)):
                 value = first + i * kernel.threads
-                added = _float_or_zero(args.added.at(base + step, chain, value, 0), is_real & (value < args.values))
+                added = global_float_if(is_real & (value < args.values), args.added.at(base + step, chain, value, 0))
                 state[i] = fma(state[i], decay, added)
     for i in unrolled(len(state)):
         if first + i * kernel.threads < args.values:
             set_global_float(args.joined.at(chain, first + i * kernel.threads, 0, 0), state[i])
-
-
-@device
-def _float_or_zero(address: Pointer, wanted: bool) -> float:
-    return float_from_bits(global_word_if(wanted, address))

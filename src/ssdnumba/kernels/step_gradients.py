@@ -16,14 +16,15 @@ from ssdnumba.kernels.spans import Span, span_at
 from ssdnumba.kernels.variants import StepGradientArguments, StepGradients
 from ssdnumba.ptx.arithmetic import at_least, exp2, fma, select
 from ssdnumba.ptx.memory import (
-    global_float,
+    global_float_if,
     global_float_pair,
+    global_float_pair_if,
     set_global_float,
     set_shared_float,
     shared_float,
     shared_memory,
 )
-from ssdnumba.ptx.registers import Floats, doubles, floats, words
+from ssdnumba.ptx.registers import Floats, Words, doubles, floats, words
 from ssdnumba.ptx.threads import block_index, lane_index, sync_block, thread_index
 from ssdnumba.runtime.language import Count, device, to_double, to_single, unrolled
 from ssdnumba.tiles.activations import LOG2E, sigmoid, softplus, step_size
@@ -54,9 +55,12 @@ def step_gradients(kernel: StepGradients, args: StepGradientArguments) -> None:
     dt, slope, direct, logs = floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS)
     later, earlier, own_later, own_earlier = doubles(TOKENS), doubles(TOKENS), doubles(TOKENS), doubles(TOKENS)
     sums = TokenSums(floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS))
-    constants = head_steps(steps, span.batch, head)
-    _stage_steps(kernel, args, span, first_head)
+    constants, raw_dt = head_steps(steps, span.batch, head), words(TOKENS)
+    _fetch_steps(raw_dt, kernel, args, span, first_head)
     state_dot = _add_up_terms(sums, work, span, head)
+    for i in unrolled(TOKENS.count):
+        moved_head, token = _moved_by_thread(kernel, i)
+        set_shared_float(_staged_at(kernel, moved_head, token), decode(raw_dt[i], steps.dt.dtype))
     sync_block()
 
     staged, log_decay, dD = _staged_at(kernel, thread_index() // WARP, first), 0.0, 0.0
@@ -104,22 +108,24 @@ def _staged_at(kernel: StepGradients, head: int, token: int) -> int:
 
 
 @device
-def _stage_steps(kernel: StepGradients, args: StepGradientArguments, span: Span, first_head: int) -> None:
-    source, head, bits = args.work.steps.dt, thread_index() % kernel.heads, words(TOKENS)
+def _moved_by_thread(kernel: StepGradients, i: int) -> tuple[int, int]:
+    """A head of the block, and a token of the span."""
+    return thread_index() % kernel.heads, thread_index() // kernel.heads + i * WARP
+
+
+@device
+def _fetch_steps(bits: Words, kernel: StepGradients, args: StepGradientArguments, span: Span, first_head: int) -> None:
+    source = args.work.steps.dt
     for i in unrolled(TOKENS.count):
-        token = thread_index() // kernel.heads + i * WARP
+        head, token = _moved_by_thread(kernel, i)
         address = source.at(span.batch, span.token + token, min(first_head + head, args.nheads - 1), 0)
         bits[i] = load_bits(address, source.dtype, token < span.live)
-    for i in unrolled(TOKENS.count):
-        token = thread_index() // kernel.heads + i * WARP
-        set_shared_float(_staged_at(kernel, head, token), decode(bits[i], source.dtype))
 
 
 @device
 def _store_staged(kernel: StepGradients, args: StepGradientArguments, span: Span, first_head: int) -> None:
-    head = thread_index() % kernel.heads
     for i in unrolled(TOKENS.count):
-        token = thread_index() // kernel.heads + i * WARP
+        head, token = _moved_by_thread(kernel, i)
         address = args.ddt.at(span.batch, span.token + token, first_head + head, 0)
         wanted = (token < span.tokens) & (first_head + head < args.nheads)
         store_element(address, args.ddt.dtype, wanted, shared_float(_staged_at(kernel, head, token)))
@@ -130,22 +136,23 @@ def _add_up_terms(totals: TokenSums, work: KeyWork, span: Span, head: int) -> fl
     """Returns this lane's share of <S, E>. The loop has no branch, so that all of a term's loads overlap."""
     sums, strips, state_dot = work.sums, work.heads.strips_per_head, 0.0
     group, first_term = head * strips // work.heads.strips_per_group, head * strips * sums.parts
+    token = span.token + lane_index() * TOKENS.count
     for vector in totals:
         clear(vector)
     for index in range(strips * sums.parts if span.live else 0):
         term, part = first_term + index, index % sums.parts
+        of_C, of_B = sums.tokens.at(C_SIDE, term, span.batch, token), sums.tokens.at(B_SIDE, term, span.batch, token)
         shares = global_float_pair(sums.states.at(span.number, term, lane_index(), 0))
         for i in unrolled(TOKENS.count):
-            offset = lane_index() * TOKENS.count + i
-            token, is_real = span.token + min(offset, span.live - 1), offset < span.live
-            row, g_dot_x = global_float_pair(sums.tokens.at(C_SIDE, term, span.batch, token))
-            v, column = global_float_pair(sums.tokens.at(B_SIDE, term, span.batch, token))
-            C_dot_B = global_float(sums.keys.at(span.batch, token, group, part))
-            totals.row[i] += select(is_real, row, 0.0)
-            totals.column[i] += select(is_real, column, 0.0)
-            totals.v[i] += select(is_real, v, 0.0)
-            totals.g_dot_x[i] += select(is_real & (part == 0), g_dot_x, 0.0)  # every part has the same
-            totals.C_dot_B[i] += select(is_real & (index == part), C_dot_B, 0.0)  # and so has every strip
+            is_real = token + i < span.token + span.live
+            row, g_dot_x = global_float_pair_if(is_real, of_C + 8 * i)
+            v, column = global_float_pair_if(is_real, of_B + 8 * i)
+            totals.row[i] += row
+            totals.column[i] += column
+            totals.v[i] += v
+            totals.g_dot_x[i] += select(part == 0, g_dot_x, 0.0)  # every part has the same
+            is_new = is_real & (index == part)  # and every strip has the same C . B
+            totals.C_dot_B[i] += global_float_if(is_new, sums.keys.at(span.batch, token + i, group, part))
         state_dot += shares[0] + shares[1]
     return state_dot
 

@@ -89,6 +89,16 @@ def global_half_if(wanted: int, address: Pointer) -> int:
 def global_word_if(wanted: int, address: Pointer) -> int: ...
 
 
+@instruction(f"{{ {_IF} mov.b32 <result>, 0; @p ld.global.f32 <result>, [<address>]; }}")
+def global_float_if(wanted: int, address: Pointer) -> float: ...
+
+
+@instruction(
+    f"{{ {_IF} .reg .v2 .b32 q; mov.v2.b32 q, {{0, 0}}; @p ld.global.v2.b32 q, [<address>]; mov.v2.b32 <result>, q; }}"
+)
+def global_float_pair_if(wanted: int, address: Pointer) -> FloatPair: ...
+
+
 @instruction(
     f"{{ {_IF} .reg .v4 .b32 q; mov.v4.b32 q, {{0, 0, 0, 0}};"
     " @p ld.global.v4.b32 q, [<address>]; mov.v4.b32 <result>, q; }"

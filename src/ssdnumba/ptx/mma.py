@@ -3,7 +3,7 @@
 from ssdnumba.ptx.inline import instruction
 from ssdnumba.ptx.memory import FloatQuad, Quad
 from ssdnumba.ptx.registers import Floats
-from ssdnumba.runtime.language import Count, Element, Static
+from ssdnumba.runtime.language import Element, Static
 
 # The high word of every descriptor: the 128-byte swizzle, and 1024 bytes between groups of 8 rows.
 _HIGH_WORD = 1 << 30 | 1024 >> 4
@@ -31,8 +31,8 @@ def wgmma_fence() -> None: ...
 def wgmma_commit() -> None: ...
 
 
-@instruction("wgmma.wait_group.sync.aligned <in_flight.count>;")
-def wgmma_wait(in_flight: Count) -> None: ...
+@instruction("wgmma.wait_group.sync.aligned 0;")
+def wgmma_wait() -> None: ...
 
 
 @instruction("mma.sync.aligned.m16n8k16.row.col.f32.<element.ptx>.<element.ptx>.f32 <result>, <a>, <b>, <addend>;")

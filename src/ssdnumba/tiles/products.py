@@ -1,13 +1,11 @@
-"""A warpgroup's asynchronous tile products. They finish in the order in which they start."""
+"""A warpgroup's asynchronous tile products."""
 
 from ssdnumba.ptx.mma import wgmma_commit, wgmma_fence, wgmma_from_registers, wgmma_from_shared, wgmma_wait
 from ssdnumba.ptx.registers import Floats, Words, discard, pin
-from ssdnumba.runtime.language import Count, device
+from ssdnumba.runtime.language import device
 from ssdnumba.tiles.quads import quad_of
 from ssdnumba.tiles.sizes import BLOCK_BYTES
 from ssdnumba.tiles.swizzled import LINE_BYTES, Tile
-
-ALL, ALL_BUT_ONE = Count(0), Count(1)  # for `finish`
 
 
 @device
@@ -49,7 +47,7 @@ def start_product(total: Floats, a: Words, b: Tile, accumulate: bool) -> None:
 
 
 @device
-def finish(total: Floats, products: Count) -> None:
-    """Wait for `ALL` products or `ALL_BUT_ONE`, among them the last into `total`."""
-    wgmma_wait(products)
+def finish(total: Floats) -> None:
+    """Wait for every product that has started, among them the last into `total`."""
+    wgmma_wait()
     pin(total)

@@ -1,15 +1,15 @@
 """A ring of buffers between producers and consumers.
 
 Both sides count their turns from 0, and turn t uses slot t mod depth. A slot has two barriers:
-`full`, at which its producers arrive, and `empty`, at which its consumers do. One lane arrives for
-its whole warp.
+`full`, at which its producers arrive, and `empty`, at which its consumers do. Every lane arrives for
+itself, which lets racecheck follow the order.
 """
 
 from typing import NamedTuple
 
 from ssdnumba.ptx.barriers import arrive, init_barrier, wait_for_phase
-from ssdnumba.ptx.threads import elected, sync_warp
 from ssdnumba.runtime.language import device
+from ssdnumba.tiles.sizes import WARP
 
 
 class Ring(NamedTuple):
@@ -25,11 +25,11 @@ class Ring(NamedTuple):
         return self.barriers + 16 * self.slot(turn)
 
     @device
-    def set_up(self, producers: int, consumers: int) -> None:
-        """One thread does this, before the block meets."""
+    def set_up(self, loaders: int, producers: int, consumers: int) -> None:
+        """By one thread, before the block meets. Loaders are threads that arrive for TMA; the others are warps."""
         for slot in range(self.depth):
-            init_barrier(self.barriers + 16 * slot, producers)
-            init_barrier(self.barriers + 16 * slot + 8, consumers)
+            init_barrier(self.barriers + 16 * slot, loaders + WARP * producers)
+            init_barrier(self.barriers + 16 * slot + 8, WARP * consumers)
 
     @device
     def wait_until_empty(self, turn: int) -> int:
@@ -39,7 +39,7 @@ class Ring(NamedTuple):
 
     @device
     def publish(self, turn: int) -> None:
-        _arrive_as_warp(self.full_barrier(turn))
+        arrive(self.full_barrier(turn))
 
     @device
     def wait_until_full(self, turn: int) -> int:
@@ -48,11 +48,4 @@ class Ring(NamedTuple):
 
     @device
     def release(self, turn: int) -> None:
-        _arrive_as_warp(self.full_barrier(turn) + 8)
-
-
-@device
-def _arrive_as_warp(barrier: int) -> None:
-    sync_warp()  # the other lanes' accesses must come before the arrival
-    if elected():
-        arrive(barrier)
+        arrive(self.full_barrier(turn) + 8)

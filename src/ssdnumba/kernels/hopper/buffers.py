@@ -68,11 +68,11 @@ def rings_of(kernel: Sweep) -> Rings:
 @device
 def set_up_rings(kernel: Sweep) -> None:
     rings, strip_warps = rings_of(kernel), 4 * kernel.strips
-    rings.inputs.set_up(2, 4 + strip_warps)
-    rings.scores.set_up(4, strip_warps)
-    rings.outputs.set_up(strip_warps, 1)
-    rings.gates.set_up(1, 1)
-    rings.pieces.set_up(1, 1 + kernel.decay_warps + int(kernel.gated) + 4 + strip_warps)
+    rings.inputs.set_up(1, 1, 4 + strip_warps)
+    rings.scores.set_up(0, 4, strip_warps)
+    rings.outputs.set_up(0, strip_warps, 1)
+    rings.gates.set_up(1, 0, 1)
+    rings.pieces.set_up(0, 1, 1 + kernel.decay_warps + int(kernel.gated) + 4 + strip_warps)
 
 
 @device

@@ -37,7 +37,6 @@ class Sweep(Kernel):
     reverse: bool = False
     saves_states: bool = False
     makes_output: bool = True
-    exp: int = 0
 
     entry = "ssdnumba.kernels.hopper.sweep:sweep"
     starts_early = True
@@ -72,15 +71,6 @@ class Sweep(Kernel):
     @property
     def wide(self) -> bool:
         return self.dstate > MAX_PAIRED_DSTATE
-
-    @property
-    def reads_early(self) -> bool:
-        """A lone strip has registers for all that it reads, and no other strip to fill its waits."""
-        return self.strips == 1 and not self.wide and bool(self.exp & 2)
-
-    @property
-    def scores_early(self) -> bool:
-        return self.strips == 1 and bool(self.exp & 1)
 
     @property
     def defers_decay(self) -> bool:

@@ -29,7 +29,7 @@ from ssdnumba.ptx.barriers import fence_for_async_readers
 from ssdnumba.ptx.memory import FloatPair, global_float_quad_if
 from ssdnumba.ptx.mma import mma_16x8x16
 from ssdnumba.ptx.registers import Floats, floats, pin, words
-from ssdnumba.ptx.threads import claim_registers, release_registers, sync_block, thread_index, uniform
+from ssdnumba.ptx.threads import claim_registers, release_registers, sync_block, sync_warp, thread_index, uniform
 from ssdnumba.ptx.tma import declare_tensor_maps
 from ssdnumba.runtime.language import device, unrolled, widen
 from ssdnumba.tiles.elements import unpack
@@ -45,7 +45,7 @@ from ssdnumba.tiles.fragments import (
     store_matrix,
     sum_rows,
 )
-from ssdnumba.tiles.products import ALL, finish, start_product, start_shared_product
+from ssdnumba.tiles.products import finish, start_product, start_shared_product
 from ssdnumba.tiles.quads import bits_of_quad, quad_of, set_quad
 from ssdnumba.tiles.sizes import TILE, TILE_PAIRS, TILE_VALUES, WARP, WARPGROUP
 from ssdnumba.tiles.swizzled import Tile, load_fragment, store_fragment
@@ -59,7 +59,7 @@ def key_gradients(kernel: KeyGradients, args: KeyArguments) -> None:
     if task.span.tokens == 0:
         return
     if thread_index() == 0:
-        key_ring(kernel).set_up(2, 8)
+        key_ring(kernel).set_up(1, 1, 8)
         fence_for_async_readers()
     sync_block()
     if warp < 4:
@@ -99,17 +99,14 @@ def _take_tile(kernel: KeyGradients, work: KeyWork, task: Task, far: bool) -> No
             _fetch_states(states, kernel, work, task, state_row, left)
 
         diagonal = pair_sums = 0.0, 0.0
-        if not waits and task.span.live > tile * TILE:
-            _multiply_values(products, kernel, turn, joins, tile, tile)
+        if not waits:
+            _multiply_values(products, kernel, turn, joins, tile, tile, not far)
             diagonal = own_diagonal(products)
             pair_sums = _add_pairs_within(weights, kernel, products, key_products(kernel, tile), decays, task.side)
-        if not waits and far and task.span.live > TILE:
-            _multiply_values(products, kernel, turn, joins, tile, 1 - tile)
-            more = _add_crossing_pairs(crossing_weights, kernel, products, decays, stage.decays_of(1 - tile))
-            pair_sums = pair_sums[0] + more[0], pair_sums[1] + more[1]
-        if joins:
-            ring.release(turn - 1)
-        if not waits:
+            if far:
+                _multiply_values(products, kernel, turn, joins, tile, 1 - tile, True)
+                more = _add_crossing_pairs(crossing_weights, kernel, products, decays, stage.decays_of(1 - tile))
+                pair_sums = pair_sums[0] + more[0], pair_sums[1] + more[1]
             ring.release(turn)
         store_token_sums(work, task, strip, tile * TILE, state_sums, pair_sums, diagonal)
         if not far:
@@ -129,29 +126,34 @@ def _multiply_keys(kernel: KeyGradients, work: KeyWork, task: Task, tile: int, f
     products, pairs, ring = floats(TILE_VALUES), words(TILE_PAIRS), key_ring(kernel)
     keys, slot = own_keys(kernel, tile), ring.wait_until_full(0)
     start_shared_product(products, keys, other_keys(kernel, slot, tile).transposed(), kernel.width, False)
-    finish(products, ALL)
+    finish(products)
     store_key_diagonal(work, task, tile * TILE, own_diagonal(products))
     clear_diagonal(products)
     round_into(pairs, kernel.element, products)
     store_fragment(key_products(kernel, tile), pairs)
     if far:
         start_shared_product(products, keys, other_keys(kernel, slot, 1 - tile).transposed(), kernel.width, False)
-        finish(products, ALL)
+        finish(products)
         round_into(pairs, kernel.element, products)
         store_fragment(key_products(kernel, CROSSING), pairs)
-    ring.release(0)  # its meeting of the lanes is enough: a warp reads back only its own rows
+    ring.release(0)
+    sync_warp()  # a warp reads back only its own rows
 
 
 @device
-def _multiply_values(products: Floats, kernel: KeyGradients, turn: int, joins: bool, own: int, other: int) -> None:
+def _multiply_values(
+    products: Floats, kernel: KeyGradients, turn: int, joins: bool, own: int, other: int, is_last: bool
+) -> None:
     """g x^T between two tiles: over this turn's strip, and over the one before if it `joins` that."""
     stage = key_stage(kernel, key_ring(kernel).slot(turn))
     start_shared_product(products, stage.own.block(own), stage.other.block(other).transposed(), TILE, False)
-    finish(products, ALL)
+    finish(products)
     if joins:
         stage = key_stage(kernel, key_ring(kernel).slot(turn - 1))
         start_shared_product(products, stage.own.block(own), stage.other.block(other).transposed(), TILE, True)
-        finish(products, ALL)
+        finish(products)
+        if is_last:
+            key_ring(kernel).release(turn - 1)
 
 
 @device
@@ -165,7 +167,7 @@ def _add_state_term(
     for block in unrolled(kernel.blocks):  # a whole product would not fit beside the sums over strips
         load_fragment(pairs, keys.block(block))
         start_shared_product(products, values, state.block(block), TILE, False)
-        finish(products, ALL)
+        finish(products)
         for pair in unrolled(len(pairs)):
             i, at = pair & 1, block * len(products) + 2 * pair
             low, high = unpack(kernel.element, pairs[pair])
@@ -228,7 +230,7 @@ def _add_weighted_keys(gradient: Floats, kernel: KeyGradients, weights: Floats, 
     pairs = words(TILE_PAIRS)
     round_into(pairs, kernel.element, weights)
     start_product(gradient, pairs, keys, True)
-    finish(gradient, ALL)
+    finish(gradient)
 
 
 @device

@@ -41,7 +41,7 @@ from ssdnumba.tiles.fragments import (
     store_matrix,
     weigh_columns,
 )
-from ssdnumba.tiles.products import ALL, ALL_BUT_ONE, finish, start_product
+from ssdnumba.tiles.products import finish, start_product
 from ssdnumba.tiles.sizes import TILE, TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
 from ssdnumba.tiles.swizzled import load_fragment, store_fragment
 from ssdnumba.tiles.tensor import Matrix, Tensor
@@ -105,36 +105,26 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
 
     round_into(rounded, element, state)
     stage = stage_at(kernel, rings.inputs.wait_until_full(turns.inputs), strip)
-    scores = scores_at(kernel, rings.scores.slot(turns.scores), strip)
     deferred = deferred_decay(stage.decays) if kernel.defers_decay else 1.0
     if not kernel.wide:
         decay = _read_update(weighted_x, weights, stage)
-    if kernel.reads_early:
-        rings.scores.wait_until_full(turns.scores)
-        for i in range(len(x)):
-            x[i] = weighted_x[i]
-        load_columns(decays, stage.decays.out_of_state)
-        load_columns(diagonal, scores.diagonal)
     start_product(y, rounded, stage.C.transposed(), False)
     if saves:  # by now the last y has left its buffer
         _save_state(rounded, kernel, strip, turns.outputs)
     if kernel.wide:  # its rounded state leaves no registers for x until the product is done
-        finish(y, ALL)
+        finish(y)
         decay = _read_update(weighted_x, weights, stage)
     weigh_columns(weighted_x, element, weights)
     scale(state, decay)
     pin(weighted_x)  # before the wait, which queues behind the product too
     pin(state)
 
-    if not kernel.reads_early:
-        rings.scores.wait_until_full(turns.scores)
-        finish(y, ALL)
-        load_fragment(x, stage.x.transposed())
-        load_columns(decays, stage.decays.out_of_state)
-        load_columns(diagonal, scores.diagonal)
+    scores = scores_at(kernel, rings.scores.wait_until_full(turns.scores), strip)
+    finish(y)
+    load_fragment(x, stage.x.transposed())
+    load_columns(decays, stage.decays.out_of_state)
+    load_columns(diagonal, scores.diagonal)
     start_product(state, weighted_x, stage.B, True)
-    if kernel.reads_early:
-        finish(y, ALL_BUT_ONE)
     scale_columns(y, decays)
     add_scaled_columns(y, element, x, diagonal)
     if skip.per_channel:
@@ -143,7 +133,7 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
 
     start_product(y, x, scores.others, True)
     slot = rings.gates.wait_until_full(output_turn) if kernel.gated else rings.outputs.wait_until_empty(output_turn)
-    finish(y, ALL)
+    finish(y)
     pin(state)
     rings.inputs.release(turns.inputs)
     rings.scores.release(turns.scores)
@@ -162,7 +152,7 @@ def _advance_tile(state: Floats, kernel: Sweep, strip: int, turn: int) -> float:
     weigh_columns(x, kernel.element, weights)
     scale(state, decay)
     start_product(state, x, stage.B, True)
-    finish(state, ALL)
+    finish(state)
     deferred = deferred_decay(stage.decays) if kernel.defers_decay else 1.0
     inputs.release(turn)
     if kernel.defers_decay:
