@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._inductor.ir import ReductionHint, Scan
 
 import ssdnumba
 from benchmarks import oracle, peers
@@ -70,7 +71,8 @@ def _contender(name: str) -> Row:
     with _scan_of("fallback"), torch.no_grad():
         expected = layer(hidden).double()
     torch.compiler.reset()
-    with _scan_of(name):
+    # Inductor 2.11 crashes on the fallback's cumsum if it splits it, and has no option against that.
+    with _scan_of(name), mock.patch.object(Scan, "num_splits", lambda *_, **__: (ReductionHint.DEFAULT, 1)):
         for mode, run in (("eager", layer), ("compiled", torch.compile(layer))):
             with torch.no_grad():
                 oracle.require_close(f"the layer with {name}", run(hidden), expected, None, AGREEMENT)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ssdnumba.accuracy import BOUNDS, worst_error
+from ssdnumba.dtypes import FLOAT16
 from ssdnumba.problem import DIFFERENTIABLE
 
 HEAD_AXES = {"x": 2, "dt": 2, "B": 2, "C": 2, "z": 2, "initial_state": 1}
@@ -80,12 +81,14 @@ def assert_gradients_match(gradients, inputs, is_random=False, **options):
         axis = HEAD_AXES.get(name)
         bounds = max(BOUNDS[x.dtype], BOUNDS[got.dtype])
         bound = bounds.parameter_gradients if axis is None else bounds.gradients
-        error = worst_error(got, expected[name], axis)
+        # Below its smallest normal number, float16 cannot hold even the exact answer to the bound.
+        size = np.maximum(abs(expected[name]), np.finfo(FLOAT16).tiny * (got.dtype == FLOAT16) * (expected[name] != 0))
+        error = worst_error(got, expected[name], axis, size)
         # Padding, and a dt that is clipped, give exact zeros. They do not count among a head's elements.
         may_cancel = (
             is_random if axis is None else any(np.count_nonzero(h) < 64 for h in np.moveaxis(expected[name], axis, 0))
         )
         if not error <= bound and (may_cancel or min(x.shape[3], inputs["B"].shape[3]) < 8):
             scales = scales or absolute_gradients(inputs, **options)
-            error = worst_error(got, expected[name], axis, np.maximum(scales[name], abs(expected[name])))
+            error = worst_error(got, expected[name], axis, np.maximum(scales[name], size))
         assert error <= bound, f"gradient of {name}: relative error {error:.2e}"

@@ -12,7 +12,7 @@ from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ssdnumba.kernels.arguments import RELAY, REPLAY, RESUME
 from tests.gradients import assert_gradients_match, with_output_gradients
 from tests.hard_inputs import OFFSETS, every_backend_and_dtype, sample, with_strong_decay
-from tests.harness import STYLES, assert_same_bits, every_backend, forced_schedule, gpu_backends, run
+from tests.harness import STYLES, assert_same_bits, both_devices, every_backend, forced_schedule, gpu_backends, run
 from tests.strategies import BY_TOKEN, Scan, scans, tokens_of
 
 slow_oracle = settings(max_examples=settings.default.max_examples // 2)
@@ -189,3 +189,12 @@ def test_a_clip_that_leaves_a_head_one_or_two_steps(backend):
     scan = Scan(backend, sizes, dtypes, (4,), None, options, styles={}, schedule=(2, 0), seed=1)
     gradients = check(backend, with_output_gradients(scan.inputs, scan.seed), is_random=True, **options)
     assert 0 < np.count_nonzero(gradients.dt) < 8
+
+
+@both_devices
+def test_a_gradient_that_is_subnormal_in_float16(backend):
+    sizes = {"batch": 2, "seqlen": 28, "nheads": 8, "headdim": 56, "ngroups": 2, "dstate": 64}
+    dtypes = dict.fromkeys(("x", "A", "B", "C", "z"), FLOAT32) | dict.fromkeys(("dt", "initial_state"), FLOAT16)
+    scan = Scan(backend, sizes, dtypes, (8, 1), None, {"dt_softplus": True}, styles={}, schedule=(2, 0), seed=3033)
+    gradients = check(backend, with_output_gradients(scan.inputs, scan.seed), is_random=True)
+    assert 0 < abs(gradients.initial_state[:, 1]).max() < np.finfo(FLOAT16).tiny

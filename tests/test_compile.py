@@ -1,5 +1,6 @@
 """What the compiler makes of the kernels. It needs no GPU."""
 
+import itertools
 import re
 
 import pytest
@@ -18,12 +19,14 @@ pytestmark = pytest.mark.compiler
 # The most that one block may have, from the CUDA programming guide.
 SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}
 
-EVERY_VARIANT = {
-    variant: None
-    for dtype in (BFLOAT16, FLOAT16)
-    for dstate in (64, 128, 192, 256)
-    for variant in variants_for(dtype, 64, dstate, HOPPER, chunked=True, backward=True)
-}
+
+def every_variant(capability):
+    sizes = itertools.product((BFLOAT16, FLOAT16), (64, 128, 192, 256))
+    found = (variants_for(dtype, 64, dstate, capability, chunked=True, backward=True) for dtype, dstate in sizes)
+    return list(dict.fromkeys(itertools.chain(*found)))
+
+
+EVERY_VARIANT = every_variant(HOPPER)
 # A sweep takes seconds to build, so `make test` has one for each option and width. `make stress` has them all.
 SOME_SWEEPS = [
     Sweep(BF16, 128, 2),
@@ -32,6 +35,7 @@ SOME_SWEEPS = [
     Sweep(BF16, 64, 2, time_fastest=True, time_fastest_output=True),
     Sweep(BF16, 256, 1, gated=True),
     Sweep(F16, 192, 1, saves_states=True),
+    Sweep(F16, 256, 1, reverse=True, saves_states=True),
     Sweep(BF16, 128, 2, saves_states=True, makes_output=False),
     Sweep(BF16, 128, 2, reverse=True, saves_states=True),
 ]

@@ -19,7 +19,7 @@ from tests.harness import (
     gpu_backends,
     run,
 )
-from tests.strategies import tokens_of
+from tests.strategies import Scan, tokens_of
 
 
 def check(backend, inputs, styles=None, dt_softplus=True):
@@ -272,3 +272,15 @@ def test_every_way_across_a_cut(strips, handover, multiprocessors):
             in_place = run(ssd, "hopper", inputs | {"initial_state": pool, "final_state": pool}, dt_softplus=True)
             for got, want in zip(in_place, results, strict=True):
                 assert_same_bits(got, want)
+
+
+@every_backend
+def test_a_small_head_whose_gate_leaves_one_large_element(backend, request):
+    if backend != "cpu":
+        request.applymarker(pytest.mark.xfail(strict=True, reason="4.4e-3: see 'A known excess' in docs/accuracy.md"))
+    sizes = {"batch": 1, "seqlen": 64, "nheads": 3, "headdim": 8, "ngroups": 1, "dstate": 8}
+    dtypes = dict.fromkeys(("x", "dt", "B", "C", "z", "dt_bias"), BFLOAT16) | {"A": FLOAT16}
+    options = {"dt_softplus": True, "dt_limit": (0.0211, 0.0803)}
+    scan = Scan(backend, sizes, dtypes, (3, 8), None, options, styles={}, schedule=(2, 0), seed=2)
+    inputs = scan.inputs | {"initial_state": np.random.default_rng(2).standard_normal((1, 3, 8, 8)).astype(FLOAT32)}
+    assert_matches_reference(scan.run(ssd, inputs), inputs, **options)

@@ -135,11 +135,14 @@ def ssd_step(
 ) -> Tensor:
     """`ssdnumba.ssd_step` as an operator, which mutates `state`. It is not differentiable."""
     if type(x) is Tensor and is_untraced(x, state):
-        _refuse_gradients("ssd_step", state, x, dt, A, B, C, D, z, dt_bias, out)
-        y: Tensor = ssdnumba.ssd_step(
-            state, x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=dt_limit,
-            state_indices=state_indices, out=out, backend=backend, stream=stream,
-        )  # fmt: skip
+        try:
+            y: Tensor = ssdnumba.ssd_step(
+                state, x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=dt_limit,
+                state_indices=state_indices, out=out, backend=backend, stream=stream,
+            )  # fmt: skip
+        except ArgumentError:  # the core refuses gradients too, but its advice is to use this adapter
+            _refuse_gradients("ssd_step", state, x, dt, A, B, C, D, z, dt_bias, out)
+            raise
         torch.autograd.graph.increment_version((state, y))
         return y
     _require_tensors(state=state, x=x, dt=dt, A=A, B=B, C=C, D=D, z=z, dt_bias=dt_bias, out=out)

@@ -2,16 +2,9 @@
 
 import pytest
 
-from ssdnumba.kernels.hopper.config import KeyGradients, Sweep
-from ssdnumba.kernels.variants import Combine
-from ssdnumba.plan.backend import HOPPER
-from tests.test_compile import EVERY_VARIANT, SHARED_KIB, check, short_name
+from tests.test_compile import SHARED_KIB, check, every_variant, short_name
 
-BUILDS = [
-    (kernel, capability)
-    for kernel in EVERY_VARIANT
-    for capability in ([HOPPER] if isinstance(kernel, Sweep | KeyGradients | Combine) else SHARED_KIB)
-]
+BUILDS = [(kernel, capability) for capability in SHARED_KIB for kernel in every_variant(capability)]
 
 
 @pytest.mark.compiler

@@ -19,7 +19,7 @@ from ssdnumba.runtime.driver import gpu_at, is_capturing, on_device
 from ssdnumba.runtime.frameworks import Framework, framework_of
 from ssdnumba.runtime.program import Pointers, Program
 from ssdnumba.runtime.steps import WORKSPACE
-from ssdnumba.runtime.views import Description, View, as_numpy, layout_of, view_any
+from ssdnumba.runtime.views import Description, View, as_numpy, layout_of, view_any, view_torch
 
 CACHED_PLANS = 512
 
@@ -94,11 +94,14 @@ def _check_index_values(framework: Framework, prepared: _Prepared, views: Views,
 def _read(
     framework: Framework, operation: Operation, tensors: Tensors, options: Options
 ) -> tuple[Views, Pointers, _Prepared]:
-    views = {
-        name: _view_indices(framework, name, tensor) if name in INDEX_TENSORS else framework.view(name, tensor)
-        for name, tensor in tensors.items()
-        if tensor is not None
-    }
+    views, torch_tensor = {}, framework.torch_tensor
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if name in INDEX_TENSORS:
+            views[name] = _view_indices(framework, name, tensor)
+        else:
+            views[name] = view_torch(name, tensor) if type(tensor) is torch_tensor else framework.view(name, tensor)
     descriptions, addresses, _ = zip(*views.values(), strict=True)
     names = tuple(views)
     pointers = dict(zip(names, addresses, strict=True))

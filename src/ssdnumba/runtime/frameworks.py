@@ -28,6 +28,8 @@ def stream_handle(stream: Any) -> int:
 class Framework:
     """NumPy, and the base of the others."""
 
+    torch_tensor: type | None = None  # a tensor of just this type needs no more than `view_torch`
+
     def __init__(self, device: int, stream: int) -> None:
         self.device, self.stream = device, stream
 
@@ -56,6 +58,7 @@ class Torch(Framework):
         current = 0 if device == HOST else self._torch._C._cuda_getCurrentRawStream(device)
         self.stream = current if stream is None or device == HOST else stream
         self._on_current_stream = self.stream == current
+        self.torch_tensor = self._torch.Tensor if self._on_current_stream else None
 
     def view(self, name: str, tensor: Any) -> View:
         is_torch = isinstance(tensor, self._torch.Tensor)

@@ -94,13 +94,15 @@ class _PackedLaunch:
         self._memory = (ctypes.c_int64 * (len(kinds) + kinds.count(TensorMap) * _TENSOR_MAP_BYTES // 4))()
         self._table = (ctypes.c_void_p * len(kinds))()
         self._addresses: list[tuple[int, str, int]] = []
-        self._maps: list[tuple[Any, str, int]] = []
+        self._maps: list[tuple[int, Any, str, int]] = []
+        self._map_addresses = [_PLACEHOLDER_ADDRESS] * len(kinds)
         base, offset = ctypes.addressof(self._memory), 0
         for index, (kind, value) in enumerate(zip(kinds, _leaves(launch.arguments), strict=True)):
             if kind is TensorMap:
                 offset += -(base + offset) % _TENSOR_MAP_BYTES
                 ctypes.memmove(base + offset, _encode(value), _TENSOR_MAP_BYTES)
-                self._maps.append((api().CUtensorMap(_ptr=base + offset), value.address.buffer, int(value.address)))
+                tensor_map = api().CUtensorMap(_ptr=base + offset)
+                self._maps.append((index, tensor_map, value.address.buffer, int(value.address)))
             elif isinstance(value, Address):
                 self._addresses.append((offset // 8, value.buffer, int(value)))
             else:
@@ -109,11 +111,13 @@ class _PackedLaunch:
             offset += _TENSOR_MAP_BYTES if kind is TensorMap else 8
 
     def __call__(self, pointers: Pointers, stream: int) -> None:
-        cuda, memory = api(), self._memory
+        cuda, memory, known = api(), self._memory, self._map_addresses
         for index, buffer, offset in self._addresses:
             memory[index] = pointers[buffer] + offset
-        for tensor_map, buffer, offset in self._maps:
-            checked(cuda.cuTensorMapReplaceAddress(tensor_map, pointers[buffer] + offset))
+        for index, tensor_map, buffer, offset in self._maps:
+            if (address := pointers[buffer] + offset) != known[index]:  # allocators often repeat themselves
+                checked(cuda.cuTensorMapReplaceAddress(tensor_map, address))
+                known[index] = address
         if stream != self._stream:
             self._configuration.hStream = self._stream = stream
         checked(cuda.cuLaunchKernelEx(self._configuration, self._function, ctypes.addressof(self._table), 0))

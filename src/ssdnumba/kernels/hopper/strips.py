@@ -105,7 +105,6 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
 
     round_into(rounded, element, state)
     stage = stage_at(kernel, rings.inputs.wait_until_full(turns.inputs), strip)
-    deferred = deferred_decay(stage.decays) if kernel.defers_decay else 1.0
     if not kernel.wide:
         decay = _read_update(weighted_x, weights, stage)
     start_product(y, rounded, stage.C.transposed(), False)
@@ -135,12 +134,11 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
     slot = rings.gates.wait_until_full(output_turn) if kernel.gated else rings.outputs.wait_until_empty(output_turn)
     finish(y)
     pin(state)
+    _apply_deferred_decay(state, kernel, stage)
     rings.inputs.release(turns.inputs)
     rings.scores.release(turns.scores)
     _write_output(y, kernel, slot, strip)
     rings.outputs.publish(output_turn)
-    if kernel.defers_decay:
-        scale(state, deferred)
 
 
 @device
@@ -153,11 +151,18 @@ def _advance_tile(state: Floats, kernel: Sweep, strip: int, turn: int) -> float:
     scale(state, decay)
     start_product(state, x, stage.B, True)
     finish(state)
-    deferred = deferred_decay(stage.decays) if kernel.defers_decay else 1.0
+    decay *= _apply_deferred_decay(state, kernel, stage)
     inputs.release(turn)
-    if kernel.defers_decay:
-        scale(state, deferred)
-    return decay * deferred
+    return decay
+
+
+@device
+def _apply_deferred_decay(state: Floats, kernel: Sweep, stage: Stage) -> float:
+    decay = deferred_decay(stage.decays) if kernel.defers_decay else 1.0
+    if decay != 1.0:  # without a branch ptxas scales into new registers, and a wide state spills
+        scale(state, decay)
+        pin(state)
+    return decay
 
 
 @device
