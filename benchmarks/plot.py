@@ -17,7 +17,7 @@ def draw(rows: list[Row], gpu: str, path: Path) -> None:
         "fused Triton (measured separately)": ([case.fused_triton for case in cases], "#e0b36a"),
         "mamba-ssm": ([row["mamba-ssm us"] for row in rows], "#a0a0a0"),
     }
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure = Figure(figsize=(11.5, 4), layout="constrained")
     axes = figure.subplots()
     for slot, (label, (times, colour)) in enumerate(series.items()):
         known = [(index, time) for index, time in enumerate(times) if time]
