@@ -14,7 +14,7 @@ from ssdnumba.ops.call import Operation, run_call
 from ssdnumba.ops.ssd import FORWARD
 from ssdnumba.ops.states import STATE_GRADIENT, STATES
 from ssdnumba.ops.step import STEP
-from ssdnumba.problem import DIFFERENTIABLE, gradient_name, read_options
+from ssdnumba.problem import DIFFERENTIABLE, Options, gradient_name, read_options
 
 # `log_decay` is added to dt A. The mamba-ssm adapter resets states with it.
 SCAN_TENSORS = (*DIFFERENTIABLE, "cu_seqlens", "log_decay")
@@ -35,6 +35,11 @@ def _register(schema: str, real: Any, fake: Any) -> None:
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ssdnumba::{name}", fake, lib=_library)
+
+
+def settings_of(options: Options) -> tuple[Any, ...]:
+    """What follows the tensors in a scan's schema."""
+    return options.softplus, *options.limits, options.backend, options.batch_invariant
 
 
 def _run(
@@ -136,7 +141,7 @@ def scan(*arguments: Any) -> Any:
     return (_UntracedScan.apply if is_untraced(*arguments[: len(SCAN_TENSORS)]) else operators.ssd)(*arguments)
 
 
-def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
+def refuse_second_derivative(*_: Any) -> None:
     raise PlatformError("ssd has no second derivative: its backward is a kernel that cannot be differentiated again")
 
 
@@ -163,6 +168,6 @@ _register(
     f"ssd_step(Tensor(a!) state, Tensor(b!) out, {_declare(STEP_TENSORS)}, {_OPTIONS}) -> ()", _step, lambda *_: None
 )
 torch.library.register_autograd("ssdnumba::ssd", _differentiate, setup_context=_save_inputs, lib=_library)
-torch.library.register_autograd("ssdnumba::ssd_backward", _refuse_second_derivative, lib=_library)
+torch.library.register_autograd("ssdnumba::ssd_backward", refuse_second_derivative, lib=_library)
 
 operators: Any = torch.ops.ssdnumba

@@ -15,8 +15,8 @@ from torch import Tensor
 from ssdnumba import explain
 from ssdnumba.errors import ArgumentError, PlatformError
 from ssdnumba.ops.slices import join, summarise
-from ssdnumba.problem import read_options
-from ssdnumba_adapters._operators import operators
+from ssdnumba.problem import Options, read_options
+from ssdnumba_adapters._operators import operators, refuse_second_derivative, scan, settings_of
 
 __all__ = ["ssd"]
 
@@ -32,31 +32,29 @@ def _all_gather(message: Tensor, group: Any) -> Tensor:
 
 class _ContextParallel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, group: Any, settings: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, group: Any, options: Options, *inputs: Any) -> tuple[Tensor, Tensor]:
         *tensors, initial = inputs
         x, dt, A, B, C, _, _, dt_bias = tensors
         rank = dist.get_rank(group)
         shape, chains = (len(x), *x.shape[2:], B.shape[3]), len(x) * x.shape[2]
-        size, options = math.prod(shape), read_options(settings[3], settings[0], settings[1:3], settings[4])
+        size, settings = math.prod(shape), settings_of(options)
         message = x.new_empty(size + chains, dtype=torch.promote_types(x.dtype, torch.float32))
         own = {"x": x, "dt": dt, "A": A, "B": B, "C": C, "dt_bias": dt_bias, "initial_state": None if rank else initial}
         summarise(own, options, message[:size].view(shape), message[size:].view(shape[:2]))
         gathered = _all_gather(message, group)
-        added = gathered[:, :size].unflatten(1, (chains, math.prod(shape[2:])))
-        logs = gathered[:, size:].clone()  # the backward needs these, and not the states
+        added, logs = gathered[:, :size].unflatten(1, (chains, math.prod(shape[2:]))), gathered[:, size:]
         before = join(added[:rank], logs[:rank]) if rank else None
         start = initial if before is None else before.view(shape)
-        y, _ = operators.ssd(*tensors, start, None, None, *settings, False)
-        ctx.save_for_backward(*tensors, start, logs)
+        y, _ = scan(*tensors, start, None, None, *settings, False)
+        if any(ctx.needs_input_grad):
+            ctx.save_for_backward(*tensors, start, logs.clone())  # a view would keep every rank's state alive
         ctx.group, ctx.settings = group, settings
         return y, join(added[rank:], logs[rank:], before).view(shape)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise PlatformError(
-                "ssd has no second derivative: its backward is a kernel that cannot be differentiated again"
-            )
+            refuse_second_derivative()
         *tensors, start, logs = ctx.saved_tensors
         rank = dist.get_rank(ctx.group)
         # What this rank's outputs ask of the state that enters it, and its share of the final state's gradient.
@@ -64,9 +62,8 @@ class _ContextParallel(torch.autograd.Function):
         g = dy if z is None else dy * torch.nn.functional.silu(z.to(dfinal.dtype))
         asked = operators.ssd_state_gradient(g, x, dt, A, B, C, None, None, dt_bias, None, None, None, *ctx.settings)
         gathered = _all_gather(torch.stack([asked, dfinal]).flatten(3).flatten(1, 2), ctx.group)
-        leaving = join(gathered[rank + 1 :, 0], logs[rank + 1 :], gathered[:, 1].sum(0), reverse=True).view(
-            dfinal.shape
-        )
+        later, at_the_end = slice(rank + 1, None), gathered[:, 1].sum(0)
+        leaving = join(gathered[later, 0], logs[later], at_the_end, reverse=True).view(dfinal.shape)
         found = iter(operators.ssd_backward(dy, leaving, *tensors, start, None, None, *ctx.settings))
         *gradients, dstart = (None if tensor is None else next(found) for tensor in (*tensors, start))
         if rank > 0:
@@ -103,8 +100,7 @@ def ssd(
     options = read_options(backend, dt_softplus, dt_limit, batch_invariant)
     with torch.no_grad():  # bad input must fail here, before the other ranks wait for this one's message
         explain(x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, initial_state=initial_state, backend=backend)
-    settings = options.softplus, *options.limits, backend, options.batch_invariant
     results: tuple[Tensor, Tensor] = _ContextParallel.apply(  # type: ignore[no-untyped-call]
-        group, settings, x, dt, A, B, C, D, z, dt_bias, initial_state
+        group, options, x, dt, A, B, C, D, z, dt_bias, initial_state
     )
     return results

@@ -12,7 +12,7 @@ import ssdnumba
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.problem import read_options
 from ssdnumba.runtime.frameworks import stream_handle
-from ssdnumba_adapters._operators import is_untraced, operators, scan
+from ssdnumba_adapters._operators import is_untraced, operators, scan, settings_of
 
 __all__ = ["ssd", "ssd_step"]
 
@@ -93,8 +93,7 @@ def ssd(
     """`ssdnumba.ssd` as an operator. It is differentiable unless it writes into `out`, `final_state` or a pool."""
     _require_tensors(x=x, dt=dt, A=A, B=B, C=C, D=D, z=z, dt_bias=dt_bias)
     _require_tensors(initial_state=initial_state, out=out, final_state=final_state)
-    options = read_options(backend, dt_softplus, dt_limit, batch_invariant)
-    settings = options.softplus, *options.limits, backend, options.batch_invariant
+    settings = settings_of(read_options(backend, dt_softplus, dt_limit, batch_invariant))
     offsets, rows, initial_rows = _as_tensor(cu_seqlens), _as_tensor(state_indices), _as_tensor(initial_state_indices)
     with _on(stream, x):
         x, B, C, z = _autocast(x, B, C, z)

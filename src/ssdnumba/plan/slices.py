@@ -21,11 +21,8 @@ def plan_total_decay(layouts: Layouts, options: Options, gpu: Gpu | None) -> Pla
     if gpu is None:
         return cpu_plan(problem, {})
     builder, runs = Builder(gpu, layouts, {}), ceil_div(problem.seqlen, SumLogDecays.tokens)
-    sums, sizes = (
-        builder.scratch((runs, *layouts["log"].shape), FLOAT32),
-        (problem.batch, problem.seqlen, problem.nheads),
-    )
-    arguments = SumLogDecaysArguments(steps_of(problem, builder.operands), tensor_of(sums), *sizes)
+    steps, sums = steps_of(problem, builder.operands), builder.scratch((runs, *layouts["log"].shape), FLOAT32)
+    arguments = SumLogDecaysArguments(steps, tensor_of(sums), problem.batch, problem.seqlen, problem.nheads)
     blocks = runs * problem.batch * ceil_div(problem.nheads, WARP)
     builder.launch("each run's log decay", SumLogDecays(), blocks, arguments)
     add_rows(builder, {"log": sums}, runs)
@@ -38,9 +35,9 @@ def plan_join(layouts: Layouts, _: Options, gpu: Gpu | None, reverse: bool) -> P
     if gpu is None:
         return Plan("cpu", "the states are on the CPU", results=results)
     builder = Builder(gpu, layouts, results)
-    added, logs = (
-        builder.operands[name].flipped() if reverse else builder.operands[name] for name in ("added", "logs")
-    )
+    added, logs = builder.operands["added"], builder.operands["logs"]
+    if reverse:
+        added, logs = added.flipped(), logs.flipped()
     tensors = map(tensor_of, (added, logs, builder.operands.get("start"), builder.operands["joined"]))
     arguments = JoinSlicesArguments._make((*tensors, slices, values))
     builder.launch("the joined state", JoinSlices(), chains * ceil_div(values, JoinSlices.block_values), arguments)
