@@ -70,9 +70,17 @@ def with_output_gradients(inputs, seed=5, on_state=True):
     return inputs | {"dy": random.standard_normal(x.shape).astype(x.dtype)} | (state if on_state else {})
 
 
+def few_terms(gradient, head_axis, is_random):
+    """For each head. Padding, and a dt that is clipped, give exact zeros, which do not count among its elements."""
+    if head_axis is None:
+        return is_random
+    return np.count_nonzero(gradient, tuple(set(range(gradient.ndim)) - {head_axis}), keepdims=True) < 64
+
+
 def assert_gradients_match(gradients, inputs, is_random=False, **options):
     """A gradient is held to the bound of x's dtype, or of its own if that is coarser."""
     expected, x, scales = expected_gradients(inputs, **options), inputs["x"], None
+    is_narrow = min(x.shape[3], inputs["B"].shape[3]) < 8
     for name, got in gradients._asdict().items():
         if name not in inputs:
             assert got is None
@@ -84,11 +92,7 @@ def assert_gradients_match(gradients, inputs, is_random=False, **options):
         # Below its smallest normal number, float16 cannot hold even the exact answer to the bound.
         size = np.maximum(abs(expected[name]), np.finfo(FLOAT16).tiny * (got.dtype == FLOAT16) * (expected[name] != 0))
         error = worst_error(got, expected[name], axis, size)
-        # Padding, and a dt that is clipped, give exact zeros. They do not count among a head's elements.
-        may_cancel = (
-            is_random if axis is None else any(np.count_nonzero(h) < 64 for h in np.moveaxis(expected[name], axis, 0))
-        )
-        if not error <= bound and (may_cancel or min(x.shape[3], inputs["B"].shape[3]) < 8):
+        if not error <= bound and np.any(may_cancel := is_narrow | few_terms(expected[name], axis, is_random)):
             scales = scales or absolute_gradients(inputs, **options)
-            error = worst_error(got, expected[name], axis, np.maximum(scales[name], size))
+            error = worst_error(got, expected[name], axis, np.where(may_cancel, np.maximum(scales[name], size), size))
         assert error <= bound, f"gradient of {name}: relative error {error:.2e}"
