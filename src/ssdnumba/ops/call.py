@@ -16,15 +16,12 @@ from ssdnumba.plan.aliasing import GIVEN_OUT, Planner, with_staged_output
 from ssdnumba.plan.plan import Plan
 from ssdnumba.problem import INDEX_TENSORS, Options
 from ssdnumba.runtime.driver import gpu_at, is_capturing, on_device
-from ssdnumba.runtime.frameworks import Framework, framework_of
+from ssdnumba.runtime.frameworks import Framework, Tensors, Views, framework_of
 from ssdnumba.runtime.program import Pointers, Program
 from ssdnumba.runtime.steps import WORKSPACE
-from ssdnumba.runtime.views import Description, View, as_numpy, layout_of, view_any, view_torch
+from ssdnumba.runtime.views import Description, View, as_numpy, layout_of, view_any
 
 CACHED_PLANS = 512
-
-Tensors = dict[str, Any]
-Views = dict[str, View]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,15 +67,26 @@ class _Prepared:
 _prepare = functools.lru_cache(CACHED_PLANS)(_Prepared)
 
 
-def _view_indices(framework: Framework, name: str, tensor: Any) -> View:
-    """Those on the host become dense and int64, ready to be copied to the GPU."""
-    if isinstance(tensor, list | tuple):
-        tensor = np.array(tensor) if tensor else np.empty(0, INT64)
-    view = framework.view(name, tensor)
+def _as_array(indices: Any) -> Any:
+    if not isinstance(indices, list | tuple):
+        return indices
+    return np.array(indices) if indices else np.empty(0, INT64)
+
+
+def _ready_for_upload(name: str, view: View) -> View:
+    """Indices on the host become dense and int64."""
     _, _, _, device, _, _ = view[0]
     if device == HOST and (array := as_numpy(name, view)).dtype in INTEGERS:
         return view_any(name, array.astype(INT64, order="C"), 0)
     return view
+
+
+def _view_tensors(framework: Framework, tensors: Tensors) -> Views:
+    indices = {name: _as_array(given) for name in INDEX_TENSORS if (given := tensors.get(name)) is not None}
+    if not indices:
+        return framework.views(tensors)
+    views = framework.views(tensors | indices)
+    return views | {name: _ready_for_upload(name, views[name]) for name in indices}
 
 
 def _check_index_values(framework: Framework, prepared: _Prepared, views: Views, pointers: Pointers) -> None:
@@ -94,14 +102,7 @@ def _check_index_values(framework: Framework, prepared: _Prepared, views: Views,
 def _read(
     framework: Framework, operation: Operation, tensors: Tensors, options: Options
 ) -> tuple[Views, Pointers, _Prepared]:
-    views, torch_tensor = {}, framework.torch_tensor
-    for name, tensor in tensors.items():
-        if tensor is None:
-            continue
-        if name in INDEX_TENSORS:
-            views[name] = _view_indices(framework, name, tensor)
-        else:
-            views[name] = view_torch(name, tensor) if type(tensor) is torch_tensor else framework.view(name, tensor)
+    views = _view_tensors(framework, tensors)
     descriptions, addresses, _ = zip(*views.values(), strict=True)
     names = tuple(views)
     pointers = dict(zip(names, addresses, strict=True))

@@ -4,10 +4,11 @@ from functools import partial
 from typing import Any
 
 from ssdnumba.cpu import slices as on_cpu
-from ssdnumba.ops.call import Operation, Tensors, run_call
+from ssdnumba.ops.call import Operation, run_call
 from ssdnumba.ops.states import STATES
 from ssdnumba.plan.slices import plan_join, plan_total_decay
 from ssdnumba.problem import Options
+from ssdnumba.runtime.frameworks import Tensors
 
 TOTAL_DECAY = Operation(plan_total_decay, on_cpu.total_decay)
 JOINS = {way: Operation(partial(plan_join, reverse=way), partial(on_cpu.join, reverse=way)) for way in (False, True)}

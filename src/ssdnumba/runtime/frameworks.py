@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ssdnumba.dtypes import BYTE, DType
+from ssdnumba.dtypes import DType
 from ssdnumba.errors import ArgumentTypeError
-from ssdnumba.layout import HOST
+from ssdnumba.layout import HOST, dense_strides
 from ssdnumba.runtime.device_array import DeviceArray
 from ssdnumba.runtime.driver import core_stream
-from ssdnumba.runtime.views import View, device_of, is_instance, torch_dtypes, view_any, view_torch
+from ssdnumba.runtime.views import View, device_of, is_instance, view_any, view_torch
+
+Tensors = dict[str, Any]
+Views = dict[str, View]
 
 
 def stream_handle(stream: Any) -> int:
@@ -28,13 +31,15 @@ def stream_handle(stream: Any) -> int:
 class Framework:
     """NumPy, and the base of the others."""
 
-    torch_tensor: type | None = None  # a tensor of just this type needs no more than `view_torch`
-
     def __init__(self, device: int, stream: int) -> None:
         self.device, self.stream = device, stream
 
     def view(self, name: str, tensor: Any) -> View:
         return view_any(name, tensor, self.stream)
+
+    def views(self, tensors: Tensors) -> Views:
+        """Of those that are given."""
+        return {name: self.view(name, tensor) for name, tensor in tensors.items() if tensor is not None}
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         """A dense tensor that is safe to use on the stream, and its address."""
@@ -46,9 +51,10 @@ class Framework:
         return result
 
 
-@functools.cache
-def _to_torch_dtypes() -> dict[DType, Any]:
-    return {ours: theirs for theirs, ours in torch_dtypes().items()} | {BYTE: sys.modules["torch"].uint8}
+@functools.lru_cache(1024)
+def _in_torch_terms(shape: tuple[int, ...], dtype: DType) -> tuple[tuple[int, ...], Any]:
+    """A dense tensor's strides, and its dtype."""
+    return dense_strides(shape), getattr(sys.modules["torch"], dtype.name)
 
 
 class Torch(Framework):
@@ -58,22 +64,32 @@ class Torch(Framework):
         current = 0 if device == HOST else self._torch._C._cuda_getCurrentRawStream(device)
         self.stream = current if stream is None or device == HOST else stream
         self._on_current_stream = self.stream == current
-        self.torch_tensor = self._torch.Tensor if self._on_current_stream else None
 
     def view(self, name: str, tensor: Any) -> View:
-        is_torch = isinstance(tensor, self._torch.Tensor)
-        if is_torch and self._on_current_stream:
-            return view_torch(name, tensor)
-        if is_torch and tensor.is_cuda:
+        if isinstance(tensor, self._torch.Tensor) and tensor.is_cuda:
             tensor.record_stream(self._external_stream())  # or its memory may be reused while we read it
         return super().view(name, tensor)
 
+    def views(self, tensors: Tensors) -> Views:
+        if not self._on_current_stream:
+            return super().views(tensors)
+        torch_tensor = self._torch.Tensor
+        return {
+            name: view_torch(name, tensor) if isinstance(tensor, torch_tensor) else self.view(name, tensor)
+            for name, tensor in tensors.items()
+            if tensor is not None
+        }
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
-        if self._on_current_stream:
-            tensor = self._x.new_empty(shape, dtype=_to_torch_dtypes()[dtype])
+        strides, torch_dtype = _in_torch_terms(shape, dtype)
+        if self.device == HOST:
+            tensor = self._x.new_empty(shape, dtype=torch_dtype)
+        elif self._on_current_stream and self.device == self._torch._C._cuda_getDevice():
+            # What `torch.compile`'s code calls. It skips the dispatcher, which is over half of the cost.
+            tensor = self._torch._C._dynamo.guards._empty_strided_cuda(shape, strides, torch_dtype)
         else:
             with self._torch.cuda.stream(self._external_stream()):
-                tensor = self._x.new_empty(shape, dtype=_to_torch_dtypes()[dtype])
+                tensor = self._x.new_empty(shape, dtype=torch_dtype)
         return tensor, tensor.data_ptr()
 
     def _external_stream(self) -> Any:
