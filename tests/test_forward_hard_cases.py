@@ -275,12 +275,41 @@ def test_every_way_across_a_cut(strips, handover, multiprocessors):
 
 
 @every_backend
-def test_a_small_head_whose_gate_leaves_one_large_element(backend, request):
-    if backend != "cpu":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="4.4e-3: see 'A known excess' in docs/accuracy.md"))
+def test_a_small_head_whose_gate_leaves_one_large_element(backend):
     sizes = {"batch": 1, "seqlen": 64, "nheads": 3, "headdim": 8, "ngroups": 1, "dstate": 8}
     dtypes = dict.fromkeys(("x", "dt", "B", "C", "z", "dt_bias"), BFLOAT16) | {"A": FLOAT16}
     options = {"dt_softplus": True, "dt_limit": (0.0211, 0.0803)}
     scan = Scan(backend, sizes, dtypes, (3, 8), None, options, styles={}, schedule=(2, 0), seed=2)
     inputs = scan.inputs | {"initial_state": np.random.default_rng(2).standard_normal((1, 3, 8, 8)).astype(FLOAT32)}
     assert_matches_reference(scan.run(ssd, inputs), inputs, **options)
+
+
+@every_backend
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("seqlen", "headdim", "dstate"), [(1, 64, 128), (2, 64, 256), (8, 8, 8), (64, 8, 8), (200, 8, 8)]
+)
+def test_a_thousand_small_heads(backend, gated, seqlen, headdim, dstate):
+    """If a product's operands were rounded only once, up to 2% of such heads would exceed the bound."""
+    inputs = sample(seqlen, nheads=1000, ngroups=250, headdim=headdim, dstate=dstate)
+    if gated:
+        inputs["z"] = np.random.default_rng(6).standard_normal(inputs["x"].shape).astype(BFLOAT16)
+    (y, state), (want_y, want_state) = (
+        run(ssd, backend, inputs, dt_softplus=True),
+        reference.ssd(**inputs, dt_softplus=True),
+    )
+    assert worst_error(y, want_y, 2) <= BOUNDS[BFLOAT16].outputs
+    assert np.mean(y != want_y.astype(BFLOAT16)) < 0.02  # all but a few are the exact answer, rounded
+    assert worst_error(state, want_state, 1) <= 1e-4
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("pick", range(6))
+def test_refined_tiles_across_cuts(pick, batch_invariant):
+    for seqlen, headdim in ((250, 8), (330, 64)):  # every tile; and with batch invariance, the last one
+        inputs = sample(seqlen, headdim=headdim)
+        inputs["A"] /= 200
+        with forced_schedule(8, pick):
+            results = run(ssd, "hopper", inputs, dt_softplus=True, batch_invariant=batch_invariant)
+        assert_matches_reference(results, inputs, dt_softplus=True)

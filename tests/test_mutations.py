@@ -38,7 +38,7 @@ FAULTS = {
         "tail": Fault("tiles/decay.py", "lane_token() + i < count", "lane_token() + i <= count", MASK),
     },
     "hopper": {
-        "mask": Fault("kernels/hopper/scores.py", "select(gap > 0,", "select(gap >= 0,", MASK),
+        "mask": Fault("kernels/hopper/scores.py", "select(gap > 0, left", "select(gap >= 0, left", MASK),
         "group": GPU_GROUP,
         "hand-over": Fault("kernels/schedule.py", "share.block - 1 if", "NO_SLOT if", "across_a_cut and 0-2-2"),
         "tail": Fault("tiles/boxes.py", "PACKED_WINDOW - count, token + count", "PACKED_WINDOW - 64, token + 64", TAIL),

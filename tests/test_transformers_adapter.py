@@ -149,7 +149,8 @@ def test_greedy_generation(family, device, dtype, padded):
             return_dict_in_generate=True,
         )
 
-    want = generate(make_model(family, device, dtype))
+    # The same weights in float32: in bfloat16 the fallback's own step is up to 10% off that.
+    want = generate(make_model(family, device, dtype).float())
     with enabled() as counts:
         got = generate(model := make_model(family, device, dtype))
     assert counts == {FORWARD: len(mixers(model)), STEP: 5 * len(mixers(model))}

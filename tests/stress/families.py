@@ -6,13 +6,12 @@ from ssdnumba import cumsum, ssd, ssd_backward, ssd_chunked, ssd_step
 from ssdnumba.cli.devices import to_gpu, to_numpy
 from ssdnumba.dtypes import BFLOAT16, FLOAT32
 from ssdnumba.kernels.arguments import DELIVER, RELAY, REPLAY, RESUME
-from ssdnumba.ops.call import run_call
 from ssdnumba.ops.slices import TOTAL_DECAY, join
 from ssdnumba.ops.states import STATES
-from ssdnumba.problem import Options
 from ssdnumba.samples import cutlass_inputs
 from tests.hard_inputs import OFFSETS, sample
 from tests.harness import forced_schedule
+from tests.test_slices import result
 
 
 def call(function, inputs, **options):
@@ -28,7 +27,7 @@ def ragged(dtype=BFLOAT16, **sizes):
 
 def hopper_forward():
     call(ssd, ragged(headdim=80), dt_softplus=True)
-    call(ssd, sample(130, nheads=1, dstate=256), dt_softplus=True)
+    call(ssd, sample(130, nheads=1, dstate=256), dt_softplus=True, batch_invariant=True)
     for handover, batch, multiprocessors in ((RELAY, 3, 2), (REPLAY, 1, 3), (RESUME, 1, 3)):
         with forced_schedule(multiprocessors, lambda c, way=handover: c.has_cuts and c.schedule.handover == way):
             call(ssd, sample(330, batch=batch), dt_softplus=True)
@@ -62,10 +61,10 @@ def step_and_cumsum():
 
 def slices():
     total = sample(300, nheads=3) | {"log": np.zeros((1, 3), FLOAT32)}
-    call(lambda **tensors: run_call(TOTAL_DECAY, tensors, Options(softplus=True), None)["log"], total)
+    call(result(TOTAL_DECAY, "log"), total)
     call(join, {"added": np.ones((5, 3, 70), FLOAT32), "logs": np.zeros((5, 3), FLOAT32)}, reverse=True)
     with forced_schedule(4, lambda c: c.schedule.handover == DELIVER):
-        call(lambda **tensors: run_call(STATES, tensors, Options(softplus=True), None)["final_state"], sample(400))
+        call(result(STATES, "final_state"), sample(400))
 
 
 FAMILIES = (hopper_forward, hopper_backward, portable, chunked_and_repack, step_and_cumsum, slices)

@@ -3,7 +3,7 @@
 from ssdnumba.kernels.sequences import NO_ROW, pool_row
 from ssdnumba.kernels.variants import Decode, DecodeArguments
 from ssdnumba.ptx.arithmetic import bits_of, exp2, float_from_bits, fma, pack, select
-from ssdnumba.ptx.memory import global_float_quad_if, global_word_if, prefetch, set_global_quad
+from ssdnumba.ptx.memory import global_float_if, global_float_quad_if, prefetch, set_global_quad
 from ssdnumba.ptx.registers import Floats, floats, words
 from ssdnumba.ptx.threads import (
     block_index,
@@ -18,11 +18,11 @@ from ssdnumba.runtime.language import BF16, F16, F32, Count, device, unrolled
 from ssdnumba.tiles.activations import LOG2E, silu, step_size
 from ssdnumba.tiles.elements import decode, load_bits, load_element, load_or_zero, store_element, unpack
 from ssdnumba.tiles.fragments import clear
-from ssdnumba.tiles.quads import quad_of, set_quad
+from ssdnumba.tiles.quads import QUAD, quad_of, set_quad
 from ssdnumba.tiles.sizes import WARP
 from ssdnumba.tiles.tensor import Matrix, Tensor
 
-ROWS, ROW_WORDS, QUAD = Count(Decode.rows), Count(4 * Decode.rows), Count(4)
+ROWS, ROW_WORDS = Count(Decode.rows), Count(4 * Decode.rows)
 
 
 def decode_step(kernel: Decode, args: DecodeArguments) -> None:
@@ -85,7 +85,7 @@ def _rows_of_thread(kernel: Decode, args: DecodeArguments, row: int, head: int, 
 def _fetch_state(raw: Floats, kernel: Decode, state: Matrix, column: int) -> None:
     """Its bits, whatever its dtype."""
     for i in unrolled(kernel.rows):
-        address, wanted = state.at(i, column), (i < state.rows) & (column < state.columns)
+        address, wanted = state.at(i, column), state.holds(i, column)
         if kernel.vectors:
             set_quad(raw, i, global_float_quad_if(wanted, address))
         else:
@@ -96,11 +96,10 @@ def _fetch_state(raw: Floats, kernel: Decode, state: Matrix, column: int) -> Non
 def _fetch_keys(values: Floats, args: DecodeArguments, keys: Tensor, batch: int, group: int, column: int) -> None:
     """Pairs arrive as bits, for `_unpack_keys`."""
     address, wanted = keys.at(batch, group, column, 0), column < args.dstate
-    for e in unrolled(len(values)):
-        values[e] = 0.0
+    clear(values)
     if args.keys_in_pairs:
         for pair in unrolled(len(values) // 2):
-            values[2 * pair] = float_from_bits(global_word_if(wanted, address + 4 * pair))
+            values[2 * pair] = global_float_if(wanted, address + 4 * pair)
     else:
         for e in unrolled(len(values)):
             values[e] = load_element(address + e * keys.strides[2], keys.dtype, wanted)

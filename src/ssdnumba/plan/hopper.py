@@ -9,7 +9,7 @@ from ssdnumba.plan import schedule
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.copies import copy, repacked, scratch_along
 from ssdnumba.plan.operand import Operand, Operands, tensor_of
-from ssdnumba.plan.records import heads_of, sequences_of, steps_of
+from ssdnumba.plan.records import heads_of, refinement_of, sequences_of, steps_of
 from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, TOKEN_AXIS, tensor_map, tma_can_read
 from ssdnumba.problem import Problem
 from ssdnumba.runtime.language import ELEMENTS
@@ -83,10 +83,9 @@ def plan_sweep(
         saves_states=not is_plain,
         makes_output=out is not None,
     )
-    x, B, C, z = (tensor_map(operands.get(name, operands["x"]), axis, problem.packed) for name in TILED_INPUTS)
-    y_map = tensor_map(y, output_axis, problem.packed) if y else x  # x's map stands in for those that are not used
+    x, B, C, z = (tensor_map(operands.get(name), axis, problem.packed) for name in TILED_INPUTS)
     arguments = SweepArguments(
-        maps=Maps(x, B, C, z, y_map, tensor_map(operands["saved"]) if "saved" in operands else x),
+        maps=Maps(x, B, C, z, tensor_map(y, output_axis, problem.packed), tensor_map(operands.get("saved"))),
         schedule=choice.schedule,
         sequences=sequences_of(problem, operands),
         heads=heads_of(problem),
@@ -97,6 +96,7 @@ def plan_sweep(
         final=tensor_of(operands.get("final_state")),
         carry=_carry(builder, kernel, choice, "initial_state" in operands),
         spans=spans,
+        refinement=refinement_of(problem),
     )
     blocks = choice.schedule.blocks
     if choice.schedule.handover in FROM_SUMMARIES:

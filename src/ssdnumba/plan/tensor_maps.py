@@ -2,7 +2,7 @@
 
 from ssdnumba.layout import ALIGNMENT
 from ssdnumba.plan.operand import Operand
-from ssdnumba.runtime.language import TensorMap
+from ssdnumba.runtime.language import NO_MAP, TensorMap
 from ssdnumba.tiles.sizes import PACKED_WINDOW, TILE
 
 TOKEN_AXIS, CHANNEL_AXIS = 1, 3
@@ -16,8 +16,10 @@ def tma_can_read(operand: Operand, dense_axis: int) -> bool:
     return operand.is_vectorisable(dense_axis) and all(0 < stride < STRIDE_LIMIT for stride in moving)
 
 
-def tensor_map(operand: Operand, dense_axis: int = CHANNEL_AXIS, packed: bool = False) -> TensorMap:
+def tensor_map(operand: Operand | None, dense_axis: int = CHANNEL_AXIS, packed: bool = False) -> TensorMap:
     """Packed tensors are channel-fastest."""
+    if operand is None:
+        return NO_MAP
     batch, tokens, heads, channels = operand.shape
     per_batch, per_token, per_head, per_channel = (stride or ALIGNMENT for stride in operand.byte_strides)
     if packed:

@@ -101,6 +101,9 @@ class TensorMap:
     box: tuple[int, ...]
 
 
+NO_MAP = TensorMap(Address(""), (), (), ())  # for a tensor that the variant does not touch
+
+
 @dataclass(frozen=True)
 class Kernel(Static):
     """One variant of a kernel: what the compiler needs, and the first argument of its function."""

@@ -11,7 +11,7 @@ from typing import Any
 from ssdnumba.errors import ArgumentError
 from ssdnumba.runtime.cache import cubin_for
 from ssdnumba.runtime.driver import api, checked, gpu_at, is_capturing, is_current, on_device
-from ssdnumba.runtime.language import Address, Kernel, Long, Pointer, TensorMap
+from ssdnumba.runtime.language import NO_MAP, Address, Kernel, Long, Pointer, TensorMap
 from ssdnumba.runtime.steps import Clear, Launch, Step, Upload
 
 Pointers = dict[str, int]
@@ -100,9 +100,10 @@ class _PackedLaunch:
         for index, (kind, value) in enumerate(zip(kinds, _leaves(launch.arguments), strict=True)):
             if kind is TensorMap:
                 offset += -(base + offset) % _TENSOR_MAP_BYTES
-                ctypes.memmove(base + offset, _encode(value), _TENSOR_MAP_BYTES)
-                tensor_map = api().CUtensorMap(_ptr=base + offset)
-                self._maps.append((index, tensor_map, value.address.buffer, int(value.address)))
+                if value is not NO_MAP:
+                    ctypes.memmove(base + offset, _encode(value), _TENSOR_MAP_BYTES)
+                    tensor_map = api().CUtensorMap(_ptr=base + offset)
+                    self._maps.append((index, tensor_map, value.address.buffer, int(value.address)))
             elif isinstance(value, Address):
                 self._addresses.append((offset // 8, value.buffer, int(value)))
             else:

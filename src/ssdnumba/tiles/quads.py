@@ -5,7 +5,9 @@ from typing import TypeVar
 from ssdnumba.ptx.arithmetic import bits_of
 from ssdnumba.ptx.memory import FloatQuad, Quad
 from ssdnumba.ptx.registers import Registers
-from ssdnumba.runtime.language import device
+from ssdnumba.runtime.language import Count, device
+
+QUAD = Count(4)
 
 Value = TypeVar("Value")
 

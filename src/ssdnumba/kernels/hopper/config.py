@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ssdnumba.kernels.arguments import Carry, Heads, KeyWork, Schedule, Sequences, Spans
-from ssdnumba.runtime.language import F16, Count, Element, Kernel, TensorMap
+from ssdnumba.kernels.precision import Refinement, Rounding
+from ssdnumba.runtime.language import Count, Element, Kernel, TensorMap
 from ssdnumba.tiles.order import Order
 from ssdnumba.tiles.sizes import BLOCK_BYTES, DECAYS_BYTES, TILE, WARPGROUP, round_up
 from ssdnumba.tiles.tensor import Steps, Tensor
@@ -24,7 +25,7 @@ RINGS_LIMIT = SHARED_LIMIT - CONTROL_BYTES - DIAGONALS_BYTES
 
 
 @dataclass(frozen=True)
-class Sweep(Kernel):
+class Sweep(Rounding):
     """A walk along sequences, with the state in registers."""
 
     element: Element
@@ -73,9 +74,14 @@ class Sweep(Kernel):
         return self.dstate > MAX_PAIRED_DSTATE
 
     @property
-    def defers_decay(self) -> bool:
-        """See `tiles.decay.deferred_log`."""
-        return self.reverse and self.element == F16
+    def keeps_x(self) -> bool:
+        """In registers, between its two uses. Shared memory's bandwidth limits a strip that has a block to itself."""
+        return self.strips == 1 and not self.wide
+
+    @property
+    def refines(self) -> bool:
+        """The backward's bounds have room without it."""
+        return super().refines and not self.saves_states
 
     @property
     def input_order(self) -> Order:
@@ -166,6 +172,7 @@ class SweepArguments(NamedTuple):
     final: Tensor
     carry: Carry
     spans: Spans
+    refinement: Refinement
 
 
 KEY_STAGES = 3

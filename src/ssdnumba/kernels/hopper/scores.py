@@ -5,50 +5,88 @@ s_i is a vector along the columns, and such vectors are what costs shared-memory
 In reverse the outputs are the earlier tokens, and dt is theirs.
 """
 
-from ssdnumba.kernels.hopper.buffers import Scores, rings_of, scores_at, stage_at, take_piece
+from ssdnumba.kernels.hopper.buffers import Scores, plain_end, rings_of, scores_at, stage_at, take_piece
 from ssdnumba.kernels.hopper.config import SCORE_SLOTS, Sweep, SweepArguments
 from ssdnumba.kernels.sequences import strip_at
-from ssdnumba.ptx.arithmetic import exp2, fma, pack, select
+from ssdnumba.ptx.arithmetic import exp2, fma, opaque, pack, select
 from ssdnumba.ptx.barriers import fence_for_async_readers
+from ssdnumba.ptx.memory import FloatPair
 from ssdnumba.ptx.registers import Floats, floats, words
 from ssdnumba.runtime.language import device, unrolled
 from ssdnumba.tiles.decay import Decays
-from ssdnumba.tiles.elements import load_or_zero
-from ssdnumba.tiles.fragments import at_columns, at_rows, diagonal_of, fragment_column, fragment_row, store_diagonal
+from ssdnumba.tiles.elements import load_or_zero, pack_part
+from ssdnumba.tiles.fragments import (
+    at_columns,
+    at_rows,
+    diagonal_of,
+    fragment_column,
+    fragment_row,
+    own_diagonal,
+    store_diagonal,
+)
 from ssdnumba.tiles.products import finish, start_shared_product
-from ssdnumba.tiles.quads import quad_of
+from ssdnumba.tiles.quads import QUAD, quad_of
 from ssdnumba.tiles.sizes import TILE_PAIRS, TILE_VALUES
-from ssdnumba.tiles.swizzled import store_square
+from ssdnumba.tiles.swizzled import Tile, store_square
 
 
 @device
 def make_scores(kernel: Sweep, args: SweepArguments, warp: int, pieces: int) -> None:
-    """The strips share the product of B and C."""
-    products, rings = floats(TILE_VALUES), rings_of(kernel)
+    inputs = rings_of(kernel).inputs
     if kernel.makes_output:
         _clear_scores(kernel)
-    turn, output_turn = 0, 0
+    turn, score_turn = 0, 0
     for index in range(pieces):
         piece = take_piece(kernel, index)
         skips = _skip_of(args, piece.lane * kernel.strips), _skip_of(args, (piece.lane + 1) * kernel.strips - 1)
-        for tile in range(piece.first_tile, piece.end_tile):
-            slot = rings.inputs.wait_until_full(turn)
+        end = plain_end(kernel, args, piece)
+        for tile in range(piece.first_tile, end):
+            slot = inputs.wait_until_full(turn)
             if kernel.makes_output and tile >= piece.first_output_tile:
-                stage = stage_at(kernel, slot, 0)
-                start_shared_product(products, stage.B, stage.C.transposed(), kernel.dstate, False)
-                score_slot = rings.scores.wait_until_empty(output_turn)
-                finish(products)
-                for constant_warp in unrolled(4):  # each warp gets code for its own part of the triangle
-                    if constant_warp == warp:
-                        for strip in range(kernel.strips):
-                            target, decays = scores_at(kernel, score_slot, strip), stage_at(kernel, slot, strip).decays
-                            skip = skips[1] if strip else skips[0]
-                            _decay_and_mask(target, kernel, products, decays, skip, constant_warp)
-                fence_for_async_readers()
-                rings.scores.publish(output_turn)
-                output_turn += 1
-            rings.inputs.release(turn)
+                _score_tile(kernel, slot, score_turn, skips, warp)
+                score_turn += 1
+            inputs.release(turn)
             turn += 1
+        for tile in range(end, piece.end_tile):
+            slot = inputs.wait_until_full(turn)
+            if tile >= piece.first_output_tile:
+                _score_refined_tile(kernel, slot, score_turn, skips)
+                score_turn += 2
+            inputs.release(turn)
+            turn += 1
+
+
+@device
+def _score_tile(kernel: Sweep, slot: int, turn: int, skips: FloatPair, warp: int) -> None:
+    """The strips share the product of B and C."""
+    products, ring, stage = floats(TILE_VALUES), rings_of(kernel).scores, stage_at(kernel, slot, 0)
+    start_shared_product(products, stage.B, stage.C.transposed(), kernel.dstate, False)
+    score_slot = ring.wait_until_empty(turn)
+    finish(products)
+    for constant_warp in unrolled(4):  # each warp gets code for its own part of the triangle
+        if constant_warp == warp:
+            for strip in unrolled(kernel.strips):
+                target, decays = scores_at(kernel, score_slot, strip), stage_at(kernel, slot, strip).decays
+                _decay_and_mask(target, kernel, products, decays, skips[1] if strip else skips[0], constant_warp)
+    fence_for_async_readers()
+    ring.publish(turn)
+
+
+@device
+def _score_refined_tile(kernel: Sweep, slot: int, turn: int, skips: FloatPair) -> None:
+    """The scores for this turn, and their remainders for the next. It is rare, so all warps share one plain copy."""
+    products, ring, stage = floats(TILE_VALUES), rings_of(kernel).scores, stage_at(kernel, slot, 0)
+    start_shared_product(products, stage.B, stage.C.transposed(), kernel.dstate, False)
+    slots = ring.wait_until_empty(turn), ring.wait_until_empty(turn + 1)
+    finish(products)
+    for strip in range(kernel.strips):
+        target, decays = scores_at(kernel, slots[0], strip), stage_at(kernel, slot, strip).decays
+        for square in unrolled(4):
+            _split_square(target.others, scores_at(kernel, slots[1], strip).others, kernel, products, decays, square)
+        _store_own_share(target, own_diagonal(products), at_rows(decays.step), skips[1] if strip else skips[0])
+    fence_for_async_readers()
+    ring.publish(turn)
+    ring.publish(turn + 1)
 
 
 @device
@@ -84,5 +122,23 @@ def _decay_and_mask(target: Scores, kernel: Sweep, products: Floats, decays: Dec
     for square in unrolled(4):
         if later * (square - warp) >= 0:
             store_square(target.others, square, quad_of(pairs, square))
-    own = diagonal_of(products, warp)
-    store_diagonal(target.diagonal, fma(own[0], steps[0], skip), fma(own[1], steps[1], skip))
+    _store_own_share(target, diagonal_of(products, warp), steps, skip)
+
+
+@device
+def _split_square(scores: Tile, remainders: Tile, kernel: Sweep, products: Floats, decays: Decays, square: int) -> None:
+    rounded, lost, row_sums, steps = words(QUAD), words(QUAD), at_rows(decays.log_decay), at_rows(decays.step)
+    for pair in unrolled(len(rounded)):
+        j, i = 2 * square + (pair >> 1), pair & 1
+        gap = opaque(fragment_column()) - fragment_row() + 8 * (j - i)  # hoisted, the masks would spill
+        sums = at_columns(decays.log_decay, j)
+        left = select(gap > 0, products[4 * j + 2 * i] * steps[i] * exp2(sums[0] - row_sums[i]), 0.0)
+        right = select(gap >= 0, products[4 * j + 2 * i + 1] * steps[i] * exp2(sums[1] - row_sums[i]), 0.0)
+        rounded[pair], lost[pair] = pack(kernel.element, left, right), pack_part(kernel.element, left, right, True)
+    store_square(scores, square, quad_of(rounded, 0))
+    store_square(remainders, square, quad_of(lost, 0))
+
+
+@device
+def _store_own_share(target: Scores, products: FloatPair, steps: FloatPair, skip: float) -> None:
+    store_diagonal(target.diagonal, fma(products[0], steps[0], skip), fma(products[1], steps[1], skip))

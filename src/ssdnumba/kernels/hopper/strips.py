@@ -6,24 +6,24 @@ products, which may come from registers, so it never visits shared memory.
 
 from typing import NamedTuple
 
-from ssdnumba.kernels.arguments import RELAY, SUMMARISE
 from ssdnumba.kernels.hopper.buffers import (
     Stage,
     gate_at,
     is_saved,
     output_at,
+    plain_end,
     rings_of,
     scores_at,
     stage_at,
     take_piece,
 )
 from ssdnumba.kernels.hopper.config import Sweep, SweepArguments
-from ssdnumba.kernels.schedule import NO_SLOT
-from ssdnumba.kernels.sequences import state_of, strip_at
-from ssdnumba.ptx.barriers import count_release, load_acquire
-from ssdnumba.ptx.memory import FloatPair, set_global_float, shared_float
+from ssdnumba.kernels.hopper.handover import pass_on_state, receive_state
+from ssdnumba.kernels.sequences import strip_at
+from ssdnumba.ptx.arithmetic import opaque
+from ssdnumba.ptx.memory import FloatPair, shared_float
 from ssdnumba.ptx.registers import Floats, Words, floats, pin, words
-from ssdnumba.ptx.threads import elected, sync_threads, sync_warp
+from ssdnumba.ptx.threads import sync_threads
 from ssdnumba.runtime.language import device, unrolled
 from ssdnumba.tiles.activations import silu
 from ssdnumba.tiles.decay import deferred_decay
@@ -34,17 +34,15 @@ from ssdnumba.tiles.fragments import (
     clear,
     fragment_row,
     load_columns,
-    load_matrix,
     round_into,
+    round_part_into,
     scale,
     scale_columns,
-    store_matrix,
     weigh_columns,
 )
 from ssdnumba.tiles.products import finish, start_product
-from ssdnumba.tiles.sizes import TILE, TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
+from ssdnumba.tiles.sizes import TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
 from ssdnumba.tiles.swizzled import load_fragment, store_fragment
-from ssdnumba.tiles.tensor import Matrix, Tensor
 
 
 class Turns(NamedTuple):
@@ -69,14 +67,12 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
     for index in range(pieces):
         piece = take_piece(kernel, index)
         skip = _channel_skip(kernel, args, piece.lane, strip)
-        _receive_state(state, kernel, args, piece.lane, strip, piece.source_row, piece.source_slot)
-        decay = 1.0
-        for _ in range(piece.first_tile, piece.first_output_tile):
-            decay *= _advance_tile(state, kernel, strip, turn)
+        receive_state(state, kernel, args, piece, strip)
+        decay, end = 1.0, plain_end(kernel, args, piece)
+        for _ in range(piece.first_tile, min(piece.first_output_tile, end)):
+            decay *= _advance_tile(state, kernel, strip, turn, False)
             turn += 1
-        if args.schedule.handover == SUMMARISE and piece.sink_slot != NO_SLOT and elected():
-            set_global_float(args.carry.decays + 4 * (piece.sink_slot * kernel.strips + strip), decay)
-        for tile in range(piece.first_output_tile, piece.end_tile):
+        for tile in range(piece.first_output_tile, end):
             saves = is_saved(kernel, args.spans, piece, tile)
             if kernel.makes_output:
                 _scan_tile(state, kernel, strip, skip, Turns(turn, score_turn, output_turn), saves)
@@ -85,10 +81,16 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
                 if saves:
                     round_into(rounded, kernel.element, state)
                     _save_state(rounded, kernel, strip, output_turn)
-                _advance_tile(state, kernel, strip, turn)
+                _advance_tile(state, kernel, strip, turn, False)
             output_turn += int(kernel.makes_output) + (kernel.state_blocks if saves else 0)
             turn += 1
-        _pass_on_state(state, kernel, args, piece.lane, strip, piece.sink_row, piece.sink_slot)
+        for tile in range(end, piece.end_tile):
+            if tile >= piece.first_output_tile:
+                _refine_output(state, kernel, strip, skip, Turns(turn, score_turn, output_turn))
+                score_turn, output_turn = score_turn + 2, output_turn + 1
+            decay *= _advance_tile(state, kernel, strip, turn, True)
+            turn += 1
+        pass_on_state(state, kernel, args, piece, strip, decay)
 
 
 @device
@@ -106,21 +108,22 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
     round_into(rounded, element, state)
     stage = stage_at(kernel, rings.inputs.wait_until_full(turns.inputs), strip)
     if not kernel.wide:
-        decay = _read_update(weighted_x, weights, stage)
+        decay = _read_update(x, weights, stage)
     start_product(y, rounded, stage.C.transposed(), False)
     if saves:  # by now the last y has left its buffer
         _save_state(rounded, kernel, strip, turns.outputs)
     if kernel.wide:  # its rounded state leaves no registers for x until the product is done
         finish(y)
-        decay = _read_update(weighted_x, weights, stage)
-    weigh_columns(weighted_x, element, weights)
+        decay = _read_update(x, weights, stage)
+    weigh_columns(weighted_x, x, element, weights, False)
     scale(state, decay)
     pin(weighted_x)  # before the wait, which queues behind the product too
     pin(state)
 
     scores = scores_at(kernel, rings.scores.wait_until_full(turns.scores), strip)
     finish(y)
-    load_fragment(x, stage.x.transposed())
+    if not kernel.keeps_x:
+        load_fragment(x, stage.x.transposed())
     load_columns(decays, stage.decays.out_of_state)
     load_columns(diagonal, scores.diagonal)
     start_product(state, weighted_x, stage.B, True)
@@ -131,7 +134,7 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
         add_scaled_rows(y, element, x, skip.weights)
 
     start_product(y, x, scores.others, True)
-    slot = rings.gates.wait_until_full(output_turn) if kernel.gated else rings.outputs.wait_until_empty(output_turn)
+    slot = _wait_for_output(kernel, output_turn)
     finish(y)
     pin(state)
     _apply_deferred_decay(state, kernel, stage)
@@ -142,18 +145,55 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
 
 
 @device
-def _advance_tile(state: Floats, kernel: Sweep, strip: int, turn: int) -> float:
+def _refine_output(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turns: Turns) -> None:
+    """y alone, with each product taken again for the remainder of its rounded operand."""
+    y, x, factors = floats(TILE_VALUES), words(TILE_PAIRS), floats(TILE_COLUMNS)
+    rounded, element, rings = words(kernel.state_pairs), kernel.element, rings_of(kernel)
+    stage = stage_at(kernel, rings.inputs.wait_until_full(turns.inputs), strip)
+    clear(y)
+    for part in range(opaque(2)):  # unrolled, both parts would be in registers at once
+        round_part_into(rounded, element, state, part == 1)
+        start_product(y, rounded, stage.C.transposed(), True)
+        finish(y)
+    load_fragment(x, stage.x.transposed())
+    load_columns(factors, stage.decays.out_of_state)
+    scale_columns(y, factors)
+    add_scaled_rows(y, element, x, skip.weights)
+    for part in unrolled(2):
+        scores = scores_at(kernel, rings.scores.wait_until_full(turns.scores + part), strip)
+        if part == 0:
+            load_columns(factors, scores.diagonal)
+            add_scaled_columns(y, element, x, factors)
+        start_product(y, x, scores.others, True)
+        finish(y)
+        rings.scores.release(turns.scores + part)
+    _write_output(y, kernel, _wait_for_output(kernel, turns.outputs), strip)
+    rings.outputs.publish(turns.outputs)
+
+
+@device
+def _advance_tile(state: Floats, kernel: Sweep, strip: int, turn: int, refines: bool) -> float:
     """The state's part alone. Returns the tile's decay."""
-    x, weights, inputs = words(TILE_PAIRS), floats(TILE_COLUMNS), rings_of(kernel).inputs
+    x, weighted_x, weights = words(TILE_PAIRS), words(TILE_PAIRS), floats(TILE_COLUMNS)
+    inputs = rings_of(kernel).inputs
     stage = stage_at(kernel, inputs.wait_until_full(turn), strip)
     decay = _read_update(x, weights, stage)
-    weigh_columns(x, kernel.element, weights)
-    scale(state, decay)
-    start_product(state, x, stage.B, True)
-    finish(state)
+    for part in range(1 + int(refines)):
+        weigh_columns(weighted_x, x, kernel.element, weights, part == 1)
+        if part == 0:
+            scale(state, decay)
+        start_product(state, weighted_x, stage.B, True)
+        finish(state)
     decay *= _apply_deferred_decay(state, kernel, stage)
     inputs.release(turn)
     return decay
+
+
+@device
+def _wait_for_output(kernel: Sweep, turn: int) -> int:
+    """A slot for y. With a gate it holds z."""
+    rings = rings_of(kernel)
+    return rings.gates.wait_until_full(turn) if kernel.gated else rings.outputs.wait_until_empty(turn)
 
 
 @device
@@ -204,40 +244,3 @@ def _channel_skip(kernel: Sweep, args: SweepArguments, lane: int, strip: int) ->
     channel, channels = where.channel + fragment_row(), args.heads.headdim if per_channel else 0
     upper = load_or_zero(args.D, where.head, channel, channel < channels)
     return ChannelSkip(per_channel, (upper, load_or_zero(args.D, where.head, channel + 8, channel + 8 < channels)))
-
-
-@device
-def _state_at(
-    kernel: Sweep, args: SweepArguments, states: Tensor, lane: int, strip: int, row: int, slot: int
-) -> Matrix:
-    if slot == NO_SLOT:
-        return state_of(states, args.heads, row, strip_at(args.heads, lane * kernel.strips + strip))
-    slots = args.carry.states
-    return Matrix(slots.at(slot, strip, 0, 0), slots.dtype, slots.strides[2], slots.strides[3], TILE, kernel.dstate)
-
-
-@device
-def _receive_state(
-    state: Floats, kernel: Sweep, args: SweepArguments, lane: int, strip: int, row: int, slot: int
-) -> None:
-    if slot != NO_SLOT and args.schedule.handover == RELAY:
-        while load_acquire(args.carry.flags + 4 * slot) < 4 * kernel.strips:
-            pass
-    source = _state_at(kernel, args, args.initial, lane, strip, row, slot)
-    if source.rows > 0:
-        load_matrix(state, source)
-    else:
-        clear(state)
-
-
-@device
-def _pass_on_state(
-    state: Floats, kernel: Sweep, args: SweepArguments, lane: int, strip: int, row: int, slot: int
-) -> None:
-    sink = _state_at(kernel, args, args.final, lane, strip, row, slot)
-    if sink.rows > 0:
-        store_matrix(sink, state)
-    if slot != NO_SLOT and args.schedule.handover == RELAY:
-        sync_warp()
-        if elected():
-            count_release(args.carry.flags + 4 * slot)

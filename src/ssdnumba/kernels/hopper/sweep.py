@@ -34,8 +34,10 @@ def sweep(kernel: Sweep, args: SweepArguments) -> None:
         set_up_rings(kernel)
         fence_for_async_readers()
     elif thread_index() == 2 * WARP:
-        for tensor_map in (args.maps.x, args.maps.B, args.maps.C, args.maps.y):
+        for tensor_map in (args.maps.x, args.maps.B, args.maps.C):
             prefetch_tensor_map(tensor_map)
+        if kernel.makes_output:
+            prefetch_tensor_map(args.maps.y)
     sync_block()
     pieces = uniform(shared_word(piece_count_at(kernel)))
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ssdnumba.kernels.arguments import Heads, Sequences, Spans
-from ssdnumba.runtime.language import F16, F32, Element, Kernel, Pointer
+from ssdnumba.kernels.precision import Refinement, Rounding
+from ssdnumba.runtime.language import F32, Element, Pointer
 from ssdnumba.tiles.order import Order
 from ssdnumba.tiles.sizes import DECAYS_BYTES, TILE, WARPGROUP
 from ssdnumba.tiles.tensor import Steps, Tensor
@@ -13,7 +14,7 @@ VECTOR_BYTES = DECAYS_BYTES + 3 * 4 * TILE + 16  # `PreciseDecays`
 
 
 @dataclass(frozen=True)
-class Portable(Kernel):
+class Portable(Rounding):
     element: Element  # of the tiles in shared memory
 
     threads = WARPGROUP
@@ -39,21 +40,12 @@ class Portable(Kernel):
     def blocks_per_sm(self) -> int:
         return 2 if self.element == F32 else 3
 
-    @property
-    def defers_decay(self) -> bool:
-        """See `tiles.decay.deferred_log`."""
-        return False
-
 
 @dataclass(frozen=True)
 class PortableSweep(Portable):
     reverse: bool = False  # then x is the gradient of y, and B and C trade places
 
     entry = "ssdnumba.kernels.portable.sweep:portable_sweep"
-
-    @property
-    def defers_decay(self) -> bool:
-        return self.reverse and self.element == F16
 
 
 @dataclass(frozen=True)
@@ -77,6 +69,7 @@ class PortableSweepArguments(NamedTuple):
     sequences: Sequences
     heads: Heads
     spans: Spans
+    refinement: Refinement
     strips: int  # of one sequence
     chains: int
     scratch: Pointer  # each block's float32 state
