@@ -44,12 +44,13 @@ class _ContextParallel(torch.autograd.Function):
         gathered = _all_gather(message, group)
         added, logs = gathered[:, :size].unflatten(1, (chains, math.prod(shape[2:]))), gathered[:, size:]
         before = join(added[:rank], logs[:rank]) if rank else None
+        final = join(added[rank:], logs[rank:], before).view(shape)  # now, while its inputs are in L2
         start = initial if before is None else before.view(shape)
         y, _ = scan(*tensors, start, None, None, *settings, False)
         if any(ctx.needs_input_grad):
             ctx.save_for_backward(*tensors, start, logs.clone())  # a view would keep every rank's state alive
         ctx.group, ctx.settings = group, settings
-        return y, join(added[rank:], logs[rank:], before).view(shape)
+        return y, final
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
