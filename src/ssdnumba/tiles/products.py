@@ -1,6 +1,13 @@
 """A warpgroup's asynchronous tile products."""
 
-from ssdnumba.ptx.mma import wgmma_commit, wgmma_fence, wgmma_from_registers, wgmma_from_shared, wgmma_wait
+from ssdnumba.ptx.mma import (
+    wgmma_commit,
+    wgmma_fence,
+    wgmma_from_registers,
+    wgmma_from_shared,
+    wgmma_wait,
+    wgmma_wait_for_all_but_one,
+)
 from ssdnumba.ptx.registers import Floats, Words, discard, pin
 from ssdnumba.runtime.language import device
 from ssdnumba.tiles.quads import quad_of
@@ -50,4 +57,11 @@ def start_product(total: Floats, a: Words, b: Tile, accumulate: bool) -> None:
 def finish(total: Floats) -> None:
     """Wait for every product that has started, among them the last into `total`."""
     wgmma_wait()
+    pin(total)
+
+
+@device
+def finish_earlier(total: Floats) -> None:
+    """The same, but the product that started last may go on. It must not be into `total`."""
+    wgmma_wait_for_all_but_one()
     pin(total)

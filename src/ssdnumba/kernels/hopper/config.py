@@ -74,8 +74,8 @@ class Sweep(Rounding):
         return self.dstate > MAX_PAIRED_DSTATE
 
     @property
-    def keeps_x(self) -> bool:
-        """In registers, between its two uses. Shared memory's bandwidth limits a strip that has a block to itself."""
+    def has_spare_registers(self) -> bool:
+        """Then a strip reads x only once, and starts the state's product without waiting for the one before."""
         return self.strips == 1 and not self.wide
 
     @property

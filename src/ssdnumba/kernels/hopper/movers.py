@@ -6,6 +6,7 @@ from ssdnumba.kernels.hopper.config import Sweep, SweepArguments
 from ssdnumba.kernels.schedule import NO_SLOT, PADDING, Piece, Share, continues, piece_at, share_of
 from ssdnumba.kernels.sequences import NO_ROW, Strip, strip_at
 from ssdnumba.kernels.spans import boundary_slot
+from ssdnumba.ptx.arithmetic import opaque
 from ssdnumba.ptx.barriers import arrive_expecting, fence_for_async_readers, take_ticket
 from ssdnumba.ptx.memory import set_global_half_if, set_global_word
 from ssdnumba.ptx.registers import floats, words
@@ -95,7 +96,7 @@ def _write_zeros(kernel: Sweep, args: SweepArguments, piece: Piece, strips: Stri
 @device
 def sum_decays(kernel: Sweep, args: SweepArguments, pieces: int, rank: int) -> None:
     """Turn dt into each stage's decays, half a warp for each strip. Two such warps take turns."""
-    raw, dt = words(RAW_WORDS), floats(LANE_TOKENS)
+    raw, arrived, dt = words(RAW_WORDS), words(RAW_WORDS), floats(LANE_TOKENS)
     sums = floats(LANE_TOKENS)  # float64 would wait for the tensor cores' pipe
     ring, steps, stride = rings_of(kernel).inputs, args.steps, kernel.decay_warps
     strip = min(lane_index() >> 4, kernel.strips - 1)
@@ -108,10 +109,12 @@ def sum_decays(kernel: Sweep, args: SweepArguments, pieces: int, rank: int) -> N
         fetch_steps(raw, steps, piece.batch, head, token, count)
         constants = head_steps(steps, piece.batch, head)
         for tile in range(first, piece.end_tile, stride):
-            total = sum_steps(dt, sums, raw, steps, constants, count)
+            for i in range(len(raw)):
+                arrived[i] = opaque(raw[i])
+            token, next_count = piece.tokens(tile + stride, kernel.reverse)
+            fetch_steps(raw, steps, piece.batch, head, token, next_count)  # the arithmetic below hides its latency
+            total, count = sum_steps(dt, sums, arrived, steps, constants, count), next_count
             deferred = deferred_log(sums) if kernel.defers_decay else 0.0
-            token, count = piece.tokens(tile + stride, kernel.reverse)
-            fetch_steps(raw, steps, piece.batch, head, token, count)
             stage = stage_at(kernel, ring.wait_until_empty(turn), strip)
             if lane_index() < 16 * kernel.strips:
                 store_decays(stage.decays, dt, sums, total, deferred, kernel.reverse)

@@ -40,7 +40,7 @@ from ssdnumba.tiles.fragments import (
     scale_columns,
     weigh_columns,
 )
-from ssdnumba.tiles.products import finish, start_product
+from ssdnumba.tiles.products import finish, finish_earlier, start_product
 from ssdnumba.tiles.sizes import TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
 from ssdnumba.tiles.swizzled import load_fragment, store_fragment
 
@@ -121,12 +121,14 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
     pin(state)
 
     scores = scores_at(kernel, rings.scores.wait_until_full(turns.scores), strip)
-    finish(y)
-    if not kernel.keeps_x:
+    if not kernel.has_spare_registers:  # x and the factors take those of the rounded state
+        finish(y)
         load_fragment(x, stage.x.transposed())
     load_columns(decays, stage.decays.out_of_state)
     load_columns(diagonal, scores.diagonal)
     start_product(state, weighted_x, stage.B, True)
+    if kernel.has_spare_registers:
+        finish_earlier(y)
     scale_columns(y, decays)
     add_scaled_columns(y, element, x, diagonal)
     if skip.per_channel:
