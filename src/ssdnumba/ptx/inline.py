@@ -1,6 +1,5 @@
 """Turns a typed Python signature and a line of PTX into a device function."""
 
-import inspect
 import operator
 import re
 import typing
@@ -41,8 +40,6 @@ def instruction(text: str, pure: bool = False) -> Callable[[Function], Function]
 
             return result(*declared), generate
 
-        names = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("_", *hints)]
-        vars(typer)["__signature__"] = inspect.Signature(names)
         typer.__name__ = stub.__name__
         return typing.cast(Function, intrinsic(typer))
 

@@ -7,13 +7,13 @@ from llvmlite import ir
 
 from ssdnumba.runtime.language import Count
 from ssdnumba.runtime.numba_bridge import (
+    LOWERINGS,
+    TYPINGS,
     AbstractTemplate,
     FrameType,
     Typed,
     cgutils,
-    infer_global,
     intrinsic,
-    lower_builtin,
     models,
     register_model,
     types,
@@ -101,36 +101,36 @@ else:
         return types.void(array), generate
 
 
-@infer_global(len)
+@TYPINGS.register_global(len)
 class _Length(AbstractTemplate):
     def generic(self, arguments: Any, _: Any) -> Any:
         return types.int32(*arguments) if isinstance(arguments[0], RegistersType) else None
 
 
-@infer_global(operator.getitem)
+@TYPINGS.register_global(operator.getitem)
 class _Read(AbstractTemplate):
     def generic(self, arguments: Any, _: Any) -> Any:
         array = arguments[0]
         return array.dtype(array, types.int32) if isinstance(array, RegistersType) else None
 
 
-@infer_global(operator.setitem)
+@TYPINGS.register_global(operator.setitem)
 class _Write(AbstractTemplate):
     def generic(self, arguments: Any, _: Any) -> Any:
         array = arguments[0]
         return types.void(array, types.int32, array.dtype) if isinstance(array, RegistersType) else None
 
 
-@lower_builtin(len, RegistersType)
+@LOWERINGS.lower(len, RegistersType)
 def _length(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return ir.IntType(32)(signature.args[0].count)
 
 
-@lower_builtin(operator.getitem, RegistersType, types.int32)
+@LOWERINGS.lower(operator.getitem, RegistersType, types.int32)
 def _read(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return builder.load(builder.gep(values[0], [values[1]]))
 
 
-@lower_builtin(operator.setitem, RegistersType, types.int32, types.Any)
+@LOWERINGS.lower(operator.setitem, RegistersType, types.int32, types.Any)
 def _write(context: Any, builder: Any, signature: Any, values: Any) -> None:
     builder.store(values[2], builder.gep(values[0], [values[1]]))

@@ -1,7 +1,10 @@
 """Builds one kernel variant into a cubin. It needs the compiler wheels, and no GPU or driver."""
 
+import gc
 import importlib
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ssdnumba.errors import PlatformError
@@ -31,6 +34,19 @@ def require_tools() -> None:
         raise PlatformError(f"kernels cannot be compiled ({str(error).splitlines()[0]}); {INSTALL_HINT}") from error
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Numba keeps most of the objects that it makes, so each collection would walk them and free little."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def build(variant: Kernel, capability: tuple[int, int]) -> Binary:
     """Python to LTO-IR to a cubin.
 
@@ -43,8 +59,7 @@ def build(variant: Kernel, capability: tuple[int, int]) -> Binary:
     from ssdnumba.runtime.numba_bridge import compile_to_lto
 
     name = architecture(capability)
-    target = (*capability, "a") if name.endswith("a") else capability
-    code = compile_to_lto(pkgutil.resolve_name(variant.entry), variant, target)
+    code = compile_to_lto(pkgutil.resolve_name(variant.entry), variant, name)
     options = [f"-arch={name}", "-lto", "-Xptxas=-v", "-verbose", "-no-cache"]
     link = nvjitlink.create(len(options), options)
     try:

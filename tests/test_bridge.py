@@ -1,0 +1,132 @@
+"""The bridge to Numba: its errors, and what it leaves behind in the process. It needs no GPU."""
+
+import gc
+import subprocess
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+
+pytest.importorskip("numba_cuda")
+
+from ssdnumba.kernels.variants import Combine
+from ssdnumba.ptx.memory import set_global_word_if
+from ssdnumba.ptx.registers import words
+from ssdnumba.runtime import compiler
+from ssdnumba.runtime.language import Count, Kernel, Pointer, device, unrolled
+from ssdnumba.runtime.numba_bridge import pipeline
+
+pytestmark = pytest.mark.compiler
+SM_90, FOUR = (9, 0), Count(4)
+
+
+class Arguments(NamedTuple):
+    target: Pointer
+
+
+@dataclass(frozen=True)
+class Probe(Kernel):
+    name: str
+    threads = 32
+
+    @property
+    def entry(self):
+        return f"{__name__}:{self.name}"
+
+
+@device
+def store(target: Pointer):
+    for i in unrolled(4):
+        set_global_word_if(True, target + 4 * i, i)
+
+
+@device
+def store_further(target: Pointer):
+    store(target + 16)
+
+
+@device
+def new_registers():
+    return words(FOUR)
+
+
+def two_paths_to_one_callee(kernel: Probe, args: Arguments):
+    store(args.target)
+    store_further(args.target)
+
+
+def unrolled_loop(kernel: Probe, args: Arguments):
+    for i in unrolled(4):
+        set_global_word_if(True, args.target + 4 * i, i)
+
+
+def returned_registers(kernel: Probe, args: Arguments):
+    set_global_word_if(True, args.target, new_registers()[0])
+
+
+def misspelt_field(kernel: Probe, args: Arguments):
+    store(args.traget)
+
+
+def test_nvvm_gets_each_function_once():
+    with mock.patch.object(pipeline.nvvm, "compile_ir", wraps=pipeline.nvvm.compile_ir) as spy:
+        compiler.build(Probe("two_paths_to_one_callee"), SM_90)
+    assert len(spy.call_args.args[0]) == 3
+
+
+def test_a_function_cannot_return_its_registers():
+    with pytest.raises(TypeError, match="new_registers returns registers"):
+        compiler.build(Probe("returned_registers"), SM_90)
+
+
+def test_a_typing_error_shows_its_line():
+    with pytest.raises(Exception, match=r"(?s)traget.*test_bridge\.py.*store\(args\.traget\)"):
+        compiler.build(Probe("misspelt_field"), SM_90)
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_an_interrupted_build_leaves_nothing_behind(collecting, request):
+    lower_block = pipeline.lowering.CUDALower.lower_block
+
+    def interrupt_after_the_first(lowerer, block):
+        lower_block(lowerer, block)
+        raise KeyboardInterrupt
+
+    request.addfinalizer(gc.enable)
+    if not collecting:
+        gc.disable()
+    interrupted = mock.patch.object(pipeline.lowering.CUDALower, "lower_block", interrupt_after_the_first)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        compiler.build(Probe("unrolled_loop"), SM_90)
+    assert gc.isenabled() == collecting
+    assert compiler.build(Probe("unrolled_loop"), SM_90).cubin
+    assert gc.isenabled() == collecting
+
+
+_BESIDE_OTHER_NUMBA_CODE = """
+import sys
+from ssdnumba.kernels.variants import Combine
+from ssdnumba.runtime import compiler, numba_bridge
+from numba import cuda, int32
+
+def theirs():
+    _, returned = cuda.compile_ptx(lambda a, b: a * b + 1, (int32, int32), device=True, cc=(9, 0))
+    assert str(returned) == "int64"  # ours would keep 32 bits
+
+if sys.argv[1] == "before":
+    theirs()
+ours = compiler.build(Combine(), (9, 0))
+assert ("numba.cuda.np.arraymath" in sys.modules) == (sys.argv[1] == "before")
+theirs()
+print(ours.log)
+"""
+
+
+@pytest.mark.parametrize("theirs", ["before", "after"])
+def test_other_numba_code_in_the_process_keeps_its_own_rules(theirs):
+    done = subprocess.run([sys.executable, "-c", _BESIDE_OTHER_NUMBA_CODE, theirs], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    registers = next(line for line in compiler.build(Combine(), SM_90).log.splitlines() if "Used" in line)
+    assert registers in done.stdout
