@@ -114,10 +114,9 @@ def _decay_and_mask(target: Scores, kernel: Sweep, products: Floats, decays: Dec
             output_steps = at_columns(decays.step, j) if kernel.reverse else steps
             for i in range(2):
                 weights = output_steps if kernel.reverse else (steps[i], steps[i])
-                left = products[4 * j + 2 * i] * weights[0] * exp2(later * (sums[0] - row_sums[i]))
-                right = products[4 * j + 2 * i + 1] * weights[1] * exp2(later * (sums[1] - row_sums[i]))
+                left, right = _decayed(products, 2 * j + i, weights, sums, row_sums[i], later)
                 if j == 2 * warp + i:
-                    left, right = select(gap > 0, left, 0.0), select(gap + later > 0, right, 0.0)
+                    left, right = _masked(left, right, gap, later)
                 pairs[2 * j + i] = pack(kernel.element, left, right) if later * (j - 2 * warp - i) >= 0 else 0
     for square in unrolled(4):
         if later * (square - warp) >= 0:
@@ -131,12 +130,23 @@ def _split_square(scores: Tile, remainders: Tile, kernel: Sweep, products: Float
     for pair in unrolled(len(rounded)):
         j, i = 2 * square + (pair >> 1), pair & 1
         gap = opaque(fragment_column()) - fragment_row() + 8 * (j - i)  # hoisted, the masks would spill
-        sums = at_columns(decays.log_decay, j)
-        left = select(gap > 0, products[4 * j + 2 * i] * steps[i] * exp2(sums[0] - row_sums[i]), 0.0)
-        right = select(gap >= 0, products[4 * j + 2 * i + 1] * steps[i] * exp2(sums[1] - row_sums[i]), 0.0)
+        decayed = _decayed(products, 2 * j + i, (steps[i], steps[i]), at_columns(decays.log_decay, j), row_sums[i], 1)
+        left, right = _masked(decayed[0], decayed[1], gap, 1)
         rounded[pair], lost[pair] = pack(kernel.element, left, right), pack_part(kernel.element, left, right, True)
     store_square(scores, square, quad_of(rounded, 0))
     store_square(remainders, square, quad_of(lost, 0))
+
+
+@device
+def _decayed(products: Floats, pair: int, steps: FloatPair, sums: FloatPair, row_sum: float, later: int) -> FloatPair:
+    left = products[2 * pair] * steps[0] * exp2(later * (sums[0] - row_sum))
+    return left, products[2 * pair + 1] * steps[1] * exp2(later * (sums[1] - row_sum))
+
+
+@device
+def _masked(left: float, right: float, gap: int, later: int) -> FloatPair:
+    """Only outputs past the input keep their score. The left one is `gap` tokens past it."""
+    return select(gap > 0, left, 0.0), select(gap + later > 0, right, 0.0)
 
 
 @device
