@@ -16,7 +16,7 @@ from ssdnumba.ptx.memory import set_global_word_if
 from ssdnumba.ptx.registers import words
 from ssdnumba.runtime import compiler
 from ssdnumba.runtime.language import Count, Kernel, Pointer, device, unrolled
-from ssdnumba.runtime.numba_bridge import pipeline
+from ssdnumba.runtime.numba_bridge import lowering, pipeline
 
 pytestmark = pytest.mark.compiler
 SM_90, FOUR = (9, 0), Count(4)
@@ -62,6 +62,14 @@ def unrolled_loop(kernel: Probe, args: Arguments):
         set_global_word_if(True, args.target + 4 * i, i)
 
 
+def assigned_on_some_paths(kernel: Probe, args: Arguments):
+    if args.target & 4:
+        first = args.target + 4
+    store(args.target)
+    if args.target & 4:
+        store(first)
+
+
 def returned_registers(kernel: Probe, args: Arguments):
     set_global_word_if(True, args.target, new_registers()[0])
 
@@ -76,6 +84,10 @@ def test_nvvm_gets_each_function_once():
     assert len(spy.call_args.args[0]) == 3
 
 
+def test_a_variable_keeps_its_slot_when_a_path_skips_its_assignment():
+    assert compiler.build(Probe("assigned_on_some_paths"), SM_90).cubin  # NVVM rejects a use that is not dominated
+
+
 def test_a_function_cannot_return_its_registers():
     with pytest.raises(TypeError, match="new_registers returns registers"):
         compiler.build(Probe("returned_registers"), SM_90)
@@ -88,7 +100,7 @@ def test_a_typing_error_shows_its_line():
 
 @pytest.mark.parametrize("collecting", [True, False])
 def test_an_interrupted_build_leaves_nothing_behind(collecting, request):
-    lower_block = pipeline.lowering.CUDALower.lower_block
+    lower_block = lowering.CUDALower.lower_block
 
     def interrupt_after_the_first(lowerer, block):
         lower_block(lowerer, block)
@@ -97,7 +109,7 @@ def test_an_interrupted_build_leaves_nothing_behind(collecting, request):
     request.addfinalizer(gc.enable)
     if not collecting:
         gc.disable()
-    interrupted = mock.patch.object(pipeline.lowering.CUDALower, "lower_block", interrupt_after_the_first)
+    interrupted = mock.patch.object(lowering.CUDALower, "lower_block", interrupt_after_the_first)
     with interrupted, pytest.raises(KeyboardInterrupt):
         compiler.build(Probe("unrolled_loop"), SM_90)
     assert gc.isenabled() == collecting

@@ -1,7 +1,7 @@
-"""From a Python function to LLVM, and from a kernel and its callees to LTO-IR.
+"""From a kernel and its callees to LTO-IR.
 
-A kernel has over a hundred callees, most of a few lines. Numba's pass manager costs more than such
-a function does, so the three stages that we need are called directly.
+A sweep has over a hundred callees, most of a few lines. Numba's pass manager would do much for each
+that they do not need, so its three stages are called directly: translation, typing and lowering.
 """
 
 import functools
@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from numba.cuda import compiler, lowering, types, utils
-from numba.cuda.core import bytecode, funcdesc, ir, postproc, typed_passes
-from numba.cuda.core.callconv import create_error_model
+from numba.cuda import compiler, types, utils
+from numba.cuda.core import bytecode, ir, postproc, typed_passes
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.core.targetconfig import ConfigStack
 from numba.cuda.cudadrv import nvvm
@@ -22,10 +21,9 @@ from numba.cuda.typing.templates import AbstractTemplate, AttributeTemplate, sig
 
 from ssdnumba.runtime.language import DEVICE_FUNCTIONS, Kernel
 from ssdnumba.runtime.numba_bridge.contexts import TARGET, TYPING, TYPINGS
-from ssdnumba.runtime.numba_bridge.operators import BUILT_INS, OPERATORS, request_unrolling
+from ssdnumba.runtime.numba_bridge.lowering import lower
+from ssdnumba.runtime.numba_bridge.operators import BUILT_INS, OPERATORS
 from ssdnumba.runtime.numba_bridge.values import SCALARS, FrameType, StaticType, narrowed, numba_type
-
-_CONVENTION = compiler.CUDACallConv(TARGET)
 
 
 class _Callee(SimpleNamespace):
@@ -56,20 +54,8 @@ def _translate(function: Callable[..., Any]) -> Any:
 
 
 def _lower(function: Callable[..., Any], arguments: tuple[Any, ...], inline: bool) -> tuple[Any, Any]:
-    """The function's descriptor, and the library that holds its LLVM."""
     code = _translate(function)
-    variables, returned, calls, _ = typed_passes.type_inference_stage(TYPING, TARGET, code, arguments, None)
-    descriptor = funcdesc.PythonFunctionDescriptor.from_specialized_function(
-        code, variables, returned, calls, _CONVENTION.mangler, inline,
-        noalias=False, abi_tags=[], call_conv=_CONVENTION, abi_info={},
-    )  # fmt: skip
-    library = TARGET.codegen().create_library(function.__qualname__)
-    target = TARGET.subtarget(error_model=create_error_model("numpy", _CONVENTION))
-    with target.push_code_library(library):
-        lowering.CUDALower(target, library, descriptor, code).lower()
-    request_unrolling(library.get_function(descriptor.llvm_func_name))
-    library.finalize()
-    return descriptor, library
+    return lower(code, typed_passes.type_inference_stage(TYPING, TARGET, code, arguments, None), inline)
 
 
 def _leaves(numba: Any) -> Iterator[Any]:
