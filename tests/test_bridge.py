@@ -15,11 +15,12 @@ from ssdnumba.kernels.variants import Combine
 from ssdnumba.ptx.memory import set_global_word_if
 from ssdnumba.ptx.registers import words
 from ssdnumba.runtime import compiler
-from ssdnumba.runtime.language import Count, Kernel, Pointer, device, unrolled
+from ssdnumba.runtime.language import Kernel, Pointer, device, unrolled
 from ssdnumba.runtime.numba_bridge import lowering, pipeline
+from ssdnumba.tiles.quads import QUAD
 
 pytestmark = pytest.mark.compiler
-SM_90, FOUR = (9, 0), Count(4)
+SM_90 = (9, 0)
 
 
 class Arguments(NamedTuple):
@@ -49,7 +50,7 @@ def store_further(target: Pointer):
 
 @device
 def new_registers():
-    return words(FOUR)
+    return words(QUAD)
 
 
 def two_paths_to_one_callee(kernel: Probe, args: Arguments):
