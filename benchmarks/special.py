@@ -1,4 +1,4 @@
-"""Figures that stand alone: packed sequences, the repack, refinement, the portable backend, and the host's costs."""
+"""Figures that stand alone: packed sequences, the repack, the portable backend, and the host's costs."""
 
 import os
 import subprocess
@@ -75,12 +75,6 @@ def _portable(dtype: torch.dtype) -> Row:
     return figure(f"portable backend, mamba2-370m, {dtype}", ours, "us", "<= 660" if dtype == torch.bfloat16 else "")
 
 
-def _refined(seqlen: int) -> Row:
-    """Beside the shortest sequence that is not refined, which is one tile too."""
-    ours, plain = (timed(input_sets(Case("refined", 1, tokens, 64)))[0] for tokens in (seqlen, 32))
-    return figure(f"a refined sequence of {seqlen} tokens, 64 heads", ours, "us", "", f"32 tokens take {plain:.1f} us")
-
-
 def _host(name: str) -> Row:
     call = partial(ssdnumba.ssd, **CASES[name].inputs(0), dt_softplus=True)
     return figure(f"host time of an eager call, {name}", host_microseconds(call), "us", "<= 50")
@@ -99,7 +93,6 @@ def special(_: list[Case]) -> list[Measurement]:
     return [
         _packed,
         _repack,
-        partial(_refined, 31),
         *(partial(_portable, dtype) for dtype in (torch.bfloat16, torch.float32)),
         *(partial(_host, name) for name in ("mamba2-370m", "mamba2-2.7b", "long-context", "short-prompt")),
     ]

@@ -42,3 +42,44 @@ def main_loops(instructions, product):
     bodies = {span: opcodes(i for i in instructions if span[0] <= i.address <= span[1]) for span in loops.items()}
     spans = [span for span, body in bodies.items() if body[product]]
     return [bodies[a, b] for a, b in spans if not any(a <= c and d <= b and (a, b) != (c, d) for c, d in spans)]
+
+
+def _registers(first, count):
+    return frozenset(range(first, first + count))
+
+
+def _product_operands(text):
+    """The accumulator of an HGMMA, and its left operand if that is in registers."""
+    columns, total, left = re.search(r"HGMMA\.64x(\d+)x\S+ R(\d+), (?:R(\d+))?", text).groups()
+    return _registers(int(total), int(columns) // 2) | (_registers(int(left), 4) if left else frozenset())
+
+
+def _named_registers(text):
+    """A vector counts as its first register, which is enough: operands lie in aligned runs of four."""
+    return {int(number) for number in re.findall(r"\bR(\d+)", text)}
+
+
+def touches_of_operands_in_flight(instructions):
+    """What reads or writes a wgmma's registers before its wait, on any path. PTX leaves that undefined."""
+    position = {instruction.address: index for index, instruction in enumerate(instructions)}
+    found, seen, paths = set(), set(), [(0, (), frozenset())]  # with the committed groups, and the open one
+    while paths:
+        if (path := paths.pop()) in seen or path[0] == len(instructions):
+            continue
+        seen.add(path)
+        index, groups, started = path
+        _, opcode, text = instructions[index]
+        if opcode == "HGMMA":
+            started |= _product_operands(text)
+            if "gsb0" in text:
+                groups, started = (*groups, started)[-4:], frozenset()
+        elif "WARPGROUP.DEPBAR" in text:
+            pending = int(text.rpartition("0x")[2], 16)
+            groups = groups[-pending:] if pending else ()
+        elif _named_registers(text) & started.union(*groups):
+            found.add(instructions[index])
+        if opcode == "BRA":
+            paths.append((position[int(text.rpartition("0x")[2], 16)], groups, started))
+        if opcode not in ("BRA", "EXIT") or re.search(r"^@|\bU?P\d|BRA\.DIV", text):
+            paths.append((index + 1, groups, started))
+    return sorted(found)

@@ -38,6 +38,7 @@ SOME_SWEEPS = [
     Sweep(F16, 256, 1, reverse=True, saves_states=True),
     Sweep(BF16, 128, 2, saves_states=True, makes_output=False),
     Sweep(BF16, 128, 2, reverse=True, saves_states=True),
+    Sweep(F16, 128, 1, reverse=True, saves_states=True),
 ]
 SOME_VARIANTS = SOME_SWEEPS + [v for v in EVERY_VARIANT if not isinstance(v, Sweep) and "'f16'" not in repr(v)]
 
@@ -65,6 +66,7 @@ def check(kernel, capability, folder):
         loops = sass.main_loops(code, "HGMMA")
         assert {loop["HGMMA"] for loop in loops} == expected_products(kernel)
         assert not any(loop["LDL"] or loop["STL"] for loop in loops), "a main loop spills"
+        assert not sass.touches_of_operands_in_flight(code)
     elif isinstance(kernel, Portable):
         assert bool(sass.opcodes(code)["HMMA"]) == (kernel.element != F32)
     else:

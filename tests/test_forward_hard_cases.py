@@ -290,24 +290,17 @@ def test_a_small_head_whose_gate_leaves_one_large_element(backend):
     ("seqlen", "headdim", "dstate"), [(1, 64, 128), (2, 64, 256), (8, 8, 8), (64, 8, 8), (200, 8, 8)]
 )
 def test_a_thousand_small_heads(backend, gated, seqlen, headdim, dstate):
-    """If a product's operands were rounded only once, up to 2% of such heads would exceed the bound."""
     inputs = sample(seqlen, nheads=1000, ngroups=250, headdim=headdim, dstate=dstate)
     if gated:
         inputs["z"] = np.random.default_rng(6).standard_normal(inputs["x"].shape).astype(BFLOAT16)
-    (y, state), (want_y, want_state) = (
-        run(ssd, backend, inputs, dt_softplus=True),
-        reference.ssd(**inputs, dt_softplus=True),
-    )
-    assert worst_error(y, want_y, 2) <= BOUNDS[BFLOAT16].outputs
-    assert np.mean(y != want_y.astype(BFLOAT16)) < 0.02  # all but a few are the exact answer, rounded
-    assert worst_error(state, want_state, 1) <= 1e-4
+    check(backend, inputs)
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize("pick", range(6))
-def test_refined_tiles_across_cuts(pick, batch_invariant):
-    for seqlen, headdim in ((250, 8), (330, 64)):  # every tile; and with batch invariance, the last one
+def test_narrow_heads_and_a_short_last_tile_across_cuts(pick, batch_invariant):
+    for seqlen, headdim in ((250, 8), (330, 64)):
         inputs = sample(seqlen, headdim=headdim)
         inputs["A"] /= 200
         with forced_schedule(8, pick):

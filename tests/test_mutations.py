@@ -23,7 +23,6 @@ class Fault(NamedTuple):
 
 
 MASK, GROUP, TAIL = "lengths_around_a_tile and 65", "test_sizes and 24-96-7", "nan_reaches_no_other and 1"
-REFINED = "refined_tiles and 0-False"
 GPU_GROUP = Fault("kernels/sequences.py", "index // heads.strips_per_group", "0", GROUP)
 FAULTS = {
     "cpu": {
@@ -40,7 +39,6 @@ FAULTS = {
     },
     "hopper": {
         "mask": Fault("kernels/hopper/scores.py", "select(gap > 0, left", "select(gap >= 0, left", MASK),
-        "refined mask": Fault("kernels/hopper/scores.py", "8 * (j - i)", "8 * (j - i) + 1", REFINED),
         "group": GPU_GROUP,
         "hand-over": Fault("kernels/schedule.py", "share.block - 1 if", "NO_SLOT if", "across_a_cut and 0-2-2"),
         "tail": Fault("tiles/boxes.py", "PACKED_WINDOW - count, token + count", "PACKED_WINDOW - 64, token + 64", TAIL),

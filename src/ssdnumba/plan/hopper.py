@@ -9,7 +9,7 @@ from ssdnumba.plan import schedule
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.copies import copy, repacked, scratch_along
 from ssdnumba.plan.operand import Operand, Operands, tensor_of
-from ssdnumba.plan.records import heads_of, refinement_of, sequences_of, steps_of
+from ssdnumba.plan.records import heads_of, sequences_of, steps_of
 from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, TOKEN_AXIS, tensor_map, tma_can_read
 from ssdnumba.problem import Problem
 from ssdnumba.runtime.language import ELEMENTS
@@ -96,7 +96,6 @@ def plan_sweep(
         final=tensor_of(operands.get("final_state")),
         carry=_carry(builder, kernel, choice, "initial_state" in operands),
         spans=spans,
-        refinement=refinement_of(problem),
     )
     blocks = choice.schedule.blocks
     if choice.schedule.handover in FROM_SUMMARIES:

@@ -6,7 +6,7 @@ from ssdnumba.kernels.portable.config import PortableSweep, PortableSweepArgumen
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.operand import Operands, tensor_of
 from ssdnumba.plan.plan import check_countable
-from ssdnumba.plan.records import heads_of, refinement_of, sequences_of, steps_of, strip_count
+from ssdnumba.plan.records import heads_of, sequences_of, steps_of, strip_count
 from ssdnumba.problem import Problem
 from ssdnumba.runtime.language import ELEMENTS
 from ssdnumba.tiles.sizes import TILE, round_up
@@ -45,7 +45,7 @@ def plan_sweep(
     )
     arguments = PortableSweepArguments(
         x, B, C, z, y, saved, D, initial, final,
-        steps_of(problem, operands), sequences_of(problem, operands), heads_of(problem), spans, refinement_of(problem),
+        steps_of(problem, operands), sequences_of(problem, operands), heads_of(problem), spans,
         strips, chains, builder.scratch((blocks, state_values), FLOAT32).address,
     )  # fmt: skip
     builder.launch(f"{kernel.element.ptx} tiles, one strip to a block", kernel, blocks, arguments)

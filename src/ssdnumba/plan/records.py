@@ -1,13 +1,10 @@
 """Fills in the parameter records that both GPU backends take."""
 
 from ssdnumba.kernels.arguments import Heads, Sequences
-from ssdnumba.kernels.precision import Refinement
 from ssdnumba.plan.operand import Operands, tensor_of
 from ssdnumba.problem import Problem
 from ssdnumba.tiles.sizes import TILE, ceil_div
 from ssdnumba.tiles.tensor import Steps
-
-ENOUGH_OUTPUTS = 2048  # of a strip, for their rounding errors to average out
 
 
 def heads_of(problem: Problem) -> Heads:
@@ -38,7 +35,3 @@ def sequences_of(problem: Problem, operands: Operands) -> Sequences:
 def steps_of(problem: Problem, operands: Operands) -> Steps:
     dt, A, bias, log_decay = (tensor_of(operands.get(name)) for name in ("dt", "A", "dt_bias", "log_decay"))
     return Steps(dt, A, bias, log_decay, int(problem.options.softplus), *problem.float32_limits)
-
-
-def refinement_of(problem: Problem) -> Refinement:
-    return Refinement(ceil_div(ENOUGH_OUTPUTS, min(problem.headdim, TILE)), int(problem.options.batch_invariant))

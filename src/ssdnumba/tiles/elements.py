@@ -22,21 +22,6 @@ def unpack(element: Element, pair: int) -> FloatPair:
 
 
 @device
-def remainders(element: Element, low: float, high: float) -> FloatPair:
-    """What rounding to a 16-bit type takes from two values."""
-    rounded = unpack(element, pack(element, low, high))
-    return low - rounded[0], high - rounded[1]
-
-
-@device
-def pack_part(element: Element, low: float, high: float, remainder: bool) -> int:
-    """Two values rounded, or their remainders."""
-    if remainder:
-        low, high = remainders(element, low, high)
-    return pack(element, low, high)
-
-
-@device
 def load_bits(address: Pointer, dtype: int, wanted: bool) -> int:
     """An element as stored, or 0."""
     wide = dtype == F32.code

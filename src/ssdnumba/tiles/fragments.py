@@ -4,7 +4,7 @@ Value `4 j + 2 i + e` of a thread is at row `fragment_row() + 8 i` and column
 `fragment_column() + 8 j + e`. Rounded to 16 bits, the two values of one `i` and `j` are pair `2 j + i`.
 """
 
-from ssdnumba.ptx.arithmetic import fma, opaque, select
+from ssdnumba.ptx.arithmetic import fma, opaque, pack, select
 from ssdnumba.ptx.memory import (
     FloatPair,
     global_float_pair,
@@ -17,7 +17,7 @@ from ssdnumba.ptx.memory import (
 from ssdnumba.ptx.registers import Floats, Words
 from ssdnumba.ptx.threads import thread_index
 from ssdnumba.runtime.language import F32, Element, device, unrolled
-from ssdnumba.tiles.elements import encode_pair, load_element, pack_part, store_element, unpack
+from ssdnumba.tiles.elements import encode_pair, load_element, store_element, unpack
 from ssdnumba.tiles.scan import sum_lanes
 from ssdnumba.tiles.tensor import Matrix
 
@@ -77,22 +77,17 @@ def scale_columns(values: Floats, factors: Floats) -> None:
 
 
 @device
-def round_part_into(pairs: Words, element: Element, values: Floats, remainder: bool) -> None:
-    for i in range(len(pairs)):
-        pairs[i] = pack_part(element, values[2 * i], values[2 * i + 1], remainder)
-
-
-@device
 def round_into(pairs: Words, element: Element, values: Floats) -> None:
-    round_part_into(pairs, element, values, False)
+    for i in range(len(pairs)):
+        pairs[i] = pack(element, values[2 * i], values[2 * i + 1])
 
 
 @device
-def weigh_columns(weighted: Words, pairs: Words, element: Element, factors: Floats, remainder: bool) -> None:
+def weigh_columns(weighted: Words, pairs: Words, element: Element, factors: Floats) -> None:
     """Scale in float32 and round once."""
     for i in range(len(pairs)):
         low, high = unpack(element, pairs[i])
-        weighted[i] = pack_part(element, low * factors[i & -2], high * factors[i | 1], remainder)
+        weighted[i] = pack(element, low * factors[i & -2], high * factors[i | 1])
 
 
 @device

@@ -14,14 +14,14 @@ from ssdnumba.ptx.memory import (
     shared_word,
 )
 from ssdnumba.ptx.mma import mma_16x8x16
-from ssdnumba.ptx.registers import Floats, floats
+from ssdnumba.ptx.registers import Floats
 from ssdnumba.ptx.threads import thread_index
 from ssdnumba.runtime.language import F32, device, unrolled
-from ssdnumba.tiles.elements import remainders, unpack
+from ssdnumba.tiles.elements import unpack
 from ssdnumba.tiles.fragments import fragment_column, fragment_row
 from ssdnumba.tiles.order import Order
 from ssdnumba.tiles.quads import quad_of, set_quad
-from ssdnumba.tiles.sizes import TILE_VALUES, WARP
+from ssdnumba.tiles.sizes import WARP
 
 
 class PaddedTile(NamedTuple):
@@ -59,18 +59,6 @@ def write_fragment(tile: PaddedTile, values: Floats) -> None:
     for pair in unrolled(len(values) // 2):
         row, column = fragment_row() + 8 * (pair & 1), fragment_column() + 8 * (pair >> 1)
         tile.set_pair(row, column, values[2 * pair], values[2 * pair + 1])
-
-
-@device
-def write_part(tile: PaddedTile, values: Floats, remainder: bool) -> None:
-    """The values, or what rounding to a 16-bit tile takes from them."""
-    if not remainder:
-        write_fragment(tile, values)
-        return
-    lost = floats(TILE_VALUES)
-    for i in unrolled(len(values) // 2):
-        lost[2 * i], lost[2 * i + 1] = remainders(tile.order.element, values[2 * i], values[2 * i + 1])
-    write_fragment(tile, lost)
 
 
 @device

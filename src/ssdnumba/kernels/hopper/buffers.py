@@ -12,7 +12,6 @@ from ssdnumba.kernels.hopper.config import (
     SPAN,
     Y_SLOTS,
     Sweep,
-    SweepArguments,
 )
 from ssdnumba.kernels.schedule import Piece
 from ssdnumba.ptx.memory import set_shared_quad, shared_memory, shared_quad
@@ -47,7 +46,7 @@ class Scores(NamedTuple):
 
 class Rings(NamedTuple):
     inputs: Ring  # loader and decay warp -> scores and strips. It turns at every tile
-    scores: Ring  # scores -> strips. It turns at every tile with an output, and twice at a refined one
+    scores: Ring  # scores -> strips. It turns at every tile with an output
     outputs: Ring  # strips -> storer. It turns at those tiles too, and at each block of a saved state
     gates: Ring  # gate loader -> strips. z arrives in the buffer that y will leave from
     pieces: Ring  # loader -> all others
@@ -104,14 +103,6 @@ def is_saved(kernel: Sweep, spans: Spans, piece: Piece, tile: int) -> bool:
     tiles_before = ceil_div(piece.stop - piece.start, TILE) - tile if kernel.reverse else tile
     at_edge = spans.has_final if kernel.reverse else spans.has_initial
     return (spans.length != 0) & (tiles_before % (SPAN // TILE) == 0 if tile else at_edge != 0)
-
-
-@device
-def plain_end(kernel: Sweep, args: SweepArguments, piece: Piece) -> int:
-    """Where the piece's refined tiles begin. They get loops of their own: a branch in the main ones costs 5%."""
-    if not kernel.refines:
-        return piece.end_tile
-    return uniform(max(piece.first_tile, min(piece.end_tile, args.refinement.first_tile(piece.stop - piece.start))))
 
 
 @device

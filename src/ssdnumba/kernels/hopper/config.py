@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ssdnumba.kernels.arguments import Carry, Heads, KeyWork, Schedule, Sequences, Spans
-from ssdnumba.kernels.precision import Refinement, Rounding
+from ssdnumba.kernels.precision import Rounding
 from ssdnumba.runtime.language import Count, Element, Kernel, TensorMap
 from ssdnumba.tiles.order import Order
 from ssdnumba.tiles.sizes import BLOCK_BYTES, DECAYS_BYTES, TILE, WARPGROUP, round_up
@@ -77,11 +77,6 @@ class Sweep(Rounding):
     def has_spare_registers(self) -> bool:
         """Then a strip reads x only once, and starts the state's product without waiting for the one before."""
         return self.strips == 1 and not self.wide
-
-    @property
-    def refines(self) -> bool:
-        """The backward's bounds have room without it."""
-        return super().refines and not self.saves_states
 
     @property
     def input_order(self) -> Order:
@@ -172,7 +167,6 @@ class SweepArguments(NamedTuple):
     final: Tensor
     carry: Carry
     spans: Spans
-    refinement: Refinement
 
 
 KEY_STAGES = 3

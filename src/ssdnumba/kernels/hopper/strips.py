@@ -11,7 +11,6 @@ from ssdnumba.kernels.hopper.buffers import (
     gate_at,
     is_saved,
     output_at,
-    plain_end,
     rings_of,
     scores_at,
     stage_at,
@@ -20,7 +19,6 @@ from ssdnumba.kernels.hopper.buffers import (
 from ssdnumba.kernels.hopper.config import Sweep, SweepArguments
 from ssdnumba.kernels.hopper.handover import pass_on_state, receive_state
 from ssdnumba.kernels.sequences import strip_at
-from ssdnumba.ptx.arithmetic import opaque
 from ssdnumba.ptx.memory import FloatPair, shared_float
 from ssdnumba.ptx.registers import Floats, Words, floats, pin, words
 from ssdnumba.ptx.threads import sync_threads
@@ -31,11 +29,9 @@ from ssdnumba.tiles.elements import load_or_zero, unpack
 from ssdnumba.tiles.fragments import (
     add_scaled_columns,
     add_scaled_rows,
-    clear,
     fragment_row,
     load_columns,
     round_into,
-    round_part_into,
     scale,
     scale_columns,
     weigh_columns,
@@ -68,11 +64,11 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
         piece = take_piece(kernel, index)
         skip = _channel_skip(kernel, args, piece.lane, strip)
         receive_state(state, kernel, args, piece, strip)
-        decay, end = 1.0, plain_end(kernel, args, piece)
-        for _ in range(piece.first_tile, min(piece.first_output_tile, end)):
-            decay *= _advance_tile(state, kernel, strip, turn, False)
+        decay = 1.0
+        for _ in range(piece.first_tile, piece.first_output_tile):
+            decay *= _advance_tile(state, kernel, strip, turn)
             turn += 1
-        for tile in range(piece.first_output_tile, end):
+        for tile in range(piece.first_output_tile, piece.end_tile):
             saves = is_saved(kernel, args.spans, piece, tile)
             if kernel.makes_output:
                 _scan_tile(state, kernel, strip, skip, Turns(turn, score_turn, output_turn), saves)
@@ -81,14 +77,8 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
                 if saves:
                     round_into(rounded, kernel.element, state)
                     _save_state(rounded, kernel, strip, output_turn)
-                _advance_tile(state, kernel, strip, turn, False)
+                _advance_tile(state, kernel, strip, turn)
             output_turn += int(kernel.makes_output) + (kernel.state_blocks if saves else 0)
-            turn += 1
-        for tile in range(end, piece.end_tile):
-            if tile >= piece.first_output_tile:
-                _refine_output(state, kernel, strip, skip, Turns(turn, score_turn, output_turn))
-                score_turn, output_turn = score_turn + 2, output_turn + 1
-            decay *= _advance_tile(state, kernel, strip, turn, True)
             turn += 1
         pass_on_state(state, kernel, args, piece, strip, decay)
 
@@ -98,7 +88,8 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
     """y = (S C^T) 2**s + x scores + D x, and S = S 2**s_last + (x weights) B.
 
     A warp's reads of shared memory queue behind its own products. So each product starts after the
-    reads for the arithmetic that is to overlap it.
+    reads for the arithmetic that is to overlap it. Nothing may touch a product's registers before its
+    wait, not even to read them, so the rounded state is saved only then.
     """
     y, x, weighted_x = floats(TILE_VALUES), words(TILE_PAIRS), words(TILE_PAIRS)
     weights, decays, diagonal = floats(TILE_COLUMNS), floats(TILE_COLUMNS), floats(TILE_COLUMNS)
@@ -110,12 +101,12 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
     if not kernel.wide:
         decay = _read_update(x, weights, stage)
     start_product(y, rounded, stage.C.transposed(), False)
-    if saves:  # by now the last y has left its buffer
-        _save_state(rounded, kernel, strip, turns.outputs)
     if kernel.wide:  # its rounded state leaves no registers for x until the product is done
         finish(y)
+        if saves:
+            _save_state(rounded, kernel, strip, turns.outputs)
         decay = _read_update(x, weights, stage)
-    weigh_columns(weighted_x, x, element, weights, False)
+    weigh_columns(weighted_x, x, element, weights)
     scale(state, decay)
     pin(weighted_x)  # before the wait, which queues behind the product too
     pin(state)
@@ -123,12 +114,16 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
     scores = scores_at(kernel, rings.scores.wait_until_full(turns.scores), strip)
     if not kernel.has_spare_registers:  # x and the factors take those of the rounded state
         finish(y)
+        if saves and not kernel.wide:
+            _save_state(rounded, kernel, strip, turns.outputs)
         load_fragment(x, stage.x.transposed())
     load_columns(decays, stage.decays.out_of_state)
     load_columns(diagonal, scores.diagonal)
     start_product(state, weighted_x, stage.B, True)
     if kernel.has_spare_registers:
         finish_earlier(y)
+        if saves:
+            _save_state(rounded, kernel, strip, turns.outputs)
     scale_columns(y, decays)
     add_scaled_columns(y, element, x, diagonal)
     if skip.per_channel:
@@ -147,45 +142,16 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
 
 
 @device
-def _refine_output(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turns: Turns) -> None:
-    """y alone, with each product taken again for the remainder of its rounded operand."""
-    y, x, factors = floats(TILE_VALUES), words(TILE_PAIRS), floats(TILE_COLUMNS)
-    rounded, element, rings = words(kernel.state_pairs), kernel.element, rings_of(kernel)
-    stage = stage_at(kernel, rings.inputs.wait_until_full(turns.inputs), strip)
-    clear(y)
-    for part in range(opaque(2)):  # unrolled, both parts would be in registers at once
-        round_part_into(rounded, element, state, part == 1)
-        start_product(y, rounded, stage.C.transposed(), True)
-        finish(y)
-    load_fragment(x, stage.x.transposed())
-    load_columns(factors, stage.decays.out_of_state)
-    scale_columns(y, factors)
-    add_scaled_rows(y, element, x, skip.weights)
-    for part in unrolled(2):
-        scores = scores_at(kernel, rings.scores.wait_until_full(turns.scores + part), strip)
-        if part == 0:
-            load_columns(factors, scores.diagonal)
-            add_scaled_columns(y, element, x, factors)
-        start_product(y, x, scores.others, True)
-        finish(y)
-        rings.scores.release(turns.scores + part)
-    _write_output(y, kernel, _wait_for_output(kernel, turns.outputs), strip)
-    rings.outputs.publish(turns.outputs)
-
-
-@device
-def _advance_tile(state: Floats, kernel: Sweep, strip: int, turn: int, refines: bool) -> float:
+def _advance_tile(state: Floats, kernel: Sweep, strip: int, turn: int) -> float:
     """The state's part alone. Returns the tile's decay."""
     x, weighted_x, weights = words(TILE_PAIRS), words(TILE_PAIRS), floats(TILE_COLUMNS)
     inputs = rings_of(kernel).inputs
     stage = stage_at(kernel, inputs.wait_until_full(turn), strip)
     decay = _read_update(x, weights, stage)
-    for part in range(1 + int(refines)):
-        weigh_columns(weighted_x, x, kernel.element, weights, part == 1)
-        if part == 0:
-            scale(state, decay)
-        start_product(state, weighted_x, stage.B, True)
-        finish(state)
+    weigh_columns(weighted_x, x, kernel.element, weights)
+    scale(state, decay)
+    start_product(state, weighted_x, stage.B, True)
+    finish(state)
     decay *= _apply_deferred_decay(state, kernel, stage)
     inputs.release(turn)
     return decay

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ssdnumba.kernels.arguments import Heads, Sequences, Spans
-from ssdnumba.kernels.precision import Refinement, Rounding
+from ssdnumba.kernels.precision import Rounding
 from ssdnumba.runtime.language import F32, Element, Pointer
 from ssdnumba.tiles.order import Order
 from ssdnumba.tiles.sizes import DECAYS_BYTES, TILE, WARPGROUP
@@ -69,7 +69,6 @@ class PortableSweepArguments(NamedTuple):
     sequences: Sequences
     heads: Heads
     spans: Spans
-    refinement: Refinement
     strips: int  # of one sequence
     chains: int
     scratch: Pointer  # each block's float32 state

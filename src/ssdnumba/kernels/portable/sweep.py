@@ -35,13 +35,13 @@ from ssdnumba.tiles.fragments import (
     store_diagonal,
     store_matrix,
 )
-from ssdnumba.tiles.padded import PaddedTile, add_product, read_fragment, write_fragment, write_part
+from ssdnumba.tiles.padded import PaddedTile, add_product, read_fragment, write_fragment
 from ssdnumba.tiles.quads import quad_of, set_quad
 from ssdnumba.tiles.sizes import TILE, TILE_VALUES, WARPGROUP, ceil_div
 from ssdnumba.tiles.tensor import Matrix, Tensor
 from ssdnumba.tiles.transfers import start_load, store_tile
 
-X, WEIGHTED_X, B, C, SPARE = range(5)  # tiles. The spare holds the rounded state, any remainders, then the scores
+X, WEIGHTED_X, B, C, SPARE = range(5)  # tiles. The spare holds the rounded state, then the scores
 
 
 def portable_sweep(kernel: PortableSweep, args: PortableSweepArguments) -> None:
@@ -83,8 +83,6 @@ def _scan_tile(
     x, weighted_x, spare = tile_at(kernel, X), tile_at(kernel, WEIGHTED_X), tile_at(kernel, SPARE)
     b, c, decays = tile_at(kernel, B), tile_at(kernel, C), precise_decays(kernel)
     count = min(TILE, extent.stop - token)
-    first_refined = args.refinement.first_tile(extent.stop - extent.start)
-    refines = kernel.refines and (token - extent.start) // TILE >= first_refined
     clear(y)
     clear(scores)
     for column in range(0, args.heads.dstate, TILE):
@@ -99,18 +97,14 @@ def _scan_tile(
         wait_for_copies()
         sync_block()
         if column == 0:
-            _weigh_x(weighted_x, kernel, False)
+            _weigh_x(weighted_x, kernel)
         if slot != NO_SLOT:
             store_tile(saved_state(args.saved, args.heads, slot, strip).from_column(column), spare)
         if args.y.present():
             add_product(scores, c, b.transposed(), TILE)
             add_product(y, c, spare.transposed(), TILE)
-        if refines and args.y.present():
-            _read_out_remainder(y, kernel, state)
         _decay(state, decays)
         add_product(state, weighted_x.transposed(), b, TILE)
-        if refines:
-            _update_with_remainder(state, kernel)
         if kernel.defers_decay:
             scale(state, deferred_decay(decays.vectors))
         _park(args, column, state)
@@ -125,11 +119,9 @@ def _scan_tile(
     store_diagonal(decays.diagonal, upper, lower)
     decay_and_mask(scores, decays, kernel.reverse, False)
     scale_rows(y, at_rows(decays.vectors.out_of_state))
-    for part in range(1 + int(refines)):
-        write_part(spare, scores, part == 1)
-        sync_warp()  # a warp reads only its own rows of the scores
-        add_product(y, spare, x, TILE)
-        sync_warp()
+    write_fragment(spare, scores)
+    sync_warp()  # a warp reads only its own rows of the scores
+    add_product(y, spare, x, TILE)
     _skip_and_gate(y, kernel, args, strip)
     write_fragment(c, y)
     sync_block()
@@ -143,27 +135,12 @@ def _channels(tensor: Tensor, args: PortableSweepArguments, extent: Extent, stri
 
 
 @device
-def _weigh_x(target: PaddedTile, kernel: PortableSweep, remainder: bool) -> None:
+def _weigh_x(target: PaddedTile, kernel: PortableSweep) -> None:
     values = floats(TILE_VALUES)
     read_fragment(values, tile_at(kernel, X))
     scale_rows(values, at_rows(precise_decays(kernel).vectors.into_state))
-    write_part(target, values, remainder)
+    write_fragment(target, values)
     sync_block()
-
-
-@device
-def _read_out_remainder(y: Floats, kernel: PortableSweep, state: Floats) -> None:
-    sync_block()  # everyone is done with the rounded state
-    write_part(tile_at(kernel, SPARE), state, True)
-    sync_block()
-    add_product(y, tile_at(kernel, C), tile_at(kernel, SPARE).transposed(), TILE)
-
-
-@device
-def _update_with_remainder(state: Floats, kernel: PortableSweep) -> None:
-    sync_block()  # everyone is done with the spare
-    _weigh_x(tile_at(kernel, SPARE), kernel, True)
-    add_product(state, tile_at(kernel, SPARE).transposed(), tile_at(kernel, B), TILE)
 
 
 @device
