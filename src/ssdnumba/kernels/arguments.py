@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ssdnumba.runtime.language import Pointer, device
-from ssdnumba.tiles.tensor import Steps, Tensor
+from ssdnumba.tiles.tensor import ABSENT, Steps, Tensor
 
 
 class Sequences(NamedTuple):
@@ -71,9 +71,10 @@ class Spans(NamedTuple):
     first_edge: int  # then a slot for each sequence's own start or end, which exists only if
     has_initial: int  # the state there is not known to be zero
     has_final: int
+    units: Tensor  # (slot, strip, 64 columns of dstate), float32: of the saved gradients, if they are float16
 
 
-NO_SPANS = Spans(0, 0, 0, 0, 0)
+NO_SPANS = Spans(0, 0, 0, 0, 0, ABSENT)
 
 
 class Side(NamedTuple):

@@ -1,4 +1,4 @@
-"""Where a 16-bit operand is not enough, and what the sweeps of both backends do about it. No Numba here."""
+"""What the kernels of both backends do about float16's narrow range. No Numba here."""
 
 from ssdnumba.runtime.language import F16, Element, Kernel
 
@@ -10,6 +10,10 @@ class Rounding(Kernel):
     reverse: bool = False
 
     @property
-    def defers_decay(self) -> bool:
-        """See `tiles.decay.deferred_log`."""
-        return self.reverse and self.element == F16
+    def is_float16(self) -> bool:
+        return self.element == F16
+
+    @property
+    def carries_float16_gradient(self) -> bool:
+        """Its state then gets a unit (`tiles.units`), and a decay that waits (`tiles.decay.deferred_log`)."""
+        return self.reverse and self.is_float16

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from ssdnumba.kernels.arguments import C_SIDE, Heads, KeyWork, Sequences, Side, Spans
 from ssdnumba.kernels.schedule import NO_SLOT
 from ssdnumba.kernels.sequences import Strip, extent_of, position_of, sequence_at, tokens_of
-from ssdnumba.ptx.memory import FloatPair, set_global_float, set_global_float_pair
+from ssdnumba.ptx.arithmetic import select
+from ssdnumba.ptx.memory import FloatPair, global_float_if, set_global_float, set_global_float_pair
 from ssdnumba.ptx.threads import block_index, thread_index, uniform
 from ssdnumba.runtime.language import device
 from ssdnumba.tiles.fragments import fragment_row, holds_diagonal
@@ -50,6 +51,20 @@ def saved_state(states: Tensor, heads: Heads, slot: int, strip: Strip) -> Matrix
     """As (channel, dstate)."""
     channels = 0 if slot == NO_SLOT else heads.headdim - strip.channel
     return tokens_of(states, slot, strip.channel, channels, strip.head, heads.dstate)
+
+
+@device
+def store_unit(spans: Spans, slot: int, strip: int, part: int, unit: float) -> None:
+    """From the warpgroup that saved the gradient of a state."""
+    if thread_index() % WARPGROUP == 0:
+        set_global_float(spans.units.at(slot, strip, part, 0), unit)
+
+
+@device
+def leaving_unit(spans: Spans, span: Span, strip: int, part: int) -> float:
+    """Of the span's E."""
+    has_one = spans.units.present() & (span.slots[1] != NO_SLOT)
+    return select(has_one, global_float_if(has_one, spans.units.at(span.slots[1], strip, part, 0)), 1.0)
 
 
 @device

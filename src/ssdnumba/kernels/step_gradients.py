@@ -12,7 +12,7 @@ formula g . y - x . dx cancels 16-bit rounding, and is off by orders of magnitud
 from typing import NamedTuple
 
 from ssdnumba.kernels.arguments import B_SIDE, C_SIDE, KeyWork
-from ssdnumba.kernels.spans import Span, span_at
+from ssdnumba.kernels.spans import Span, leaving_unit, span_at
 from ssdnumba.kernels.variants import StepGradientArguments, StepGradients
 from ssdnumba.ptx.arithmetic import at_least, exp2, fma, select
 from ssdnumba.ptx.memory import (
@@ -143,6 +143,7 @@ def _add_up_terms(totals: TokenSums, work: KeyWork, span: Span, head: int) -> fl
         term, part = first_term + index, index % sums.parts
         of_C, of_B = sums.tokens.at(C_SIDE, term, span.batch, token), sums.tokens.at(B_SIDE, term, span.batch, token)
         shares = global_float_pair(sums.states.at(span.number, term, lane_index(), 0))
+        unit = leaving_unit(work.spans, span, term // sums.parts, part)
         for i in unrolled(TOKENS.count):
             is_real = token + i < span.token + span.live
             row, g_dot_x = global_float_pair_if(is_real, of_C + 8 * i)
@@ -153,7 +154,7 @@ def _add_up_terms(totals: TokenSums, work: KeyWork, span: Span, head: int) -> fl
             totals.g_dot_x[i] += select(part == 0, g_dot_x, 0.0)  # every part has the same
             is_new = is_real & (index == part)  # and every strip has the same C . B
             totals.C_dot_B[i] += global_float_if(is_new, sums.keys.at(span.batch, token + i, group, part))
-        state_dot += shares[0] + shares[1]
+        state_dot += (shares[0] + shares[1]) * unit
     return state_dot
 
 

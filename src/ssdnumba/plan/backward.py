@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ssdnumba.dtypes import FLOAT32
+from ssdnumba.dtypes import FLOAT16, FLOAT32
 from ssdnumba.kernels.arguments import KeyWork, Side, Spans, Sums
 from ssdnumba.kernels.hopper.config import MAX_PAIRED_DSTATE, SPAN, KeyArguments, KeyGradients, SideMaps
 from ssdnumba.kernels.portable.config import PortableKeyGradients
@@ -25,6 +25,7 @@ from ssdnumba.problem import DIFFERENTIABLE, Options, Problem, gradient_name, sc
 from ssdnumba.runtime.driver import Gpu
 from ssdnumba.runtime.language import ELEMENTS
 from ssdnumba.tiles.sizes import TILE, WARP, ceil_div, round_up
+from ssdnumba.tiles.tensor import ABSENT
 
 SHORTEST_SLICE = 4  # strips; below this a block spends most of its time starting and ending
 
@@ -50,8 +51,12 @@ class _Backward:
         self.tile_dtype = problem.dtype if self.on_hopper else portable.tile_dtype(problem, self.operands)
         length = SPAN if self.on_hopper else TILE
         per_row = max(0, problem.seqlen - 1) // length
-        edges = (int(name in self.operands) for name in ("initial_state", "dfinal_state"))
-        self.spans = Spans(length, per_row, problem.batch * per_row, *edges)
+        has_initial, has_final = (int(name in self.operands) for name in ("initial_state", "dfinal_state"))
+        self.spans = Spans(length, per_row, problem.batch * per_row, has_initial, has_final, ABSENT)
+        if self.tile_dtype == FLOAT16:
+            parts = 1 if self.on_hopper else ceil_div(problem.dstate, TILE)  # Hopper rounds a strip's state whole
+            units = builder.scratch((self._slots(has_final), strip_count(problem), parts), FLOAT32)
+            self.spans = self.spans._replace(units=tensor_of(units))
         # Packed sequences, and the padding after them, may each end in a partial span.
         self.span_count = (
             problem.seqlen // length + problem.nseqs + 1
@@ -81,9 +86,12 @@ class _Backward:
         else:
             portable.plan_sweep(self.builder, self.problem, operands, self.spans, reverse, self.tile_dtype)
 
+    def _slots(self, has_edge: int) -> int:
+        return max(1, self.spans.first_edge + has_edge * self.problem.nseqs)
+
     def _saved_states(self, has_edge: int) -> Operand:
-        slots = max(1, self.spans.first_edge + has_edge * self.problem.nseqs)
-        return self.builder.scratch((slots, *self.problem.state_shape[1:]), self.tile_dtype).permuted(0, 2, 1, 3)
+        shape = self._slots(has_edge), *self.problem.state_shape[1:]
+        return self.builder.scratch(shape, self.tile_dtype).permuted(0, 2, 1, 3)
 
     def _ungate(self, g: Operand) -> None:
         problem, row_values = self.problem, self.problem.nheads * self.problem.headdim

@@ -17,6 +17,15 @@ def fma(left: float, right: float, addend: float) -> float:
     """Spelled out where two variants must round alike, whatever the compiler would fuse."""
 
 
+@instruction("cvt.rni.f32.f32 <result>, <value>;", pure=True)
+def nearest_integer(value: float) -> float: ...
+
+
+@instruction("max.f32 <result>, <first>, <second>;", pure=True)
+def larger(first: float, second: float) -> float:
+    """It skips a NaN."""
+
+
 @instruction("max.NaN.f32 <result>, <value>, <bound>;", pure=True)
 def at_least(value: float, bound: float) -> float:
     """Unlike `max`, this keeps a NaN."""

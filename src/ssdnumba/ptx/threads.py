@@ -29,6 +29,14 @@ def sync_threads(barrier: int, threads: int) -> None:
     """Meet some of the block's warps at a named barrier, 1 to 15."""
 
 
+@instruction(
+    "{ .reg .pred p; setp.ne.b32 p, <condition>, 0; bar.red.or.pred p, <barrier>, <threads>, p;"
+    " selp.b32 <result>, 1, 0, p; }"
+)
+def any_thread(barrier: int, threads: int, condition: int) -> int:
+    """The same, and tell all whether the condition holds in any."""
+
+
 @instruction("bar.warp.sync 0xffffffff;")
 def sync_warp() -> None: ...
 

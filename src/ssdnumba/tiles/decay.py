@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ssdnumba.ptx.arithmetic import at_least, exp2, fma
+from ssdnumba.ptx.arithmetic import at_least, exp2, fma, nearest_integer
 from ssdnumba.ptx.memory import global_half_if, global_word_if, set_shared_float_quad, shared_float
 from ssdnumba.ptx.registers import Floats, Words, floats
 from ssdnumba.ptx.threads import from_lane, lane_index
@@ -82,19 +82,37 @@ def _fetch(raw: Words, first: int, tensor: Tensor, batch: int, head: int, token:
 
 
 @device
-def sum_steps(dt: Floats, sums: Floats, raw: Words, steps: Steps, head: HeadSteps, count: int) -> Real:
-    """Fill in the step sizes and the running sums s. Returns the last sum. Tokens past `count` do nothing.
-
-    Under strong decay a difference of float32 sums is off by up to 2.4e-4, which 16-bit inputs can
-    afford. float32 inputs need `sums` in float64.
-    """
+def decode_steps(dt: Floats, logs: Floats, raw: Words, steps: Steps, head: HeadSteps, count: int) -> None:
+    """Fill in the step sizes and the log decays, in base 2. Tokens past `count` do nothing."""
     for i in range(LANE_TOKENS.count):
         real = lane_token() + i < count
         size = step_size(steps, decode(raw[i], steps.dt.dtype) + head.bias)
         log = fma(size, head.A, decode(raw[LANE_TOKENS.count + i], steps.log_decay.dtype))
         dt[i] = size if real else 0.0
-        sums[i] = at_least(log if real else 0.0, LOG_DECAY_FLOOR) * LOG2E
-    return running_sums(sums, 4)
+        logs[i] = at_least(log if real else 0.0, LOG_DECAY_FLOOR) * LOG2E
+
+
+@device
+def sum_logs(sums: Floats, to_end: Floats, in_two_parts: bool) -> Real:
+    """Turn the log decays into their running sums s, and fill in s_last - s. Returns s_last.
+
+    Under strong decay the sums reach 10,000, where each float32 addition is off by up to 5e-4. bfloat16
+    can afford that. float16 needs the whole parts summed apart, which is exact, and float32 needs float64.
+    """
+    fractions = floats(LANE_TOKENS)
+    if in_two_parts:
+        for i in range(LANE_TOKENS.count):
+            whole = nearest_integer(to_single(sums[i]))
+            sums[i], fractions[i] = whole, sums[i] - whole
+    total = running_sums(sums, 4)
+    for i in range(LANE_TOKENS.count):
+        to_end[i] = total - sums[i]
+    if in_two_parts:
+        fraction = running_sums(fractions, 4)
+        for i in range(LANE_TOKENS.count):
+            sums[i], to_end[i] = sums[i] + fractions[i], to_end[i] + (fraction - fractions[i])
+        total += fraction
+    return total
 
 
 @device
@@ -117,11 +135,11 @@ def deferred_decay(decays: Decays) -> float:
 
 
 @device
-def store_decays(decays: Decays, dt: Floats, sums: Floats, total: Real, deferred: float, reverse: bool) -> None:
+def store_decays(decays: Decays, dt: Floats, sums: Floats, to_end: Floats, deferred: float, reverse: bool) -> None:
     log, into, out = floats(LANE_TOKENS), floats(LANE_TOKENS), floats(LANE_TOKENS)
     for i in range(LANE_TOKENS.count):
         log[i] = to_single(sums[i])
-        into[i] = dt[i] * exp2(to_single(total - sums[i]))
+        into[i] = dt[i] * exp2(to_end[i])
         out[i] = exp2(log[i] - deferred)
     store_vector(decays.log_decay, log)
     store_vector(decays.step, dt)

@@ -14,6 +14,7 @@ from ssdnumba.kernels.hopper.config import (
     Sweep,
 )
 from ssdnumba.kernels.schedule import Piece
+from ssdnumba.kernels.spans import boundary_slot
 from ssdnumba.ptx.memory import set_shared_quad, shared_memory, shared_quad
 from ssdnumba.ptx.threads import elected, uniform
 from ssdnumba.runtime.language import device
@@ -103,6 +104,13 @@ def is_saved(kernel: Sweep, spans: Spans, piece: Piece, tile: int) -> bool:
     tiles_before = ceil_div(piece.stop - piece.start, TILE) - tile if kernel.reverse else tile
     at_edge = spans.has_final if kernel.reverse else spans.has_initial
     return (spans.length != 0) & (tiles_before % (SPAN // TILE) == 0 if tile else at_edge != 0)
+
+
+@device
+def saved_slot(kernel: Sweep, spans: Spans, piece: Piece, tile: int) -> int:
+    token, count = piece.tokens(tile, kernel.reverse)
+    edge = token + count if kernel.reverse else token
+    return boundary_slot(spans, piece.sequence, piece.batch, piece.start, piece.stop, edge)
 
 
 @device

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ssdnumba.kernels.arguments import Carry, Heads, KeyWork, Schedule, Sequences, Spans
 from ssdnumba.kernels.precision import Rounding
-from ssdnumba.runtime.language import Count, Element, Kernel, TensorMap
+from ssdnumba.runtime.language import Count, Element, TensorMap
 from ssdnumba.tiles.order import Order
 from ssdnumba.tiles.sizes import BLOCK_BYTES, DECAYS_BYTES, TILE, WARPGROUP, round_up
 from ssdnumba.tiles.tensor import Steps, Tensor
@@ -174,7 +174,7 @@ SPAN_DECAYS_BYTES = 5 * 4 * TILE  # one `SpanDecays`
 
 
 @dataclass(frozen=True)
-class KeyGradients(Kernel):
+class KeyGradients(Rounding):
     """The gradients of B and C over one span."""
 
     element: Element

@@ -14,7 +14,7 @@ class SpanDecays(NamedTuple):
     """float32 vectors over one tile of a span. On B's side time runs backwards."""
 
     log_decay: int  # s, or -s: a row's minus a column's is the pair's log decay
-    state_decay: int  # between the token and the span's state
+    state_decay: int  # between the token and the span's state, times that state's unit
     row_weight: int  # 1, or dt
     column_weight: int  # dt, or 1
     crossing: int  # the decay between the token and the span's middle; for columns, times their weight

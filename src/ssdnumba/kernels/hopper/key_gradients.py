@@ -42,6 +42,7 @@ from ssdnumba.tiles.fragments import (
     fragment_row,
     own_diagonal,
     round_into,
+    scale,
     store_matrix,
     sum_rows,
 )
@@ -49,6 +50,7 @@ from ssdnumba.tiles.products import finish, start_product, start_shared_product
 from ssdnumba.tiles.quads import bits_of_quad, quad_of, set_quad
 from ssdnumba.tiles.sizes import TILE, TILE_PAIRS, TILE_VALUES, WARP, WARPGROUP
 from ssdnumba.tiles.swizzled import Tile, load_fragment, store_fragment
+from ssdnumba.tiles.units import inverse_of, round_in_unit, unit_of
 
 CROSSING = 2  # among the products of keys
 
@@ -114,9 +116,9 @@ def _take_tile(kernel: KeyGradients, work: KeyWork, task: Task, far: bool) -> No
         channel, state_row, joins = channel + TILE if left > TILE else 0, state_row + min(left, TILE), waits
 
     slot = ring.wait_until_full(task.strips + 1)
-    _add_weighted_keys(gradient, kernel, weights, other_keys(kernel, slot, tile))
+    _add_weighted_keys(gradient, kernel, weights, other_keys(kernel, slot, tile), far)
     if far:
-        _add_weighted_keys(gradient, kernel, crossing_weights, other_keys(kernel, slot, 1 - tile))
+        _add_weighted_keys(gradient, kernel, crossing_weights, other_keys(kernel, slot, 1 - tile), far)
     store_matrix(gradient_of(work, task, tile * TILE, kernel.width), gradient)
 
 
@@ -226,11 +228,17 @@ def _add_crossing_pairs(
 
 
 @device
-def _add_weighted_keys(gradient: Floats, kernel: KeyGradients, weights: Floats, keys: Tile) -> None:
-    pairs = words(TILE_PAIRS)
-    round_into(pairs, kernel.element, weights)
+def _add_weighted_keys(gradient: Floats, kernel: KeyGradients, weights: Floats, keys: Tile, far: bool) -> None:
+    pairs, unit = words(TILE_PAIRS), 1.0
+    if kernel.is_float16:
+        unit = unit_of(weights, 1 + int(far))
+        round_in_unit(pairs, weights, unit)
+        scale(gradient, inverse_of(unit))
+    else:
+        round_into(pairs, kernel.element, weights)
     start_product(gradient, pairs, keys, True)
     finish(gradient)
+    scale(gradient, unit)
 
 
 @device

@@ -4,7 +4,7 @@ from ssdnumba.kernels.arguments import B_SIDE, C_SIDE, KeyWork
 from ssdnumba.kernels.hopper.config import KEY_STAGES, KeyGradients, SideMaps
 from ssdnumba.kernels.hopper.key_buffers import key_ring, key_stage, other_keys, own_keys
 from ssdnumba.kernels.sequences import strip_at
-from ssdnumba.kernels.spans import Task
+from ssdnumba.kernels.spans import Task, leaving_unit
 from ssdnumba.ptx.arithmetic import exp2
 from ssdnumba.ptx.barriers import arrive_expecting
 from ssdnumba.ptx.registers import floats, words
@@ -12,7 +12,7 @@ from ssdnumba.ptx.threads import elected, from_lane_xor, lane_index
 from ssdnumba.ptx.tma import Coordinates, load_box
 from ssdnumba.runtime.language import TensorMap, device
 from ssdnumba.tiles.boxes import corner, rows_from, rows_of
-from ssdnumba.tiles.decay import LANE_TOKENS, RAW_WORDS, fetch_steps, head_steps, store_vector, sum_steps
+from ssdnumba.tiles.decay import LANE_TOKENS, RAW_WORDS, decode_steps, fetch_steps, head_steps, store_vector, sum_logs
 from ssdnumba.tiles.sizes import BLOCK_BYTES, TILE
 from ssdnumba.tiles.swizzled import Tile
 
@@ -62,6 +62,7 @@ def load_span(kernel: KeyGradients, work: KeyWork, task: Task, own: SideMaps, ot
 def sum_span_decays(kernel: KeyGradients, work: KeyWork, task: Task, rank: int) -> None:
     """Each warp serves one stage, with half a warp for each tile."""
     raw, dt, sums, vector = words(RAW_WORDS), floats(LANE_TOKENS), floats(LANE_TOKENS), floats(LANE_TOKENS)
+    to_end = floats(LANE_TOKENS)
     ring, span, tile, backwards = key_ring(kernel), task.span, lane_index() >> 4, task.side == B_SIDE
     count, is_far = span.live - tile * TILE, tile != task.side  # far from the state, with the other tile between
     for turn in range(rank, task.strips + 2, KEY_STAGES):
@@ -71,7 +72,11 @@ def sum_span_decays(kernel: KeyGradients, work: KeyWork, task: Task, rank: int) 
             continue
         head = strip_at(work.heads, task.first_strip + turn - 1).head
         fetch_steps(raw, work.steps, span.batch, head, span.token + tile * TILE, count)
-        total = sum_steps(dt, sums, raw, work.steps, head_steps(work.steps, span.batch, head), count)
+        unit = 1.0
+        if kernel.is_float16 and backwards:
+            unit = leaving_unit(work.spans, span, task.first_strip + turn - 1, task.part)
+        decode_steps(dt, sums, raw, work.steps, head_steps(work.steps, span.batch, head), count)
+        total = sum_logs(sums, to_end, kernel.is_float16)
         other_total = from_lane_xor(total, 16)
         decays = key_stage(kernel, ring.wait_until_empty(turn)).decays_of(tile)
         store_vector(decays.row_weight if backwards else decays.column_weight, dt)
@@ -82,9 +87,9 @@ def sum_span_decays(kernel: KeyGradients, work: KeyWork, task: Task, rank: int) 
             vector[i] = -sums[i] if backwards else sums[i]
         store_vector(decays.log_decay, vector)
         for i in range(len(vector)):
-            vector[i] = exp2((total - sums[i] if backwards else sums[i]) + (other_total if is_far else 0.0))
+            vector[i] = exp2((to_end[i] if backwards else sums[i]) + (other_total if is_far else 0.0)) * unit
         store_vector(decays.state_decay, vector)
         for i in range(len(vector)):
-            vector[i] = exp2(sums[i] if tile else total - sums[i]) * (1.0 if tile or backwards else dt[i])
+            vector[i] = exp2(sums[i] if tile else to_end[i]) * (1.0 if tile or backwards else dt[i])
         store_vector(decays.crossing, vector)
         ring.publish(turn)

@@ -1,11 +1,19 @@
 """The sweep's first warpgroup. Each of its warps moves one kind of data."""
 
 from ssdnumba.kernels.arguments import SUMMARISE, Heads
-from ssdnumba.kernels.hopper.buffers import gate_at, is_saved, output_at, post_piece, rings_of, stage_at, take_piece
+from ssdnumba.kernels.hopper.buffers import (
+    gate_at,
+    is_saved,
+    output_at,
+    post_piece,
+    rings_of,
+    saved_slot,
+    stage_at,
+    take_piece,
+)
 from ssdnumba.kernels.hopper.config import Sweep, SweepArguments
 from ssdnumba.kernels.schedule import NO_SLOT, PADDING, Piece, Share, continues, piece_at, share_of
 from ssdnumba.kernels.sequences import NO_ROW, Strip, strip_at
-from ssdnumba.kernels.spans import boundary_slot
 from ssdnumba.ptx.arithmetic import opaque
 from ssdnumba.ptx.barriers import arrive_expecting, fence_for_async_readers, take_ticket
 from ssdnumba.ptx.memory import set_global_half_if, set_global_word
@@ -14,7 +22,16 @@ from ssdnumba.ptx.threads import block_index, elected, lane_index, uniform, wait
 from ssdnumba.ptx.tma import Coordinates, commit_stores, load_box, store_box, wait_until_stores_have_read
 from ssdnumba.runtime.language import TensorMap, device
 from ssdnumba.tiles.boxes import Rows, corner, rows_from, rows_of
-from ssdnumba.tiles.decay import LANE_TOKENS, RAW_WORDS, deferred_log, fetch_steps, head_steps, store_decays, sum_steps
+from ssdnumba.tiles.decay import (
+    LANE_TOKENS,
+    RAW_WORDS,
+    decode_steps,
+    deferred_log,
+    fetch_steps,
+    head_steps,
+    store_decays,
+    sum_logs,
+)
 from ssdnumba.tiles.sizes import BLOCK_BYTES, TILE, WARP
 
 Strips = tuple[Strip, Strip]
@@ -97,7 +114,7 @@ def _write_zeros(kernel: Sweep, args: SweepArguments, piece: Piece, strips: Stri
 def sum_decays(kernel: Sweep, args: SweepArguments, pieces: int, rank: int) -> None:
     """Turn dt into each stage's decays, half a warp for each strip. Two such warps take turns."""
     raw, arrived, dt = words(RAW_WORDS), words(RAW_WORDS), floats(LANE_TOKENS)
-    sums = floats(LANE_TOKENS)  # float64 would wait for the tensor cores' pipe
+    sums, to_end = floats(LANE_TOKENS), floats(LANE_TOKENS)  # float64 would wait for the tensor cores' pipe
     ring, steps, stride = rings_of(kernel).inputs, args.steps, kernel.decay_warps
     strip = min(lane_index() >> 4, kernel.strips - 1)
     turn, tiles_before = rank, 0
@@ -113,11 +130,13 @@ def sum_decays(kernel: Sweep, args: SweepArguments, pieces: int, rank: int) -> N
                 arrived[i] = opaque(raw[i])
             token, next_count = piece.tokens(tile + stride, kernel.reverse)
             fetch_steps(raw, steps, piece.batch, head, token, next_count)  # the arithmetic below hides its latency
-            total, count = sum_steps(dt, sums, arrived, steps, constants, count), next_count
-            deferred = deferred_log(sums) if kernel.defers_decay else 0.0
+            decode_steps(dt, sums, arrived, steps, constants, count)
+            sum_logs(sums, to_end, kernel.is_float16)
+            count = next_count
+            deferred = deferred_log(sums) if kernel.carries_float16_gradient else 0.0
             stage = stage_at(kernel, ring.wait_until_empty(turn), strip)
             if lane_index() < 16 * kernel.strips:
-                store_decays(stage.decays, dt, sums, total, deferred, kernel.reverse)
+                store_decays(stage.decays, dt, sums, to_end, deferred, kernel.reverse)
             ring.publish(turn)
             turn += stride
         tiles_before += piece.end_tile - piece.first_tile
@@ -131,9 +150,7 @@ def store_outputs(kernel: Sweep, args: SweepArguments, pieces: int) -> None:
         one, other = _strips_of(kernel, args.heads, piece)
         for tile in range(piece.first_output_tile, piece.end_tile):
             if is_saved(kernel, args.spans, piece, tile):
-                token, count = piece.tokens(tile, kernel.reverse)
-                edge = token + count if kernel.reverse else token
-                slot = boundary_slot(args.spans, piece.sequence, piece.batch, piece.start, piece.stop, edge)
+                slot = saved_slot(kernel, args.spans, piece, tile)
                 for block in range(kernel.state_blocks):
                     first = corner(order, rows_from(slot, one.channel), one.head, block * TILE)
                     second = corner(order, rows_from(slot, other.channel), other.head, block * TILE)

@@ -12,6 +12,7 @@ from ssdnumba.kernels.hopper.buffers import (
     is_saved,
     output_at,
     rings_of,
+    saved_slot,
     scores_at,
     stage_at,
     take_piece,
@@ -19,6 +20,7 @@ from ssdnumba.kernels.hopper.buffers import (
 from ssdnumba.kernels.hopper.config import Sweep, SweepArguments
 from ssdnumba.kernels.hopper.handover import pass_on_state, receive_state
 from ssdnumba.kernels.sequences import strip_at
+from ssdnumba.kernels.spans import store_unit
 from ssdnumba.ptx.memory import FloatPair, shared_float
 from ssdnumba.ptx.registers import Floats, Words, floats, pin, words
 from ssdnumba.ptx.threads import sync_threads
@@ -39,6 +41,7 @@ from ssdnumba.tiles.fragments import (
 from ssdnumba.tiles.products import finish, finish_earlier, start_product
 from ssdnumba.tiles.sizes import TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
 from ssdnumba.tiles.swizzled import load_fragment, store_fragment
+from ssdnumba.tiles.units import round_in_unit, unit_of
 
 
 class Turns(NamedTuple):
@@ -71,7 +74,11 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
         for tile in range(piece.first_output_tile, piece.end_tile):
             saves = is_saved(kernel, args.spans, piece, tile)
             if kernel.makes_output:
-                _scan_tile(state, kernel, strip, skip, Turns(turn, score_turn, output_turn), saves)
+                unit = _round_state(rounded, kernel, state, strip)
+                if saves and kernel.carries_float16_gradient:
+                    slot = saved_slot(kernel, args.spans, piece, tile)
+                    store_unit(args.spans, slot, piece.lane * kernel.strips + strip, 0, unit)
+                _scan_tile(state, rounded, unit, kernel, strip, skip, Turns(turn, score_turn, output_turn), saves)
                 score_turn += 1
             else:
                 if saves:
@@ -84,7 +91,20 @@ def scan_strip(kernel: Sweep, args: SweepArguments, strip: int, pieces: int) -> 
 
 
 @device
-def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turns: Turns, saves: bool) -> None:
+def _round_state(rounded: Words, kernel: Sweep, state: Floats, strip: int) -> float:
+    """Returns its unit."""
+    if not kernel.carries_float16_gradient:
+        round_into(rounded, kernel.element, state)
+        return 1.0
+    unit = unit_of(state, 1 + strip)
+    round_in_unit(rounded, state, unit)
+    return unit
+
+
+@device
+def _scan_tile(
+    state: Floats, rounded: Words, unit: float, kernel: Sweep, strip: int, skip: ChannelSkip, turns: Turns, saves: bool
+) -> None:
     """y = (S C^T) 2**s + x scores + D x, and S = S 2**s_last + (x weights) B.
 
     A warp's reads of shared memory queue behind its own products. So each product starts after the
@@ -93,10 +113,9 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
     """
     y, x, weighted_x = floats(TILE_VALUES), words(TILE_PAIRS), words(TILE_PAIRS)
     weights, decays, diagonal = floats(TILE_COLUMNS), floats(TILE_COLUMNS), floats(TILE_COLUMNS)
-    rounded, element, rings = words(kernel.state_pairs), kernel.element, rings_of(kernel)
+    element, rings = kernel.element, rings_of(kernel)
     output_turn = turns.outputs + (kernel.state_blocks if saves else 0)
 
-    round_into(rounded, element, state)
     stage = stage_at(kernel, rings.inputs.wait_until_full(turns.inputs), strip)
     if not kernel.wide:
         decay = _read_update(x, weights, stage)
@@ -124,6 +143,7 @@ def _scan_tile(state: Floats, kernel: Sweep, strip: int, skip: ChannelSkip, turn
         finish_earlier(y)
         if saves:
             _save_state(rounded, kernel, strip, turns.outputs)
+    scale(decays, unit)
     scale_columns(y, decays)
     add_scaled_columns(y, element, x, diagonal)
     if skip.per_channel:
@@ -166,7 +186,7 @@ def _wait_for_output(kernel: Sweep, turn: int) -> int:
 
 @device
 def _apply_deferred_decay(state: Floats, kernel: Sweep, stage: Stage) -> float:
-    decay = deferred_decay(stage.decays) if kernel.defers_decay else 1.0
+    decay = deferred_decay(stage.decays) if kernel.carries_float16_gradient else 1.0
     if decay != 1.0:  # without a branch ptxas scales into new registers, and a wide state spills
         scale(state, decay)
         pin(state)

@@ -16,11 +16,12 @@ from ssdnumba.tiles.decay import (
     Decays,
     HeadSteps,
     decays_at,
+    decode_steps,
     deferred_log,
     fetch_steps,
     store_decays,
     store_vector,
-    sum_steps,
+    sum_logs,
 )
 from ssdnumba.tiles.fragments import at_columns, at_rows, fragment_column, fragment_row, scale_rows
 from ssdnumba.tiles.padded import PaddedTile
@@ -64,16 +65,18 @@ def fill_decays(kernel: Portable, steps: Steps, head: HeadSteps, token: int, cou
     if thread_index() >= WARP:
         return
     raw, dt, sums, vector = words(RAW_WORDS), floats(LANE_TOKENS), doubles(LANE_TOKENS), floats(LANE_TOKENS)
+    to_end = floats(LANE_TOKENS)
     fetch_steps(raw, steps, head.batch, head.head, token, count)
-    decays, total = precise_decays(kernel), sum_steps(dt, sums, raw, steps, head, count)
-    deferred = deferred_log(sums) if kernel.defers_decay else 0.0
+    decode_steps(dt, sums, raw, steps, head, count)
+    decays, total = precise_decays(kernel), sum_logs(sums, to_end, False)
+    deferred = deferred_log(sums) if kernel.carries_float16_gradient else 0.0
     if thread_index() < WARP // 2:
-        store_decays(decays.vectors, dt, sums, total, deferred, reverse)
+        store_decays(decays.vectors, dt, sums, to_end, deferred, reverse)
         for i in range(len(vector)):
             vector[i] = _split(sums[i])[1]
         store_vector(decays.log_decay_error, vector)
         for i in range(len(vector)):
-            vector[i] = exp2(to_single(total - sums[i]))
+            vector[i] = exp2(to_end[i])
         store_vector(decays.to_end, vector)
     if thread_index() == 0:
         set_shared_float_pair(decays.tile_decay, _split(math.exp((total - deferred) / LOG2E)))

@@ -7,6 +7,7 @@ from ssdnumba.kernels.sequences import strip_at, tokens_of
 from ssdnumba.kernels.spans import (
     Span,
     gradient_of,
+    leaving_unit,
     saved_state,
     sides_of,
     store_key_diagonal,
@@ -26,12 +27,14 @@ from ssdnumba.tiles.fragments import (
     clear_diagonal,
     dot_rows,
     own_diagonal,
+    scale,
     store_matrix,
 )
 from ssdnumba.tiles.padded import PaddedTile, add_product, read_fragment, write_fragment
 from ssdnumba.tiles.sizes import TILE, TILE_VALUES
 from ssdnumba.tiles.tensor import Matrix, Tensor
 from ssdnumba.tiles.transfers import start_load
+from ssdnumba.tiles.units import inverse_of, unit_of
 
 OWN, OTHER, STATE, OWN_KEYS, SPARE = range(5)  # tiles. The spare holds the other side's keys, or its state
 
@@ -72,6 +75,8 @@ def portable_key_gradients(kernel: PortableKeyGradients, work: KeyWork) -> None:
         store_state_dot(work, task, index, 0.0 if backwards else shares[0] + shares[1])
 
         _multiply(products, own, state)
+        if kernel.is_float16 and backwards:
+            scale(products, leaving_unit(work.spans, span, index, task.part))
         decay = at_rows(decays.to_end if backwards else decays.vectors.out_of_state)
         weight = at_rows(decays.vectors.into_state) if backwards else decay
         shares = _dot_rows(products, keys)
@@ -93,9 +98,15 @@ def portable_key_gradients(kernel: PortableKeyGradients, work: KeyWork) -> None:
 
     sync_block()
     start_load(spare, their_keys)
+    unit = 1.0
+    if kernel.is_float16:
+        unit = unit_of(weights, 1)
+        scale(weights, inverse_of(unit))
+        scale(gradient, inverse_of(unit))
     write_fragment(own, weights)
     _wait_for_tiles()
     add_product(gradient, own, spare, TILE)
+    scale(gradient, unit)
     store_matrix(gradient_of(work, task, 0, TILE), gradient)
 
 

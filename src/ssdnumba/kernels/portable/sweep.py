@@ -15,7 +15,7 @@ from ssdnumba.kernels.portable.buffers import (
 from ssdnumba.kernels.portable.config import PortableSweep, PortableSweepArguments
 from ssdnumba.kernels.schedule import NO_SLOT
 from ssdnumba.kernels.sequences import Extent, Strip, extent_of, state_of, strip_at, tokens_of
-from ssdnumba.kernels.spans import boundary_slot, saved_state
+from ssdnumba.kernels.spans import boundary_slot, saved_state, store_unit
 from ssdnumba.ptx.arithmetic import fma
 from ssdnumba.ptx.memory import global_float_quad, set_global_float_quad, wait_for_copies
 from ssdnumba.ptx.registers import Floats, floats
@@ -40,6 +40,7 @@ from ssdnumba.tiles.quads import quad_of, set_quad
 from ssdnumba.tiles.sizes import TILE, TILE_VALUES, WARPGROUP, ceil_div
 from ssdnumba.tiles.tensor import Matrix, Tensor
 from ssdnumba.tiles.transfers import start_load, store_tile
+from ssdnumba.tiles.units import inverse_of, unit_of
 
 X, WEIGHTED_X, B, C, SPARE = range(5)  # tiles. The spare holds the rounded state, then the scores
 
@@ -93,19 +94,28 @@ def _scan_tile(
             start_load(x, _channels(args.x, args, extent, strip, token))
             fill_decays(kernel, args.steps, head, token, count, kernel.reverse)
         _fetch(state, args, column)
+        unit = unit_of(state, 1) if kernel.carries_float16_gradient else 1.0
+        inverse = inverse_of(unit) if kernel.carries_float16_gradient else 1.0
+        scale(state, inverse)
         write_fragment(spare, state)
+        scale(state, unit)
         wait_for_copies()
         sync_block()
         if column == 0:
             _weigh_x(weighted_x, kernel)
         if slot != NO_SLOT:
             store_tile(saved_state(args.saved, args.heads, slot, strip).from_column(column), spare)
+            if kernel.carries_float16_gradient:
+                index = strip.head * args.heads.strips_per_head + strip.channel // TILE
+                store_unit(args.spans, slot, index, column // TILE, unit)
         if args.y.present():
             add_product(scores, c, b.transposed(), TILE)
+            scale(y, inverse)
             add_product(y, c, spare.transposed(), TILE)
+            scale(y, unit)
         _decay(state, decays)
         add_product(state, weighted_x.transposed(), b, TILE)
-        if kernel.defers_decay:
+        if kernel.carries_float16_gradient:
             scale(state, deferred_decay(decays.vectors))
         _park(args, column, state)
     if not args.y.present():
