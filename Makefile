@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(TEST)/pytest
 PARALLEL := -n auto --maxprocesses=16 --dist worksteal
 comma := ,
 
-.PHONY: demo test kernels test-gpu stress lint
+.PHONY: demo test kernels test-gpu stress lint test-versions
 
 demo: .venv-demo/installed
 	$(DEMO)/ssdnumba run --iterations=10
@@ -25,6 +25,25 @@ stress: kernels
 	$(PYTEST) $(PARALLEL) --require-gpu -m "gpu and hypothesis" --hypothesis-profile=stress --hypothesis-show-statistics
 	$(PYTEST) $(PARALLEL) --require-gpu tests/stress/test_sanitizer.py tests/stress/test_every_variant.py
 	$(PYTEST) --require-gpu tests/stress/test_repeats.py
+
+# The ends of the ranges in pyproject.toml. `test` has the oldest transformers without `kernels`, and the newest numba.
+test-versions: .venv-test/installed
+	$(call beside_transformers,oldest-kernels,"transformers[kernels]==5.17.0")
+	$(call beside_transformers,newest,"transformers<6")
+	$(call beside_transformers,newest-kernels,"transformers[kernels]<6")
+	$(call build_with,oldest,cu13,numba==0.65.0 cuda-core==1.2.0 cuda-bindings==13.0.3 cuda-toolkit==13.0.2 "nvidia-nvjitlink==13.0.*")
+	$(call build_with,cu12,cu12,)
+
+define beside_transformers
+	$(TEST)/pip install --quiet --upgrade --target .venv-transformers-$(1) $(2)
+	PYTHONPATH=.venv-transformers-$(1) $(PYTEST) $(PARALLEL) tests/test_transformers_adapter.py
+endef
+
+define build_with
+	$(PYTHON) -m venv .venv-$(1)
+	.venv-$(1)/bin/pip install --quiet --editable ".[$(2),test]" $(3)
+	.venv-$(1)/bin/pytest $(PARALLEL) tests/test_compile.py -m main_kernels
+endef
 
 lint: .venv-test/installed
 	$(TEST)/ruff check .

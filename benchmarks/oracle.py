@@ -4,7 +4,7 @@ import torch
 
 from benchmarks.cases import Tensors
 from ssdnumba.accuracy import BOUNDS
-from ssdnumba.runtime.views import torch_dtypes
+from ssdnumba.runtime.torch_views import torch_dtypes
 
 CHUNK = 256
 

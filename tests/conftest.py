@@ -15,6 +15,7 @@ settings.register_profile(
 settings.register_profile(
     "stress", settings.get_profile("quick"), max_examples=400, derandomize=False, phases=[Phase.generate]
 )
+settings.register_profile("first-failure", settings.get_profile("quick"), phases=[Phase.generate])
 settings.load_profile("quick")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU from other workers
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from ssdnumba import reference
-from ssdnumba.accuracy import BOUNDS, worst_error
+from ssdnumba.accuracy import BOUNDS, ORDINARY_OUTPUTS, output_bounds, worst_error, worst_share
 from ssdnumba.cli.devices import to_gpu, to_numpy
+from ssdnumba.dtypes import BFLOAT16
 from ssdnumba.layout import dense_strides
 from ssdnumba.ops import call
 from ssdnumba.plan import schedule
@@ -137,24 +138,25 @@ def forced_schedule(multiprocessors, pick):
 
 def absolute_scan(inputs, **options):
     """The same scan with nothing that can cancel."""
-    signed = ("x", "B", "C", "D", "initial_state")
-    y, state = reference.ssd(**{name: abs(a) if name in signed else a for name, a in inputs.items()}, **options)
-    return abs(y), state
+    return reference.Scan.of(**inputs, **options).absolute().run()
 
 
-def assert_matches_reference(results, inputs, **options):
-    """Within the contract's bound for each head. The absolute scan is the scale only where the contract allows."""
+def assert_matches_reference(results, inputs, is_ordinary=True, **options):
+    """Every element is within its bound. If the values are independent and many, so is each head's L2 error."""
     inputs = {name: array for name, array in inputs.items() if name not in WRITTEN_TENSORS}
-    expected, x = reference.ssd(**inputs, **options), inputs["x"]
-    is_narrow = min(x.shape[3], inputs["B"].shape[3]) < 8
-    real_tokens = inputs["cu_seqlens"][-1] if "cu_seqlens" in inputs else x.shape[0] * x.shape[1]
-    head_sizes = real_tokens * x.shape[3], expected[1].size // x.shape[2]
-    for index, (name, axis) in enumerate((("y", 2), ("final state", 1))):
-        if results[index] is not None:
-            scale = absolute_scan(inputs, **options)[index] if is_narrow or head_sizes[index] < 64 else None
-            assert results[index].shape == expected[index].shape
-            error = worst_error(results[index], expected[index], axis, scale)
-            assert error <= BOUNDS[x.dtype].outputs, f"{name}: relative error {error:.2e}"
+    scan, x = reference.Scan.of(**inputs, **options), inputs["x"]
+    outputs = x.shape[3] * (inputs["cu_seqlens"][-1] if "cu_seqlens" in inputs else x.shape[0] * x.shape[1])
+    # bfloat16 is nearest to its bound. The other types keep theirs on fewer outputs than the contract asks for.
+    has_enough = outputs >= (ORDINARY_OUTPUTS if x.dtype == BFLOAT16 or min(x.shape[3], scan.B.shape[3]) < 8 else 64)
+    bounds = output_bounds(scan, x.dtype, [x.dtype if result is None else result.dtype for result in results])
+    for name, axis, got, want, bound in zip(("y", "final state"), (2, 1), results, scan.run(), bounds, strict=True):
+        if got is not None:
+            assert got.shape == want.shape
+            assert (share := worst_share(got, want, bound)) <= 1, f"{name}: {share:.2f} times an element's bound"
+            if is_ordinary and has_enough and want.size // x.shape[2] >= 64:
+                assert (error := worst_error(got, want, axis)) <= BOUNDS[x.dtype].outputs, (
+                    f"{name}: L2 error {error:.2e}"
+                )
 
 
 def assert_same_bits(first, second):

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from hypothesis import strategies as st
 
+from ssdnumba.accuracy import ORDINARY_OUTPUTS
 from ssdnumba.dtypes import BFLOAT16, CPU_FLOATS, FLOAT16, GPU_FLOATS, INT32, INT64, accumulation_dtype
 from ssdnumba.samples import mamba_inputs
+from ssdnumba.tiles.sizes import ceil_div
 from tests.harness import STYLES, forced_schedule, run
 
 BY_TOKEN = ("x", "dt", "B", "C", "z", "dy")
@@ -63,7 +65,8 @@ def widths(backend, largest):
 
 
 @st.composite
-def scans(draw, backend, packed=None, min_tokens=0):
+def scans(draw, backend, packed=None, min_tokens=0, ordinary=False):
+    """`ordinary` ones have enough outputs for every bound on an L2 error."""
     packed = draw(st.booleans()) if packed is None else packed
     ngroups, dtype = draw(st.integers(1, 2)), draw(st.sampled_from(float_types(backend)))
     sizes = {
@@ -74,6 +77,9 @@ def scans(draw, backend, packed=None, min_tokens=0):
         "ngroups": ngroups,
         "dstate": draw(widths(backend, 256)),
     }
+    if ordinary:
+        sizes |= {name: max(sizes[name], 8) for name in ("headdim", "dstate")}
+        sizes["seqlen"] += ceil_div(ORDINARY_OUTPUTS, sizes["headdim"])
     any_float = st.sampled_from(CPU_FLOATS if backend == "cpu" else GPU_FLOATS)
     # Named outright, the Hopper backend rounds B, C and z to x's dtype.
     tile_float = st.just(dtype) if backend == "hopper" or draw(st.integers(0, 3)) else any_float
@@ -85,7 +91,7 @@ def scans(draw, backend, packed=None, min_tokens=0):
     offsets = None
     if packed:
         cuts = draw(st.lists(st.integers(0, sizes["seqlen"]), max_size=6))
-        offsets = [0, *sorted(cuts), *draw(st.sampled_from([[sizes["seqlen"]], []]))]
+        offsets = [0, *sorted(cuts), *draw(st.sampled_from([[sizes["seqlen"]], []][: 1 if ordinary else 2]))]
         dtypes["cu_seqlens"] = draw(st.sampled_from([INT32, INT64]))
     styles = dict.fromkeys(("x", "B", "C", "z"), draw(st.sampled_from(["dense", "sliced", "time-fastest"])))
     styles |= draw(st.dictionaries(st.sampled_from([*dtypes, "out", "dy"]), st.sampled_from(STYLES), max_size=4))
@@ -98,3 +104,42 @@ def scans(draw, backend, packed=None, min_tokens=0):
     skip_shape = sizes["nheads"], *draw(st.sampled_from([(), (1,), (sizes["headdim"],)]))
     schedule = draw(st.sampled_from([2, 3, 5, 16, 132])), draw(st.integers(0, 7))
     return Scan(backend, sizes, dtypes, skip_shape, offsets, options, styles, schedule, draw(st.integers(0, 2**16)))
+
+
+def _by_token(inputs, change):
+    return {
+        name: change(name, array).astype(array.dtype) if name in BY_TOKEN else array for name, array in inputs.items()
+    }
+
+
+def repeated(inputs, _):
+    """Every rounding then errs the same way."""
+    return _by_token(inputs, lambda _, array: np.repeat(array[:, :1], array.shape[1], 1))
+
+
+def alternating(inputs, random):
+    """The terms then cancel, and their errors need not."""
+    signs = 1 - 2 * (np.arange(inputs["x"].shape[1]) % 2)[:, None, None]
+    return _by_token(repeated(inputs, random), lambda name, array: array * signs if name in ("x", "dy") else array)
+
+
+def positive(inputs, _):
+    """M is then the result itself. The values shrink, so that float16 holds their sums."""
+    signed = ("x", "B", "C", "D", "z", "initial_state", "dy", "dfinal_state")
+    return {name: (abs(array) / 4).astype(array.dtype) if name in signed else array for name, array in inputs.items()}
+
+
+def uneven(inputs, random):
+    def scaled(name, array):
+        return array if name == "dt" else array * 2.0 ** random.integers(-10, 2, (*array.shape[:3], 1))
+
+    return _by_token(inputs, scaled)
+
+
+def resets(inputs, random):
+    """Most tokens forget everything, so the running sums of the log decays grow large."""
+    forgets = random.random(inputs["dt"].shape) < np.where(np.arange(inputs["dt"].shape[1]) % 64 < 56, 1, 0.1)[:, None]
+    return positive(inputs, random) | {"dt": np.where(forgets, 16, inputs["dt"]).astype(inputs["dt"].dtype)}
+
+
+PATTERNS = st.sampled_from([repeated, alternating, positive, uneven, resets])

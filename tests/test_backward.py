@@ -13,7 +13,7 @@ from ssdnumba.kernels.arguments import RELAY, REPLAY, RESUME
 from tests.gradients import assert_gradients_match, with_output_gradients
 from tests.hard_inputs import OFFSETS, every_backend_and_dtype, sample, with_strong_decay
 from tests.harness import STYLES, assert_same_bits, both_devices, every_backend, forced_schedule, gpu_backends, run
-from tests.strategies import BY_TOKEN, Scan, scans, tokens_of
+from tests.strategies import BY_TOKEN, PATTERNS, Scan, scans, tokens_of
 
 slow_oracle = settings(max_examples=settings.default.max_examples // 2)
 
@@ -22,7 +22,7 @@ slow_oracle = settings(max_examples=settings.default.max_examples // 2)
 @slow_oracle
 @given(data=st.data())
 def test_agrees_with_autograd(backend, data):
-    scan = data.draw(scans(backend))
+    scan = data.draw(scans(backend, ordinary=True))
     inputs = with_output_gradients(scan.inputs, scan.seed, on_state=data.draw(st.booleans()))
     assert_gradients_match(scan.run(ssd_backward, inputs), inputs, is_random=True, **scan.options)
 
@@ -31,7 +31,7 @@ def test_agrees_with_autograd(backend, data):
 @slow_oracle
 @given(data=st.data())
 def test_a_sequence_cut_in_two_and_chained_gives_the_gradients_of_the_whole(backend, data):
-    scan = data.draw(scans(backend, packed=False))
+    scan = data.draw(scans(backend, packed=False, ordinary=True))
     cut = data.draw(st.integers(0, scan.sizes["seqlen"]))
     middle = scan.run(ssd, tokens_of(scan.inputs, slice(cut)))[1]
     # The two halves of these are added, so they must not be rounded first.
@@ -44,6 +44,18 @@ def test_a_sequence_cut_in_two_and_chained_gives_the_gradients_of_the_whole(back
         halves = joined[name], getattr(tail, name)
         joined[name] = np.concatenate(halves, 1) if name in BY_TOKEN else np.add(*halves)
     assert_gradients_match(Gradients(**joined), inputs, is_random=True, **scan.options)
+
+
+@every_backend
+@slow_oracle
+@given(data=st.data())
+def test_every_element_is_within_its_bound_on_any_input(backend, data):
+    scan, pattern = data.draw(scans(backend)), data.draw(st.one_of(st.none(), PATTERNS))
+    inputs = with_output_gradients(scan.inputs, scan.seed, on_state=data.draw(st.booleans()))
+    if pattern is not None:  # the sums over repeated tokens may pass float16's range
+        inputs |= {name: inputs[name].astype(FLOAT32) for name in ("dt", "A", "D", "dt_bias") if name in inputs}
+        inputs = pattern(inputs, np.random.default_rng(scan.seed))
+    assert_gradients_match(scan.run(ssd_backward, inputs), inputs, True, pattern is None, **scan.options)
 
 
 def check(backend, inputs, styles=None, is_random=False, **options):
@@ -116,6 +128,29 @@ def test_dt_at_its_clip(backend):
     inputs["dt_bias"][:] = 0
     gradients = check(backend, inputs, dt_softplus=False, dt_limit=(0.0625, 0.25))
     np.testing.assert_array_equal(gradients.dt == 0, (inputs["dt"] == 0) | (inputs["dt"] == 1))
+
+
+@every_backend
+def test_every_gradient(backend):
+    inputs = sample(200, nheads=8, headdim=16, dstate=32)
+    check(backend, inputs | {"z": inputs["x"][:, ::-1].copy()})
+
+
+@every_backend
+@pytest.mark.parametrize("too_large", ["the state's gradient", "the sum of g . x over the heads"])
+@pytest.mark.parametrize("dstate", [64, 256])
+def test_a_loss_scale_that_every_true_gradient_can_take(backend, too_large, dstate):
+    inputs = sample(700, FLOAT16, nheads=4, dstate=dstate)
+    del inputs["initial_state"], inputs["D"]
+    dt, A, keys = (5e-4, -0.05, 1) if "state" in too_large else (1, -1, 1 / 64)
+    inputs |= {name: inputs[name] * FLOAT16.type(keys) for name in "BC"}
+    inputs |= {
+        "dt": np.full(inputs["dt"].shape, dt, FLOAT32),
+        "A": np.full(4, A, FLOAT32),
+        "dt_bias": np.zeros(4, FLOAT32),
+    }
+    inputs = with_output_gradients(inputs, on_state=False)
+    check(backend, inputs | {"dy": inputs["dy"] * FLOAT16.type(4096)}, dt_softplus=False)
 
 
 @every_backend

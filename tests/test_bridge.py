@@ -1,6 +1,5 @@
 """The bridge to Numba: its errors, and what it leaves behind in the process. It needs no GPU."""
 
-import gc
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from ssdnumba.ptx.memory import set_global_word_if
 from ssdnumba.ptx.registers import words
 from ssdnumba.runtime import compiler
 from ssdnumba.runtime.language import Kernel, Pointer, device, unrolled
-from ssdnumba.runtime.numba_bridge import lowering, pipeline
+from ssdnumba.runtime.numba_bridge import pipeline
 from ssdnumba.tiles.quads import QUAD
 
 pytestmark = pytest.mark.compiler
@@ -29,12 +28,12 @@ class Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe(Kernel):
-    name: str
+    function: str
     threads = 32
 
     @property
     def entry(self):
-        return f"{__name__}:{self.name}"
+        return f"{__name__}:{self.function}"
 
 
 @device
@@ -97,25 +96,6 @@ def test_a_function_cannot_return_its_registers():
 def test_a_typing_error_shows_its_line():
     with pytest.raises(Exception, match=r"(?s)traget.*test_bridge\.py.*store\(args\.traget\)"):
         compiler.build(Probe("misspelt_field"), SM_90)
-
-
-@pytest.mark.parametrize("collecting", [True, False])
-def test_an_interrupted_build_leaves_nothing_behind(collecting, request):
-    lower_block = lowering.CUDALower.lower_block
-
-    def interrupt_after_the_first(lowerer, block):
-        lower_block(lowerer, block)
-        raise KeyboardInterrupt
-
-    request.addfinalizer(gc.enable)
-    if not collecting:
-        gc.disable()
-    interrupted = mock.patch.object(lowering.CUDALower, "lower_block", interrupt_after_the_first)
-    with interrupted, pytest.raises(KeyboardInterrupt):
-        compiler.build(Probe("unrolled_loop"), SM_90)
-    assert gc.isenabled() == collecting
-    assert compiler.build(Probe("unrolled_loop"), SM_90).cubin
-    assert gc.isenabled() == collecting
 
 
 _BESIDE_OTHER_NUMBA_CODE = """

@@ -25,7 +25,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def builds():
-    with mock.patch.object(compiler, "build", wraps=compiler.build) as spy:
+    with mock.patch.object(compiler, "build_apart", wraps=compiler.build_apart) as spy:
         yield spy
 
 
@@ -81,6 +81,6 @@ def test_precompile_needs_no_gpu_and_leaves_nothing_to_build(builds):
 def test_a_precompiled_cache_runs_without_the_compiler():
     command = [sys.executable, "-m", "ssdnumba", "precompile"]
     subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
-    script = "import sys; sys.modules['numba'] = None; from ssdnumba.cli import main; sys.exit(main(['run']))"
+    script = "from ssdnumba import cli, runtime; runtime.compiler.build_apart = None; exit(cli.main(['run']))"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "backend hopper" in printed

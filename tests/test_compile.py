@@ -8,6 +8,7 @@ import pytest
 from ssdnumba.dtypes import BFLOAT16, FLOAT16
 from ssdnumba.kernels.hopper.config import KeyGradients, Sweep
 from ssdnumba.kernels.portable.config import Portable, PortableKeyGradients, PortableSweep
+from ssdnumba.kernels.variants import Decode, StepGradients
 from ssdnumba.plan.backend import HOPPER
 from ssdnumba.plan.variants import variants_for
 from ssdnumba.runtime import compiler
@@ -73,7 +74,21 @@ def check(kernel, capability, folder):
         assert "0 bytes stack frame" in binary.log
 
 
-@pytest.mark.parametrize("kernel", SOME_VARIANTS, ids=short_name)
+MAIN_KERNELS = [
+    *SOME_SWEEPS[:1],
+    *SOME_SWEEPS[-3:-1],
+    KeyGradients(BF16, 128),
+    PortableSweep(BF16),
+    StepGradients(),
+    Decode(F32, True, True),
+]
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [pytest.param(kernel, marks=[pytest.mark.main_kernels] * (kernel in MAIN_KERNELS)) for kernel in SOME_VARIANTS],
+    ids=short_name,
+)
 def test_on_hopper(kernel, tmp_path):
     assert kernel in EVERY_VARIANT
     check(kernel, HOPPER, tmp_path)

@@ -40,7 +40,11 @@ def compare_context_parallel(rank, lengths, device, dtype, bare):
         return tensor
 
     ours = leaves_of({name: mine(tensor) if name in BY_TOKEN else tensor for name, tensor in inputs.items()})
-    y, state = distributed.ssd(**ours, dt_softplus=True)
+
+    def model(tensors):
+        return distributed.ssd(**tensors, dt_softplus=True)
+
+    y, state = (torch.compile(model, backend="eager") if bare else model)(ours)
     torch.autograd.backward((y, state), (mine(dy), shares[rank]))
     assert_near(from_all(y, dy), want_y, dtype, "outputs")
     assert_near(state, want_state, dtype, "outputs")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ssdnumba import ssd
 from ssdnumba.accuracy import BOUNDS, worst_error
 from tests.harness import absolute_scan, assert_matches_reference, assert_same_bits, every_backend, gpu_backends, run
-from tests.strategies import BY_TOKEN, scans, tokens_of
+from tests.strategies import BY_TOKEN, PATTERNS, scans, tokens_of
 
 
 @every_backend
@@ -18,6 +18,14 @@ def test_agrees_with_the_reference(backend, data):
     y, state = scan.run(ssd, scan.inputs | buffers)
     assert y.dtype == scan.dtypes["x"]
     assert_matches_reference((y, state), scan.inputs, **scan.options)
+
+
+@every_backend
+@given(data=st.data())
+def test_every_element_is_within_its_bound_on_any_input(backend, data):
+    scan = data.draw(scans(backend))
+    inputs = data.draw(PATTERNS)(scan.inputs, np.random.default_rng(scan.seed))
+    assert_matches_reference(scan.run(ssd, inputs), inputs, is_ordinary=False, **scan.options)
 
 
 @every_backend

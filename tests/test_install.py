@@ -8,6 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from ssdnumba import PlatformError
+from ssdnumba.runtime.driver import check_driver
+from ssdnumba.runtime.packages import cuda_module
+
 ROOT = Path(__file__).parents[1]
 PACKAGED = ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "src", "adapters")
 CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -77,3 +81,23 @@ def test_importing_loads_no_framework_no_compiler_and_no_driver():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "ssdnumba" in loaded
     assert not {"torch", "jax", "cupy", "numba", "llvmlite", "cuda.bindings"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("driver", "packages", "advice"),
+    [
+        (12080, 13000, r"CUDA 12.8.*driver 580 or later, or pip install \"ssdnumba\[cu12\]"),
+        (11080, 12090, "525 or later$"),
+    ],
+)
+def test_an_old_driver_gets_advice(driver, packages, advice):
+    check_driver(packages - packages % 1000, packages)
+    with pytest.raises(PlatformError, match=advice):
+        check_driver(driver, packages)
+
+
+def test_a_failed_import_shows_its_cause(tmp_path, monkeypatch):
+    (tmp_path / "mismatched.py").write_text("raise ImportError('needs cuda-bindings 13.5')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(PlatformError, match=r"needs cuda-bindings 13\.5.*pip install"):
+        cuda_module("mismatched")

@@ -177,6 +177,25 @@ def test_bad_input():
         mamba_chunk_scan_combined(**inputs, chunk_size=64, cu_seqlens=torch.tensor([0, 10]), return_varlen_states=True)
 
 
+def test_errors_name_the_callers_arguments():
+    inputs = inputs_on("cpu", 2, 10)
+    with pytest.raises(ArgumentError, match=r"^seq_idx is on"):
+        mamba_chunk_scan_combined(**inputs, chunk_size=64, seq_idx=torch.zeros(2, 10, device="meta"))
+    with pytest.raises(ArgumentError, match=r"^initial_states has shape"):
+        mamba_chunk_scan_combined(**inputs | {"initial_states": inputs["initial_states"][:1]}, chunk_size=64)
+    state, x = torch.zeros(2, 8, 16), torch.zeros(2, 8)
+    with pytest.raises(ArgumentError, match=r"^state_batch_indices holds 2"):
+        selective_state_update(state, x, x, state[0], *state[:, :2], state_batch_indices=torch.tensor([0, 2]))
+
+
+def test_state_dtype_is_that_of_the_varlen_states_alone():
+    flags = {"return_final_states": True, "return_varlen_states": True, "state_dtype": torch.bfloat16}
+    results = mamba_chunk_scan_combined(
+        **inputs_on("cpu", 1, 10), chunk_size=64, cu_seqlens=torch.tensor([0, 10]), **flags
+    )
+    assert [result.dtype for result in results] == [torch.float32, torch.float32, torch.bfloat16]
+
+
 @every_backend
 @pytest.mark.parametrize("has_heads", [False, True])
 def test_the_step_with_and_without_a_head_axis_does_not_clip(backend, has_heads):

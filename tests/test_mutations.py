@@ -20,6 +20,7 @@ class Fault(NamedTuple):
     right: str
     wrong: str
     caught_by: str  # a pattern for pytest's -k
+    tests: str = "test_forward_hard_cases.py"
 
 
 MASK, GROUP, TAIL = "lengths_around_a_tile and 65", "test_sizes and 24-96-7", "nan_reaches_no_other and 1"
@@ -44,6 +45,56 @@ FAULTS = {
         "tail": Fault("tiles/boxes.py", "PACKED_WINDOW - count, token + count", "PACKED_WINDOW - 64, token + 64", TAIL),
     },
 }
+
+
+def in_the_backward(file, right, wrong, caught_by="test_every_gradient"):
+    return Fault(file, right, wrong, caught_by, "test_backward.py")
+
+
+DT, STEP = "kernels/step_gradients.py", ("a_prefill_of_37", "test_step.py")
+SHARED_BY_THE_GPUS = {
+    "ddt": in_the_backward(DT, "fma(constants.A, da, direct[i])", "direct[i]"),
+    "dA": in_the_backward(DT, "fma(dt[i], da, dA)", "dA", "agrees_with_autograd"),
+    "dD": in_the_backward(DT, "dD + sums.g_dot_x[i]", "dD"),
+    "ddt_bias": in_the_backward(DT, "dbias + ddt", "dbias"),
+    "dz": in_the_backward("kernels/ungate.py", "open_ * (1.0 + z[i] * (1.0 - open_))", "open_"),
+    "dinitial_state": in_the_backward("plan/backward.py", '"final_state": "dinitial_state", ', ""),
+    "step": Fault("kernels/decode.py", "exp2(dt * A * LOG2E)", "exp2(dt * A)", *STEP),
+}
+FAULTS["cpu"] |= {
+    name: in_the_backward("cpu/backward.py", *change)
+    for name, change in {
+        "dx": ("dx + chunk.skip * g", "dx"),
+        "dB": (" + W.swapaxes(-1, -2) @ C", ""),
+        "dC": (" + W @ B", ""),
+        "ddt": (" + A * da", ""),
+        "dA": ('("dA", dt * da)', '("dA", 0 * da)', "agrees_with_autograd"),
+        "dD": ('("dD", g * x)', '("dD", g)'),
+        "ddt_bias": ('("ddt_bias", ddt)', '("ddt_bias", v)'),
+        "dz": ("(1 + z * (1 - opening))", "1"),
+        "dinitial_state": ('arrays:\n            arrays["dinitial_state"][run.sequences] = ', "arrays:\n            "),
+    }.items()
+} | {"step": Fault("cpu/step.py", "np.exp(steps[index] * A)", "np.exp2(steps[index] * A)", *STEP)}
+FAULTS["portable"] |= {
+    "dx": in_the_backward(
+        "kernels/portable/sweep.py", "step(scores, decays, kernel.reverse)", "step(scores, decays, False)"
+    ),
+    "dB": in_the_backward("kernels/portable/key_gradients.py", "weigh_by_step(products, decays, True)", "pass"),
+    "dC": in_the_backward(
+        "kernels/portable/key_gradients.py", "if backwards else decay\n", "if backwards else (1.0, 1.0)\n"
+    ),
+    "unit": in_the_backward("tiles/units.py", "largest < inf", "largest < 0.0", "a_loss_scale"),
+}
+FAULTS["hopper"] |= SHARED_BY_THE_GPUS | {
+    "dx": in_the_backward(
+        "kernels/hopper/scores.py", "output_steps if kernel.reverse else (", "steps if kernel.reverse else ("
+    ),
+    "dB": in_the_backward(
+        "kernels/hopper/key_gradients.py", "fma(value, weight[i], weights[at])", "value + weights[at]"
+    ),
+    "dC": in_the_backward("kernels/hopper/key_gradients.py", "(gap - side >= ahead)", "(gap - 1 >= ahead)"),
+    "unit": in_the_backward("tiles/units.py", "largest < inf", "largest < 0.0", "a_loss_scale"),
+}
 CASES = [(backend, name) for backend, faults in FAULTS.items() for name in faults]
 
 
@@ -59,7 +110,17 @@ def test_the_fault_is_caught(backend, name, tmp_path):
     broken = shutil.copytree(PACKAGE, tmp_path / "ssdnumba", ignore=shutil.ignore_patterns("__pycache__")) / fault.file
     broken.write_text(broken.read_text().replace(fault.right, fault.wrong))
     device = "-m", "not gpu" if backend == "cpu" else "hopper" if backend == "hopper" else "gpu and not hopper"
-    command = sys.executable, "-m", "pytest", "tests/test_forward_hard_cases.py", "-x", *device, "-k", fault.caught_by
+    command = (
+        sys.executable,
+        "-m",
+        "pytest",
+        f"tests/{fault.tests}",
+        "--hypothesis-profile=first-failure",
+        "-x",
+        *device,
+        "-k",
+        fault.caught_by,
+    )
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "SSDNUMBA_CACHE_DIR": str(tmp_path / "cache")}
     printed = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True).stdout
     assert "1 failed" in printed, printed

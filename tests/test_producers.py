@@ -6,6 +6,7 @@ import torch
 
 from ssdnumba import ArgumentError, cumsum, ssd, ssd_backward, ssd_step
 from ssdnumba.cli.devices import to_gpu, to_numpy
+from ssdnumba.dtypes import FLOAT32
 from ssdnumba.layout import dense_strides
 from ssdnumba.runtime.device_array import relabel_as_bfloat16
 from tests.hard_inputs import sample
@@ -94,3 +95,30 @@ def test_our_bfloat16_capsules_of_both_versions(max_version):
     capsule = values.view(torch.uint16).numpy().__dlpack__(max_version=max_version)
     relabel_as_bfloat16(capsule)
     assert torch.equal(torch.from_dlpack(capsule), values)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("producer", ["reversed cupy", "numba"])
+def test_the_cuda_array_interface(producer):
+    cupy, inputs = pytest.importorskip("cupy"), sample(70, FLOAT32)
+    vars(np).setdefault("row_stack", np.vstack)  # numba-cuda names it on import
+    cuda = pytest.importorskip("numba.cuda")
+    place = cuda.to_device if producer == "numba" else lambda array: cupy.flip(cupy.asarray(np.flip(array).copy()))
+    results = ssd(**{name: place(array) for name, array in inputs.items()}, cu_seqlens=place(np.array([0, 70])))
+    for got, want in zip(results, run(ssd, "portable", inputs), strict=True):
+        assert_same_bits(cuda.as_cuda_array(got).copy_to_host(), want)
+
+
+def test_pinned_memory_is_on_the_host():
+    class Pinned:
+        __dlpack__ = np.ones(3, np.float32).__dlpack__  # which refuses any stream
+
+        def __dlpack_device__(self):
+            return 3, 0
+
+    np.testing.assert_array_equal(cumsum(Pinned()), [1, 2, 3])
+
+
+def test_a_null_address_is_refused():
+    with pytest.raises(ArgumentError, match="a has elements, but its address is null"):
+        cumsum(Producer(0, 0, (3,), (1,), FLOAT32, (CPU, 0), None))

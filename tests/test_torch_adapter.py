@@ -5,7 +5,9 @@ from torch.utils.checkpoint import checkpoint
 
 import ssdnumba
 from ssdnumba import ArgumentError, ArgumentTypeError, SSDError
-from ssdnumba_adapters._operators import SCAN_TENSORS, STEP_TENSORS, operators
+from ssdnumba_adapters import torch as adapter
+from ssdnumba_adapters._library import operators
+from ssdnumba_adapters._operators import SCAN_TENSORS, STEP_TENSORS
 from ssdnumba_adapters.torch import ssd, ssd_step
 from tests.harness import every_backend, gpu_backends
 from tests.torch_inputs import SCHEDULES, assert_equal, device_of, keep_gpu_busy, leaves_of, torch_inputs
@@ -66,6 +68,7 @@ def test_opcheck(backend):
         (operators.ssd, (*map(leaves_of(inputs).get, SCAN_TENSORS), *settings, False, True)),
         (operators.ssd, (*map(leaves_of(inputs).get, SCAN_TENSORS), *settings, False, False)),
         (operators.ssd_backward, (y, state, *scan)),
+        (operators.ssd_gradients, (y, state, *scan)),
         (operators.ssd_states, scan),
         (operators.ssd_state_gradient, (y, *scan)),
         (operators.ssd_into, (y, state, rows, None, *scan)),
@@ -205,3 +208,17 @@ def test_bad_input_keeps_the_errors_of_the_core():
         ssd(**inputs | {"dt": inputs["dt"][:, 1:]})
     with pytest.raises(ArgumentTypeError, match="A is a ndarray"):
         ssd(**inputs | {"A": inputs["A"].numpy()})
+    with pytest.raises(ArgumentError, match="initial_state_indices has shape"):
+        ssd(**with_state(inputs, 3), initial_state_indices=[0, 1])
+
+
+@every_backend
+@pytest.mark.parametrize("module", [ssdnumba, adapter])
+def test_an_empty_list_of_rows(backend, module):
+    inputs, pool = torch_inputs(backend, 1, 10, 2), torch.ones(3, 2, 64, 128, device=device_of(backend))
+    none = {"cu_seqlens": [0], "initial_state": pool, "backend": backend}
+    assert not module.ssd(**inputs, **none, final_state=pool, state_indices=[])[0].any()
+    assert module.ssd(**inputs, **none, initial_state_indices=[])[1].shape == (0, 2, 64, 128)
+    token = {name: tensor[:0, 0] if tensor.ndim > 1 else tensor for name, tensor in inputs.items()}
+    assert module.ssd_step(pool, **token, state_indices=[]).shape == (0, 2, 64)
+    assert (pool == 1).all()

@@ -1,6 +1,8 @@
 """Small random models of every family behave alike with and without `enable()`."""
 
 import contextlib
+import inspect
+import sys
 from collections import Counter
 from unittest import mock
 
@@ -60,6 +62,14 @@ everywhere = pytest.mark.parametrize(
 @pytest.fixture(autouse=True)
 def full_float32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+HAS_KERNELS = "kernels" in sys.modules  # whose wrappers break the graph
+CACHE = "cache" if "cache" in inspect.signature(modeling_mamba2.Mamba2Model.forward).parameters else None
+
+
+def cache_name(family):
+    return CACHE or ("cache_params" if family == "Mamba2" else "past_key_values")
 
 
 def mixers(model):
@@ -166,7 +176,7 @@ def test_greedy_generation(family, device, dtype, padded):
 @pytest.mark.parametrize("with_gradients", [False, True])
 def test_cached_continuation(family, device, dtype, with_gradients):
     model, ids = make_model(family, device, dtype), batch_of(device, False)["input_ids"]
-    name, cache, parts = "cache_params" if family == "Mamba2" else "past_key_values", None, []
+    name, cache, parts = cache_name(family), None, []
     with torch.set_grad_enabled(with_gradients):
         want = model(ids).logits.detach()
         with enabled() as counts:
@@ -186,18 +196,94 @@ def test_a_packed_batch_gives_separate_calls(family, device, dtype, training):
     hidden = torch.randn(2, sum(lengths), 32, device=device, dtype=dtype)
     seq_idx = torch.arange(4).repeat_interleave(torch.tensor(lengths)).expand(2, -1).int().to(device)
     want = torch.cat([mixer(part) for part in hidden.split(lengths, 1)], 1).detach()
-    assert distance(mixer(hidden, seq_idx=seq_idx).detach(), want) > 0.1  # the fallback leaks
+    assert distance(mixer(hidden).detach(), want) > 0.1
     with enabled():
         assert distance(mixer(hidden, seq_idx=seq_idx).detach(), want) <= TOLERANCE[dtype]
 
 
-def test_seq_idx_reaches_the_layers_from_the_model():
-    model, ids = make_model("Mamba2").backbone, batch_of("cpu", False)["input_ids"]
-    seq_idx = (torch.arange(75) >= 30).int().expand(2, -1)
+LENGTHS = [20, 1, 2, 40, 2]
+COLLATORS = {
+    "position_ids": {},
+    "both": {"return_seq_idx": True},
+    "seq_idx": {"return_seq_idx": True, "return_position_ids": False},
+    "cu_seq_lens_q": {"return_flash_attn_kwargs": True, "return_position_ids": False},
+}
+
+
+def without_attention(model):
+    """Whether attention keeps documents apart is not ours to decide."""
+    for name, parameter in model.named_parameters():
+        if "o_proj" in name:
+            parameter.detach().zero_()
+    return model
+
+
+def packed(device, marker="position_ids"):
+    documents = batch_of("cpu", False, sum(LENGTHS))["input_ids"][0].split(LENGTHS)
+    batch = transformers.DataCollatorWithFlattening(**COLLATORS[marker])([{"input_ids": d.tolist()} for d in documents])
+    del batch["labels"]
+    on_device = {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
+    return [document[None].to(device) for document in documents], on_device
+
+
+@every_family
+@everywhere
+@pytest.mark.parametrize("marker", COLLATORS)
+def test_each_marker_separates_documents_in_a_checkpointed_model(family, device, dtype, marker):
+    model, (documents, batch) = without_attention(make_model(family, device, dtype)).train(), packed(device, marker)
+
+    def train(*batches):
+        model.zero_grad()
+        logits = torch.cat([model(**batch, use_cache=False).logits for batch in batches], 1)
+        logits.float().logsumexp(-1).sum().backward()
+        return logits.detach(), torch.cat([mixer.in_proj.weight.grad for mixer in mixers(model)])
+
+    with enabled():
+        want, mixed = train(*({"input_ids": ids} for ids in documents)), train({"input_ids": batch["input_ids"]})
+        if model.supports_gradient_checkpointing:
+            model.gradient_checkpointing_enable()
+        got = train(batch)
+    assert distance(mixed[0], want[0]) > 2 * TOLERANCE[torch.bfloat16]
+    assert distance(got[0], want[0]) <= TOLERANCE[dtype]
+    assert distance(got[1], want[1]) <= 5 * TOLERANCE[dtype]
+
+
+@every_family
+def test_decoding_continues_only_the_last_document(family):
+    model, (documents, batch) = without_attention(make_model(family)), packed("cpu")
+    name, token = cache_name(family), torch.tensor([[7]])
     with enabled(), torch.no_grad():
-        assert (
-            distance(model(ids, seq_idx=seq_idx).last_hidden_state[:, 30:], model(ids[:, 30:]).last_hidden_state) < 2e-4
-        )
+        cache = model(**batch, use_cache=True)[name]
+        got = model(token, use_cache=True, **{name: cache}).logits
+        assert distance(got, model(torch.cat([documents[-1], token], 1)).logits[:, -1:]) <= TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("way", ["broken causal-conv1d", "bound earlier", "forward", "compiled"])
+def test_documents_stay_apart_however_the_model_is_called(way, tmp_path, monkeypatch):
+    model, (documents, batch) = make_model("Mamba2"), packed("cpu")
+    want = torch.cat([model(ids).logits for ids in documents], 1).detach()
+    if way == "broken causal-conv1d":
+        (tmp_path / "causal_conv1d.py").write_text("raise ImportError('undefined symbol')")
+        monkeypatch.syspath_prepend(tmp_path)
+    if way == "bound earlier":  # as accelerate's hooks do
+        model.forward, model.backbone.forward = model.forward, model.backbone.forward
+    with enabled(), torch.no_grad():
+        function = {
+            "forward": model.forward,
+            "compiled": torch.compile(model, backend="eager", fullgraph=not HAS_KERNELS),
+        }.get(way, model)
+        assert distance(function(**batch, use_cache=False).logits, want) <= TOLERANCE[torch.float32]
+
+
+@pytest.mark.gpu
+def test_markers_make_the_host_wait_for_nothing():
+    model, (_, batch) = make_model("Mamba2", "cuda"), packed("cuda")
+    with enabled(), torch.no_grad():
+        want = model(**batch, use_cache=False).logits
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # a wait would be an error here
+            got = model(**batch, use_cache=False).logits
+    graph.replay()
+    assert torch.equal(got, want)
 
 
 @every_family
@@ -215,26 +301,27 @@ def test_these_models_notice_a_wrong_scan(family):
 
 
 def test_disable_restores_everything_however_often_it_was_enabled():
-    before = dict(vars(modeling_mamba2))
+    owners = modeling_mamba2, modeling_mamba2.Mamba2Model, modeling_mamba2.Mamba2ForCausalLM
+    before = [dict(vars(owner)) for owner in owners]
     adapter.enable()
     adapter.enable()
-    assert modeling_mamba2.mamba2_chunk_scan is not before["mamba2_chunk_scan"]
+    assert modeling_mamba2.mamba2_chunk_scan is not before[0]["mamba2_chunk_scan"]
     adapter.disable()
     adapter.disable()
-    assert vars(modeling_mamba2) == before
+    assert [dict(vars(owner)) for owner in owners] == before
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "value"),
-    [
-        (modeling_bamba, "mamba2_chunk_scan", None),
-        (modeling_bamba, "mamba2_chunk_scan", lambda x, B: x),
-        (modeling_bamba.BambaMixer, "forward", lambda x: x),
-    ],
-)
-def test_an_unknown_layout_is_an_error_and_changes_nothing(owner, name, value, monkeypatch):
-    before = modeling_mamba2.mamba2_chunk_scan
-    monkeypatch.setattr(owner, name, value)
-    with pytest.raises(PlatformError, match=r"layout of bamba.*mamba2_chunk_scan"):
+@pytest.mark.parametrize("value", [None, lambda x, B: x])
+def test_a_family_that_changed_is_left_alone_and_disables_no_other(value, monkeypatch):
+    monkeypatch.setattr(modeling_bamba, "mamba2_chunk_scan", value)
+    before = dict(vars(modeling_bamba))
+    with pytest.warns(UserWarning, match=r"layout of bamba.*mamba2_chunk_scan"), enabled() as counts:
+        assert vars(modeling_bamba) == before
+        make_model("Mamba2")(**batch_of("cpu", False))
+    assert counts[FORWARD] == 2
+
+
+def test_it_is_an_error_if_no_family_is_known(monkeypatch):
+    monkeypatch.setitem(adapter._LEADING_PARAMETERS, "a_function_of_the_future", ())
+    with pytest.raises(PlatformError, match="no layer calls a_function_of_the_future"):
         adapter.enable()
-    assert modeling_mamba2.mamba2_chunk_scan is before

@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.cases import Case
 from ssdnumba.accuracy import BOUNDS, worst_error
-from ssdnumba.runtime.views import torch_dtypes
+from ssdnumba.runtime.torch_views import torch_dtypes
 
 # Batch, tokens and heads for which an H100 takes each kind of schedule.
 SCHEDULES = {"whole": (2, 50, 4), "relay": (4, 1024, 80), "replay": (1, 640, 8), "summaries": (1, 16384, 6)}
@@ -18,6 +18,10 @@ def device_of(backend):
 
 def torch_inputs(backend, batch, seqlen, nheads, seed=0, dtype=torch.bfloat16, **sizes):
     return Case("test", batch, seqlen, nheads, **sizes).inputs(seed, dtype, gated=True, device=device_of(backend))
+
+
+def token_of(inputs):
+    return {name: tensor[:, 0] if tensor.ndim > 1 else tensor for name, tensor in inputs.items()}
 
 
 def assert_equal(results, expected):

@@ -16,7 +16,8 @@ from ssdnumba import explain
 from ssdnumba.errors import ArgumentError, PlatformError
 from ssdnumba.ops.slices import join, summarise
 from ssdnumba.problem import Options, read_options
-from ssdnumba_adapters._operators import operators, refuse_second_derivative, scan, settings_of
+from ssdnumba_adapters._library import operators
+from ssdnumba_adapters._operators import refuse_forward_mode, refuse_second_derivative, scan, settings_of
 
 __all__ = ["ssd"]
 
@@ -55,7 +56,7 @@ class _ContextParallel(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            refuse_second_derivative()
+            refuse_second_derivative(ctx)
         *tensors, start, logs = ctx.saved_tensors
         rank = dist.get_rank(ctx.group)
         # What this rank's outputs ask of the state that enters it, and its share of the final state's gradient.
@@ -71,7 +72,10 @@ class _ContextParallel(torch.autograd.Function):
             dstart = torch.zeros_like(dfinal) if ctx.needs_input_grad[-1] else None
         return None, None, *gradients, dstart
 
+    jvp = staticmethod(refuse_forward_mode)
 
+
+@torch.compiler.disable(reason="context parallelism runs its own collectives")
 def ssd(
     x: Tensor,
     dt: Tensor,
@@ -101,7 +105,7 @@ def ssd(
     options = read_options(backend, dt_softplus, dt_limit, batch_invariant)
     with torch.no_grad():  # bad input must fail here, before the other ranks wait for this one's message
         explain(x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, initial_state=initial_state, backend=backend)
-    results: tuple[Tensor, Tensor] = _ContextParallel.apply(  # type: ignore[no-untyped-call]
+    results: tuple[Tensor, Tensor] = _ContextParallel.apply(
         group, options, x, dt, A, B, C, D, z, dt_bias, initial_state
     )
     return results

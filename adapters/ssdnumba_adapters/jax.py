@@ -144,7 +144,8 @@ def ssd(
     given = zip(
         (*DIFFERENTIABLE, "cu_seqlens"), (x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens), strict=True
     )
-    arrays = {name: jnp.asarray(array) for name, array in given if array is not None}
+    # JAX may alias an array on the host, and its owner may refill it before the backward.
+    arrays = {name: (jnp.array if name == "cu_seqlens" else jnp.asarray)(a) for name, a in given if a is not None}
     if "x" not in arrays:
         raise ArgumentTypeError("x is None; a tensor is needed")
     # A value that is the same along a mesh axis gets the sum of its gradients along it from this.

@@ -1,36 +1,53 @@
 """mamba-ssm 2.3's two SSD functions, with its signatures. They need neither that package nor Triton."""
 
+import contextlib
 import math
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ssdnumba.errors import ArgumentError
-from ssdnumba_adapters._operators import operators, scan
+from ssdnumba.errors import ArgumentError, ArgumentTypeError
+from ssdnumba_adapters._library import operators
+from ssdnumba_adapters._operators import scan
 from ssdnumba_adapters._segments import chain_states, log_decays
 from ssdnumba_adapters.torch import ssd_step
 
 __all__ = ["mamba_chunk_scan_combined", "selective_state_update"]
 
 _FORGETS = -1000.0  # a log decay whose exp is 0 in float64 too, and which sums can still hold
+_THEIR_NAMES = {"log_decay": "seq_idx", "initial_state": "initial_states", "state_indices": "state_batch_indices"}
 
 
-def _resets(seq_idx: Tensor | None, dt: Tensor) -> Tensor | None:
+@contextlib.contextmanager
+def _in_their_names() -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, ArgumentTypeError) as error:
+        error.args = (re.sub(r"\w+", lambda word: _THEIR_NAMES.get(word[0], word[0]), str(error)),)
+        raise
+
+
+def _resets(seq_idx: Tensor | None, x: Tensor) -> Tensor | None:
     """An extra log decay that erases the state wherever the index changes.
 
     The host then need not know how many sequences there are, so it does not wait.
     """
     if seq_idx is None:
         return None
-    if seq_idx.shape != dt.shape[:2]:
+    if not isinstance(seq_idx, Tensor):
+        raise ArgumentTypeError(f"seq_idx is a {type(seq_idx).__name__}; a torch tensor is needed")
+    if seq_idx.shape != x.shape[:2]:
         raise ArgumentError(
-            f"seq_idx has shape {tuple(seq_idx.shape)}; (batch, seqlen) = {tuple(dt.shape[:2])} is needed"
+            f"seq_idx has shape {tuple(seq_idx.shape)}; (batch, seqlen) = {tuple(x.shape[:2])} is needed"
         )
     changes = seq_idx != torch.cat([seq_idx[:, :1], seq_idx[:, :-1]], 1)
-    return (changes.float() * _FORGETS)[..., None].expand(*seq_idx.shape, dt.shape[-1])
+    return (changes.float() * _FORGETS)[..., None].expand(x.shape[:3])
 
 
+@_in_their_names()
 def mamba_chunk_scan_combined(
     x: Tensor,
     dt: Tensor,
@@ -53,15 +70,15 @@ def mamba_chunk_scan_combined(
     """Returns `out`, or `(out, [final_states], [varlen_states])`.
 
     `chunk_size` does not change the result, and is ignored. Only `seq_idx` resets the state;
-    `cu_seqlens` picks the tokens after which the varlen states are taken.
+    `cu_seqlens` picks the tokens after which the varlen states are taken, and `state_dtype` is theirs alone.
     """
     if return_varlen_states and (cu_seqlens is None or len(x) != 1):
         raise ArgumentError("return_varlen_states needs cu_seqlens and a batch of 1")
-    resets, settings = _resets(seq_idx, dt), (bool(dt_softplus), float(dt_limit[0]), float(dt_limit[1]), None, False)
+    resets, settings = _resets(seq_idx, x), (bool(dt_softplus), float(dt_limit[0]), float(dt_limit[1]), None, False)
     out, final = scan(x, dt, A, B, C, D, z, dt_bias, initial_states, None, resets, *settings, bool(return_final_states))
     results = [out]
     if return_final_states:
-        results.append(final if state_dtype is None else final.to(state_dtype))
+        results.append(final)
     if return_varlen_states and cu_seqlens is not None:
         with torch.no_grad():
             summaries = operators.ssd_states(x, dt, A, B, C, None, None, dt_bias, None, cu_seqlens, resets, *settings)
@@ -74,6 +91,7 @@ def mamba_chunk_scan_combined(
     return tuple(results) if len(results) > 1 else out
 
 
+@_in_their_names()
 def selective_state_update(
     state: Tensor,
     x: Tensor,

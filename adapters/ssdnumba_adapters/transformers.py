@@ -6,23 +6,31 @@ call, so rebinding those is enough. The layer keeps its own norm, which differs 
 
 import functools
 import importlib
-import importlib.util
 import inspect
 import math
-from collections.abc import Callable
-from types import ModuleType
+import warnings
+from collections.abc import Callable, Iterator
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ssdnumba.errors import PlatformError
+from ssdnumba_adapters._documents import marking_documents, numbered, remembering_markers
 from ssdnumba_adapters.mamba_ssm import mamba_chunk_scan_combined
 from ssdnumba_adapters.torch import ssd_step
 
 __all__ = ["disable", "enable"]
 
-FAMILIES = ("mamba2", "bamba", "granitemoehybrid", "falcon_h1", "zamba2", "nemotron_h")
+FAMILIES = {
+    "mamba2": "Mamba2",
+    "bamba": "Bamba",
+    "granitemoehybrid": "GraniteMoeHybrid",
+    "falcon_h1": "FalconH1",
+    "zamba2": "Zamba2",
+    "nemotron_h": "NemotronH",
+}
 # What the layers pass by position.
 _LEADING_PARAMETERS = {
     "mamba2_chunk_scan": ("hidden_states", "dt", "A", "B", "C", "chunk_size"),
@@ -30,9 +38,13 @@ _LEADING_PARAMETERS = {
     "mamba2_split_conv1d_scan_combined": ("zxbcdt",),
     "causal_conv1d_fn": ("hidden_states", "weight", "bias", "activation"),
 }
-_SCAN_KEYWORDS = ("D", "z", "dt_bias", "initial_states", "seq_idx", "dt_softplus", "dt_limit", "return_final_states")
+_SCAN_KEYWORDS = ("D", "z", "dt_bias", "initial_states", "dt_softplus", "dt_limit", "return_final_states")
 
-_originals: dict[tuple[ModuleType, str], Any] = {}
+_INHERITED = object()
+
+Patches = dict[tuple[Any, str], Any]  # by module or class, and attribute
+
+_originals: Patches = {}
 
 
 def _scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, chunk_size: int, **keywords: Any) -> Any:
@@ -40,6 +52,9 @@ def _scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, chunk_size: in
     ours = {name: keywords[name] for name in _SCAN_KEYWORDS if name in keywords}
     if ours.get("initial_states") is not None and torch.is_grad_enabled():
         ours["initial_states"] = ours["initial_states"].clone()  # the cache overwrites it before the backward
+    if (seq_idx := keywords.get("seq_idx")) is not None:
+        # Draft tokens at the end are stepped through, and not scanned.
+        ours["seq_idx"] = seq_idx[:, : x.shape[1]].to(x.device).expand(len(x), -1)
     return mamba_chunk_scan_combined(x, dt, A, B, C, chunk_size, **ours)
 
 
@@ -78,6 +93,7 @@ def _not_fused(*_: Any, **__: Any) -> None:
 
 def _convolve(
     original: Callable[..., Tensor],
+    has_causal_conv1d: bool,
     hidden_states: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -91,9 +107,10 @@ def _convolve(
     from transformers.activations import ACT2FN
 
     tokens, width = hidden_states.shape[-1], weight.shape[-1]
-    # A cache puts earlier tokens in front, and they belong to the first sequence.
-    seq_idx = torch.cat([seq_idx[:, :1].expand(-1, tokens - seq_idx.shape[1]), seq_idx], 1)
-    sequence = torch.nn.functional.pad(seq_idx.diff().ne(0).cumsum(1), (1, 0))[:, None]
+    sequence = numbered(seq_idx.to(hidden_states.device), tokens)[:, None]
+    if has_causal_conv1d and hidden_states.is_cuda and hidden_states.stride(1) == 1:
+        seq_idx = sequence[:, 0].int().expand(len(hidden_states), -1).contiguous()
+        return original(hidden_states, weight, bias, activation=activation, seq_idx=seq_idx, **keywords)
     dtype = torch.promote_types(hidden_states.dtype, torch.float32)
     padded, padded_sequence = (torch.nn.functional.pad(tensor, (width - 1, 0)) for tensor in (hidden_states, sequence))
     total = hidden_states.new_zeros((), dtype=dtype) if bias is None else bias[:, None].to(dtype)
@@ -103,50 +120,81 @@ def _convolve(
     return (total if activation is None else ACT2FN[activation](total)).to(hidden_states.dtype)
 
 
-def _modules() -> list[ModuleType]:
-    """All families' modules, once each is known to call what we replace in the way that we expect."""
+def _has_causal_conv1d() -> bool:
     try:
-        version = importlib.import_module("transformers").__version__
-    except ImportError as error:
-        raise PlatformError('transformers is missing; install it with: pip install "ssdnumba[transformers]"') from error
-    modules = []
-    for family in FAMILIES:
-        problem = f"transformers {version} has a layout of {family} that ssdnumba does not know (5.17 is tested)"
-        try:
-            module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-        except ImportError as error:
-            raise PlatformError(f"{problem}: {error}") from error
-        layers = (
-            value for value in vars(module).values() if isinstance(value, type) and issubclass(value, torch.nn.Module)
-        )
-        called = {name for layer in layers for name in inspect.unwrap(layer.forward).__code__.co_names}
-        for name, leading in _LEADING_PARAMETERS.items():
-            function = _originals.get((module, name), getattr(module, name, None))
-            if name not in called or not callable(function):
-                raise PlatformError(f"{problem}: no layer calls {name}")
-            if tuple(inspect.signature(function).parameters)[: len(leading)] != leading:
-                raise PlatformError(f"{problem}: {name} does not start with ({', '.join(leading)})")
-        modules.append(module)
-    return modules
+        return hasattr(importlib.import_module("causal_conv1d"), "causal_conv1d_fn")
+    except Exception:  # built for another torch, say. transformers then falls back in silence
+        return False
+
+
+def _names_inside(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that a module's functions and methods use."""
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from inner.co_names
+            yield from _names_inside(inner)
+
+
+def _check_layout(module: ModuleType) -> None:
+    # From the module's own code, because decorators hide that of its functions.
+    called = set(_names_inside(compile(inspect.getsource(module), module.__name__, "exec")))
+    for name, leading in _LEADING_PARAMETERS.items():
+        if name not in called or not callable(function := getattr(module, name, None)):
+            raise PlatformError(f"no layer calls {name}")
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters  # `kernels` makes it a module
+        if tuple(parameters)[: len(leading)] != leading:
+            raise PlatformError(f"{name} does not start with ({', '.join(leading)})")
+
+
+def _patches_for(family: str, prefix: str) -> Patches:
+    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    _check_layout(module)
+    stack, head = getattr(module, f"{prefix}Model"), getattr(module, f"{prefix}ForCausalLM")
+    patches: Patches = {
+        (module, "mamba2_chunk_scan"): _scan,
+        (module, "mamba2_selective_state_update"): _step,
+        (module, "mamba2_split_conv1d_scan_combined"): _not_fused,
+        (module, "causal_conv1d_fn"): functools.partial(_convolve, module.causal_conv1d_fn, _has_causal_conv1d()),
+    }
+    # PEFT calls `forward` itself, and accelerate may have bound the old one to a model already.
+    for name in ("forward", "__call__"):
+        patches[stack, name] = marking_documents(getattr(stack, name), stack.forward)
+        if family == "mamba2":
+            patches[head, name] = remembering_markers(getattr(head, name))
+    return patches
 
 
 def enable() -> None:
-    """For Mamba2, Bamba, GraniteMoeHybrid, FalconH1, Zamba2 and NemotronH. On an error nothing is changed."""
-    for module in _modules():
-        for name in _LEADING_PARAMETERS:
-            _originals.setdefault((module, name), getattr(module, name))
-        replacements: dict[str, Any] = {
-            "mamba2_chunk_scan": _scan,
-            "mamba2_selective_state_update": _step,
-            "mamba2_split_conv1d_scan_combined": _not_fused,
-        }
-        if importlib.util.find_spec("causal_conv1d") is None:
-            replacements["causal_conv1d_fn"] = functools.partial(_convolve, _originals[module, "causal_conv1d_fn"])
-        vars(module).update(replacements)
+    """For Mamba2, Bamba, GraniteMoeHybrid, FalconH1, Zamba2 and NemotronH.
+
+    A family whose code is not as expected is left alone, with a warning. If all are, that is an error.
+    """
+    try:
+        version = importlib.import_module("transformers").__version__
+    except ImportError as error:
+        raise PlatformError(f'{error}; install transformers with: pip install "ssdnumba[transformers]"') from error
+    disable()
+    patches: Patches = {}
+    problems = []
+    for family, prefix in FAMILIES.items():
+        try:
+            patches |= _patches_for(family, prefix)
+        except (ImportError, AttributeError, OSError, PlatformError) as error:
+            problems.append(f"transformers {version} has a layout of {family} that ssdnumba does not know: {error}")
+    if not patches:
+        raise PlatformError("\n".join(problems))
+    for problem in problems:
+        warnings.warn(f"{problem}. That family runs without ssdnumba, and its packed documents may mix", stacklevel=2)
+    for (owner, name), replacement in patches.items():
+        _originals[owner, name] = vars(owner).get(name, _INHERITED)
+        setattr(owner, name, replacement)
 
 
 def disable() -> None:
     """Put back what `enable()` replaced."""
     while _originals:
-        (module, name), original = _originals.popitem()
-        setattr(module, name, original)
+        (owner, name), original = _originals.popitem()
+        if original is _INHERITED:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ssdnumba.dtypes import DType
 
-HOST = -1  # as a device
+HOST, META = -1, -2  # as devices. A meta tensor has a shape and no values
 ALIGNMENT = 16  # the widest access of any kernel, in bytes
 
 
@@ -13,7 +13,7 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     dtype: DType
-    device: int  # a CUDA ordinal, or HOST
+    device: int  # a CUDA ordinal, HOST or META
     misalignment: int  # the address modulo ALIGNMENT
     writable: bool
 
@@ -46,4 +46,4 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def device_name(device: int) -> str:
-    return "the CPU" if device == HOST else f"cuda:{device}"
+    return {HOST: "the CPU", META: "the meta device"}.get(device, f"cuda:{device}")

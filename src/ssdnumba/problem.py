@@ -92,13 +92,13 @@ def check_tensors(layouts: Layouts, required: Sequence[str]) -> None:
         is_index = name in INDEX_TENSORS
         if layout.device != device and not (is_index and layout.device == HOST):
             raise ArgumentError(f"{name} is on {device_name(layout.device)}, but {leader} is on {device_name(device)}")
-        allowed = INTEGERS if is_index else CPU_FLOATS if device == HOST else GPU_FLOATS
+        allowed = INTEGERS if is_index else GPU_FLOATS if device >= 0 else CPU_FLOATS
         if layout.dtype not in allowed:
             names = ", ".join(dtype.name for dtype in allowed)
             raise ArgumentTypeError(
                 f"{name} has dtype {layout.dtype}; on {device_name(device)} one of {names} is needed"
             )
-        if layout.device != HOST and layout.misalignment % layout.dtype.itemsize:
+        if layout.device >= 0 and layout.misalignment % layout.dtype.itemsize:
             raise ArgumentError(f"{name} starts at an address that is no multiple of its item size")
         if name in WRITTEN_TENSORS and not layout.writable:
             raise ArgumentError(f"{name} is read-only; a writable tensor is needed")

@@ -2,7 +2,7 @@
 
 import math
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -32,44 +32,7 @@ def ssd(
     cu_seqlens: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Takes the inputs of `ssdnumba.ssd` and returns `(y, final_state)`."""
-    step = _float64(dt) + (0 if dt_bias is None else _float64(dt_bias))
-    step = np.clip(np.logaddexp(0, step) if dt_softplus else step, *dt_limit)
-    return _scan(_float64(x), step, step * _float64(A), _float64(B), _float64(C), D, z, initial_state, cu_seqlens)
-
-
-def _scan(
-    x: Array,
-    step: Array,
-    log_decay: Array,
-    B: Array,
-    C: Array,
-    D: ArrayLike | None,
-    z: ArrayLike | None,
-    initial_state: ArrayLike | None,
-    cu_seqlens: ArrayLike | None,
-) -> tuple[Array, Array]:
-    batch, seqlen, nheads, headdim = x.shape
-    group = np.arange(nheads) // (nheads // B.shape[2])
-    skip = np.zeros((nheads, 1)) if D is None else _float64(D).reshape(nheads, -1)
-    if cu_seqlens is None:
-        sequences = [(row, 0, seqlen) for row in range(batch)]
-    else:
-        offsets = _float64(cu_seqlens).astype(int)
-        sequences = [(0, start, stop) for start, stop in pairwise(offsets)]
-
-    y = np.zeros(x.shape)
-    gate = None if z is None else _float64(z)
-    states = (
-        np.zeros((len(sequences), nheads, headdim, B.shape[3])) if initial_state is None else _float64(initial_state)
-    )
-    for state, (row, start, stop) in zip(states, sequences, strict=True):
-        for t in range(start, stop):
-            state *= np.exp(log_decay[row, t])[:, None, None]
-            state += (step[row, t, :, None] * x[row, t])[:, :, None] * B[row, t, group, None, :]
-            y[row, t] = (state @ C[row, t, group, :, None])[..., 0] + skip * x[row, t]
-            if gate is not None:
-                y[row, t] *= gate[row, t] * np.exp(-np.logaddexp(0, -gate[row, t]))
-    return y, states
+    return Scan.of(x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, initial_state, cu_seqlens).run()
 
 
 def ssd_chunked(
@@ -84,13 +47,91 @@ def ssd_chunked(
     initial_state: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Takes the inputs of `ssdnumba.ssd_chunked`."""
-
-    def by_token(tensor: ArrayLike) -> Array:
-        *outer, nchunks, chunk = (array := _float64(tensor)).shape
-        return np.moveaxis(array.reshape(*outer, nchunks * chunk), -1, 1)
-
-    gate = None if z is None else by_token(z)
-    y, state = _scan(
-        by_token(x), by_token(delta), by_token(delta_a), by_token(B), by_token(C), D, gate, initial_state, None
-    )
+    y, state = Scan.of_chunks(x, delta, delta_a, B, C, D, z, initial_state).run()
     return np.moveaxis(y, 1, -1).reshape(np.shape(x)), state
+
+
+def silu(values: Array) -> Array:
+    return values * np.exp(-np.logaddexp(0, -values))
+
+
+class Scan(NamedTuple):
+    """The terms of the recurrence, with nothing optional and no activation left to apply."""
+
+    x: Array
+    dt: Array
+    B: Array
+    C: Array
+    D: Array  # (nheads, headdim or 1)
+    gate: Array
+    initial_state: Array
+    log_decay: Array
+    sequences: list[tuple[int, int, int]]  # batch row, start and stop
+
+    @classmethod
+    def of(
+        cls,
+        x: ArrayLike,
+        dt: ArrayLike,
+        A: ArrayLike,
+        B: ArrayLike,
+        C: ArrayLike,
+        D: ArrayLike | None = None,
+        z: ArrayLike | None = None,
+        dt_bias: ArrayLike | None = None,
+        dt_softplus: bool = False,
+        dt_limit: tuple[float, float] = (0.0, math.inf),
+        initial_state: ArrayLike | None = None,
+        cu_seqlens: ArrayLike | None = None,
+    ) -> "Scan":
+        x, B, dt = _float64(x), _float64(B), _float64(dt) + (0 if dt_bias is None else _float64(dt_bias))
+        dt = np.clip(np.logaddexp(0, dt) if dt_softplus else dt, *dt_limit)
+        batch, seqlen, nheads, headdim = x.shape
+        if cu_seqlens is None:
+            sequences = [(row, 0, seqlen) for row in range(batch)]
+        else:
+            sequences = [(0, start, stop) for start, stop in pairwise(_float64(cu_seqlens).astype(int))]
+        skip = np.zeros((nheads, 1)) if D is None else _float64(D).reshape(nheads, -1)
+        gate = np.ones(x.shape) if z is None else silu(_float64(z))
+        shape = len(sequences), nheads, headdim, B.shape[3]
+        states = np.zeros(shape) if initial_state is None else _float64(initial_state)
+        return cls(x, dt, B, _float64(C), skip, gate, states, dt * _float64(A), sequences)
+
+    @classmethod
+    def of_chunks(
+        cls,
+        x: ArrayLike,
+        delta: ArrayLike,
+        delta_a: ArrayLike,
+        B: ArrayLike,
+        C: ArrayLike,
+        D: ArrayLike | None = None,
+        z: ArrayLike | None = None,
+        initial_state: ArrayLike | None = None,
+    ) -> "Scan":
+        def by_token(tensor: ArrayLike) -> Array:
+            *outer, nchunks, chunk = (array := _float64(tensor)).shape
+            return np.moveaxis(array.reshape(*outer, nchunks * chunk), -1, 1)
+
+        scan = cls.of(
+            by_token(x), by_token(delta), 0, by_token(B), by_token(C), D, None if z is None else by_token(z),
+            dt_limit=(-math.inf, math.inf), initial_state=initial_state,
+        )  # fmt: skip
+        return scan._replace(log_decay=by_token(delta_a))
+
+    def absolute(self, at_least: float = 0) -> "Scan":
+        """The same with nothing that can cancel, and with no value or decay under `at_least`."""
+        x, dt, B, C, D, gate, states = (np.maximum(abs(values), at_least) for values in self[:7])
+        log_decay = np.maximum(self.log_decay, math.log(at_least) if at_least else -math.inf)
+        return Scan(x, dt, B, C, D, gate, states, log_decay, self.sequences)
+
+    def run(self) -> tuple[Array, Array]:
+        x, dt, B, C, D, gate, states, log_decay, sequences = self
+        group = np.arange(x.shape[2]) // (x.shape[2] // B.shape[2])
+        y, states = np.zeros(x.shape), states.copy()
+        for state, (row, start, stop) in zip(states, sequences, strict=True):
+            for t in range(start, stop):
+                state *= np.exp(log_decay[row, t])[:, None, None]
+                state += (dt[row, t, :, None] * x[row, t])[:, :, None] * B[row, t, group, None, :]
+                y[row, t] = ((state @ C[row, t, group, :, None])[..., 0] + D * x[row, t]) * gate[row, t]
+        return y, states

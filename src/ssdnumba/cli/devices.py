@@ -7,7 +7,8 @@ from typing import Any
 
 from ssdnumba.runtime.device_array import DeviceArray
 from ssdnumba.runtime.driver import api, checked, on_device
-from ssdnumba.runtime.views import Array, as_numpy, view_any
+from ssdnumba.runtime.packages import cuda_module
+from ssdnumba.runtime.views import Array, as_numpy, layout_of, view_any
 
 DEVICE = 0
 REPLAYS = 5
@@ -21,7 +22,8 @@ def to_gpu(array: Array) -> DeviceArray:
 
 
 def to_numpy(tensor: Any) -> Array:
-    return as_numpy("result", view_any("result", tensor, 0))
+    description, address, _owner = view_any("result", tensor, 0)
+    return as_numpy(layout_of("result", description), address).copy()
 
 
 def cpu_microseconds(call: Callable[[int | None], object], iterations: int) -> float:
@@ -33,9 +35,8 @@ def cpu_microseconds(call: Callable[[int | None], object], iterations: int) -> f
 
 def gpu_microseconds(call: Callable[[int | None], object], iterations: int) -> float:
     """Of one call, which takes its stream. A graph replays the launches, so Python's time is left out."""
-    from cuda.core import Device, EventOptions
-
-    device = Device(DEVICE)
+    core = cuda_module("cuda.core")
+    device = core.Device(DEVICE)
     device.set_current()
     device.sync()
     stream = device.create_stream()
@@ -45,9 +46,9 @@ def gpu_microseconds(call: Callable[[int | None], object], iterations: int) -> f
     graph = builder.end_building().complete()
     times = []
     for _ in range(REPLAYS):
-        began = stream.record(options=EventOptions(timing_enabled=True))
+        began = stream.record(options=core.EventOptions(timing_enabled=True))
         graph.launch(stream)
-        ended = stream.record(options=EventOptions(timing_enabled=True))
+        ended = stream.record(options=core.EventOptions(timing_enabled=True))
         ended.sync()
         times.append(float(ended - began) * 1e3 / iterations)
     return statistics.median(times)

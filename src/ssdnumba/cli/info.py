@@ -11,8 +11,9 @@ from ssdnumba import __version__
 from ssdnumba.errors import PlatformError
 from ssdnumba.plan.backend import HOPPER
 from ssdnumba.runtime import cache, compiler, driver
+from ssdnumba.runtime.packages import installed_version
 
-GPU_PACKAGES = ("cuda-bindings", "cuda-core", *cache.TOOLS)
+GPU_PACKAGES = ("cuda-core", *cache.TOOLS)
 OTHER_PACKAGES = ("numpy", "ml_dtypes", "torch", "jax", "transformers")
 
 
@@ -42,7 +43,7 @@ def _cache() -> str:
 
 
 def execute(_: argparse.Namespace) -> int:
-    versions = {package: cache.installed_version(package) for package in (*GPU_PACKAGES, *OTHER_PACKAGES)}
+    versions = {package: installed_version(package) for package in (*GPU_PACKAGES, *OTHER_PACKAGES)}
     rows = [("ssdnumba", __version__), ("python", platform.python_version()), *_gpus()]
     rows += [(package, version or "not installed") for package, version in versions.items()]
     rows.append(("cache", _cache()))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ssdnumba import reference
-from ssdnumba.accuracy import BOUNDS, worst_error
+from ssdnumba.accuracy import BOUNDS, ORDINARY_OUTPUTS, output_bounds, worst_error, worst_share
 from ssdnumba.cli import devices
 from ssdnumba.cli.flags import DTYPES, positive
 from ssdnumba.dtypes import FLOAT32
@@ -70,14 +70,18 @@ def _uses_gpu(backend: str | None) -> bool:
     return True
 
 
-def _verify(results: tuple[Any, Any], expected: tuple[Any, Any], y_head_axis: int, bound: float) -> bool:
-    errors = [
-        worst_error(devices.to_numpy(got), want, axis)
-        for got, want, axis in zip(results, expected, (y_head_axis, 1), strict=True)
-    ]
+def _verify(results: tuple[Any, Any], scan: reference.Scan, chunked: bool) -> bool:
+    y, state = map(devices.to_numpy, results)
+    found = np.moveaxis(y.reshape(*y.shape[:3], -1), -1, 1) if chunked else y, state
+    if y.size // state.shape[1] >= ORDINARY_OUTPUTS:
+        errors, bound = list(map(worst_error, found, scan.run(), (2, 1))), BOUNDS[y.dtype].outputs
+        measure = f"bound {bound:.0e}"
+    else:
+        errors, bound = list(map(worst_share, found, scan.run(), output_bounds(scan, y.dtype))), 1
+        measure = "as a share of each element's bound"
     passed = all(error <= bound for error in errors)
-    found = f"error {errors[0]:.1e} in y and {errors[1]:.1e} in the final state (bound {bound:.0e})"
-    print(f"{'passed' if passed else 'MISMATCH'}: {found}")
+    found_errors = f"error {errors[0]:.1e} in y and {errors[1]:.1e} in the final state ({measure})"
+    print(f"{'passed' if passed else 'MISMATCH'}: {found_errors}")
     return passed
 
 
@@ -88,7 +92,7 @@ def execute(flags: argparse.Namespace) -> int:
     tensors: dict[str, Any] = {name: devices.to_gpu(array) if on_gpu else array for name, array in arrays.items()}
     options: dict[str, Any] = {} if chunked else {"dt_softplus": True}
     scan: Scan = ssd_chunked if chunked else ssd
-    oracle: Scan = reference.ssd_chunked if chunked else reference.ssd
+    terms_of: Any = reference.Scan.of_chunks if chunked else reference.Scan.of
 
     if flags.verbose:
         for name, array in arrays.items():
@@ -102,8 +106,7 @@ def execute(flags: argparse.Namespace) -> int:
         return scan(**tensors, **options, backend=flags.backend, stream=stream)
 
     results = call(None)
-    bound = BOUNDS[DTYPES[flags.dtype]].outputs
-    passed = flags.without_verify or _verify(results, oracle(**inputs, **options), 1 if chunked else 2, bound)
+    passed = flags.without_verify or _verify(results, terms_of(**inputs, **options), chunked)
     took = (devices.gpu_microseconds if on_gpu else devices.cpu_microseconds)(call, flags.iterations)
     moved = sum(array.nbytes for array in arrays.values())
     print(f"time {took:.1f} us, bandwidth {moved / took / 1e3:.1f} GB/s ({moved / 1e6:.1f} MB of inputs and outputs)")

@@ -3,7 +3,7 @@
 import math
 
 from ssdnumba.dtypes import INT64, DType
-from ssdnumba.layout import HOST, Layouts, dense_strides
+from ssdnumba.layout import HOST, Layout, Layouts, dense_strides
 from ssdnumba.plan.operand import Operand, Operands
 from ssdnumba.plan.plan import Plan, Results, check_countable
 from ssdnumba.problem import Problem
@@ -21,7 +21,7 @@ class Builder:
         self.steps: list[Step] = []
         self.workspace_bytes = 0
         self.operands: Operands = {
-            name: self._upload(name, layout.shape) if layout.device == HOST else Operand.of(name, layout)
+            name: self._upload(name, layout) if layout.device == HOST else Operand.of(name, layout)
             for name, layout in layouts.items()
         }
         for name, (shape, dtype) in results.items():
@@ -41,9 +41,9 @@ class Builder:
     def finish(self, backend: str, reason: str, problem: Problem | None = None) -> Plan:
         return Plan(backend, reason, tuple(self.steps), self.workspace_bytes, self.results, problem)
 
-    def _upload(self, name: str, shape: tuple[int, ...]) -> Operand:
-        """Offsets or indices from the host, which the caller has made dense and int64."""
-        copy = self.scratch(shape, INT64)
+    def _upload(self, name: str, layout: Layout) -> Operand:
+        """Offsets or indices from the host."""
+        copy = self.scratch(layout.shape, INT64)
         if copy.size:
-            self.steps.append(Upload(name, copy.address, copy.size * INT64.itemsize))
+            self.steps.append(Upload(name, layout, copy.address))
         return copy

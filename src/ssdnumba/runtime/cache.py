@@ -2,39 +2,41 @@
 
 import functools
 import hashlib
-import multiprocessing
 import os
 import stat
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from ssdnumba.errors import PlatformError
 from ssdnumba.runtime import compiler
-from ssdnumba.runtime.driver import INSTALL_HINT
 from ssdnumba.runtime.language import Kernel
+from ssdnumba.runtime.packages import cuda_module, installed_version
 
-TOOLS = ("numba", "numba-cuda", "llvmlite", "nvidia-nvvm", "nvidia-nvjitlink")
+TOOLS = (
+    "numba",
+    "numba-cuda",
+    "llvmlite",
+    "nvidia-nvvm",
+    "nvidia-nvjitlink",
+    "nvidia-cuda-nvcc-cu12",
+    "nvidia-nvjitlink-cu12",
+    "cuda-bindings",
+)
 _DEVICE_PACKAGES = ("kernels", "tiles", "ptx", "runtime")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_BUILDING: dict[str, threading.Lock] = {}  # a thread waits only for the kernel that it needs itself
 
 
 def directory() -> Path:
     if chosen := os.environ.get("SSDNUMBA_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "ssdnumba"
-
-
-def installed_version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 @functools.cache
@@ -48,11 +50,7 @@ def _toolchain_digest() -> str:
 
 
 def _store() -> Any:
-    try:
-        from cuda.core.utils import FileStreamProgramCache
-    except ImportError as error:
-        raise PlatformError(f"cuda-core 1.2 or later is missing; {INSTALL_HINT}") from error
-    return FileStreamProgramCache(directory())
+    return cuda_module("cuda.core.utils").FileStreamProgramCache(directory())
 
 
 def entries() -> list[Path]:
@@ -69,12 +67,20 @@ def _share_entries() -> None:
 
 def cubin_for(variant: Kernel, capability: tuple[int, int]) -> bytes:
     key = f"{_toolchain_digest()} {compiler.architecture(capability)} {variant!r}"
+    with _BUILDING.setdefault(key, threading.Lock()):
+        return _stored(key) or _keep(key, compiler.build_apart(variant, capability))
+
+
+def _stored(key: str) -> bytes | None:
     with suppress(KeyError, OSError):
         entry = bytes(_store()[key])
         checksum, cubin = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
         if hashlib.sha256(cubin).digest() == checksum:
             return cubin
-    cubin = compiler.build(variant, capability).cubin
+    return None
+
+
+def _keep(key: str, cubin: bytes) -> bytes:
     try:
         _store()[key] = hashlib.sha256(cubin).digest() + cubin
         _share_entries()
@@ -85,12 +91,14 @@ def cubin_for(variant: Kernel, capability: tuple[int, int]) -> bytes:
 
 def fill(variants: Iterable[Kernel], capability: tuple[int, int], jobs: int | None = None) -> Iterator[Kernel]:
     """Compile into the cache in parallel, and yield each variant when it is there."""
-    # Spawned, because a forked process cannot use its parent's CUDA state or threads.
-    with ProcessPoolExecutor(jobs or usable_cores(), multiprocessing.get_context("spawn")) as pool:
+    pool = ThreadPoolExecutor(jobs or usable_cores())
+    try:
         futures = {pool.submit(cubin_for, variant, capability): variant for variant in variants}
         for future in as_completed(futures):
             future.result()
             yield futures[future]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def usable_cores() -> int:

@@ -2,14 +2,18 @@
 
 import gc
 import importlib
+import os
+import pickle
 import pkgutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import subprocess
+import sys
 from typing import NamedTuple
 
 from ssdnumba.errors import PlatformError
-from ssdnumba.runtime.driver import INSTALL_HINT
 from ssdnumba.runtime.language import Kernel
+from ssdnumba.runtime.packages import INSTALL_HINT
+
+_ELF = b"\x7fELF"
 
 
 class Binary(NamedTuple):
@@ -29,24 +33,12 @@ def require_tools() -> None:
 
         for library in ("nvvm", "nvJitLink"):
             load_nvidia_dynamic_lib(library)
-        importlib.import_module("numba_cuda")
+        for module in ("cuda.core", "numba", "numba_cuda"):
+            importlib.import_module(module)
     except (ImportError, RuntimeError) as error:
-        raise PlatformError(f"kernels cannot be compiled ({str(error).splitlines()[0]}); {INSTALL_HINT}") from error
+        raise PlatformError(f"kernels cannot be compiled ({error}); {INSTALL_HINT}") from error
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Numba keeps most of the objects that it makes, so each collection would walk them and free little."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
 def build(variant: Kernel, capability: tuple[int, int]) -> Binary:
     """Python to LTO-IR to a cubin.
 
@@ -73,8 +65,35 @@ def build(variant: Kernel, capability: tuple[int, int]) -> Binary:
         log = bytearray(nvjitlink.get_error_log_size(link))
         nvjitlink.get_error_log(link, log)
         raise PlatformError(
-            f"nvJitLink could not build {variant} for {name}; it must be at least as new as NVVM:\n{log.decode()}"
+            f"nvJitLink could not build {variant} for {name}; it must be at least as new as NVVM, so"
+            f" {INSTALL_HINT}:\n{log.decode()}"
         ) from error
     finally:
         nvjitlink.destroy(link)
     return Binary(bytes(cubin), log.decode().strip("\0"))
+
+
+def build_apart(variant: Kernel, capability: tuple[int, int]) -> bytes:
+    """In a process of its own, where it holds no lock of the caller's, and Ctrl-C leaves nothing half done.
+
+    `multiprocessing` would run the caller's main script again.
+    """
+    command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}._serve_one_build()"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    done = subprocess.run(command, input=pickle.dumps((variant, capability)), env=environment, capture_output=True)
+    if done.returncode:
+        raise PlatformError(
+            done.stderr.decode(errors="replace").strip() or f"the compiler ended with {done.returncode}"
+        )
+    return done.stdout[done.stdout.index(_ELF) :]  # start-up hooks may have printed
+
+
+def _serve_one_build() -> None:
+    gc.disable()  # Numba keeps most of the objects that it makes, so each collection would free little
+    try:
+        cubin = build(*pickle.load(sys.stdin.buffer)).cubin
+    except PlatformError as error:
+        sys.exit(str(error))
+    sys.stdout.buffer.write(cubin)
+    sys.stdout.flush()
+    os._exit(0)  # without taking those objects apart

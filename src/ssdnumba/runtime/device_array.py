@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ssdnumba.dtypes import BFLOAT16, DType
-from ssdnumba.runtime.driver import core_stream, is_capturing, on_device
+from ssdnumba.runtime.driver import LEGACY_DEFAULT_STREAM, core_stream, is_capturing, on_device
+from ssdnumba.runtime.packages import cuda_module
 
 _DLPACK_CUDA, _DLPACK_BFLOAT = 2, 4
 _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # in dlpack.h's two managed tensors
@@ -24,21 +25,19 @@ def relabel_as_bfloat16(capsule: Any) -> None:
 
 
 class DeviceArray:
-    """Any framework takes it with its `from_dlpack`."""
+    """Any framework takes it with its `from_dlpack`, and Numba with `as_cuda_array`."""
 
     def __init__(self, shape: tuple[int, ...], dtype: DType, device: int, stream: int) -> None:
-        from cuda.core import Device, GraphMemoryResource
-        from cuda.core.utils import StridedMemoryView
-
+        core = cuda_module("cuda.core")
         self.shape, self.dtype, self._device = shape, dtype, device
         with on_device(device):
             self._stream = core_stream(stream)
-            resource = GraphMemoryResource(device) if is_capturing(stream) else Device(device).memory_resource
+            resource = core.GraphMemoryResource(device) if is_capturing(stream) else core.Device(device).memory_resource
             buffer = resource.allocate(max(1, math.prod(shape)) * dtype.itemsize, stream=self._stream)
         self._written: Any = None
         self.address = int(buffer.handle)
         exported = np.dtype(np.uint16) if dtype == BFLOAT16 else dtype
-        self._view = StridedMemoryView.from_buffer(buffer, shape, dtype=exported)
+        self._view = cuda_module("cuda.core.utils").StridedMemoryView.from_buffer(buffer, shape, dtype=exported)
 
     def mark_written(self) -> None:
         """Consumers wait for the work that is in the stream now."""
@@ -56,3 +55,8 @@ class DeviceArray:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self._device
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        data, stream = (self.address, False), int(self._stream.handle) or LEGACY_DEFAULT_STREAM
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "stream": stream}

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ssdnumba.errors import PlatformError
+from ssdnumba.runtime.packages import cuda_module
 
-INSTALL_HINT = 'install the GPU support with: pip install "ssdnumba[cu13]"'
+OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
+LEGACY_DEFAULT_STREAM = 1  # the handle 0, as DLPack and the CUDA array interface spell it
 OLDEST_CAPABILITY = (8, 0)
 
 
@@ -31,15 +33,24 @@ def checked(outcome: tuple[Any, ...]) -> Any:
 @functools.cache
 def api() -> Any:
     """The initialised `cuda.bindings.driver`."""
+    driver = cuda_module("cuda.bindings.driver")
     try:
-        from cuda.bindings import driver
-    except ImportError as error:
-        raise PlatformError(f"cuda-bindings is missing; {INSTALL_HINT}") from error
-    try:
+        check_driver(checked(driver.cuDriverGetVersion()), driver.CUDA_VERSION)
         checked(driver.cuInit(0))
     except RuntimeError as error:
-        raise PlatformError(f"no usable GPU: an NVIDIA driver of version 580 or later is needed ({error})") from error
+        raise PlatformError(f"no usable GPU: {error}") from error
     return driver
+
+
+def check_driver(driver: int, packages: int) -> None:
+    """Both are CUDA versions, such as 12080. A driver runs what any packages up to its own major version build."""
+    has, needs = driver // 1000, packages // 1000
+    if has < needs:
+        other_packages = f', or pip install "ssdnumba[cu{has}]" in a new environment' if has in OLDEST_DRIVERS else ""
+        raise PlatformError(
+            f"the NVIDIA driver is for CUDA {has}.{driver % 1000 // 10}, but the installed packages are for CUDA"
+            f" {needs}; install driver {OLDEST_DRIVERS[needs]} or later{other_packages}"
+        )
 
 
 def gpu_count() -> int:
@@ -72,19 +83,31 @@ def is_current(device: int) -> bool:
 @contextmanager
 def on_device(device: int) -> Iterator[None]:
     """A new thread has no context, and the caller's may be another device's."""
-    checked(api().cuCtxPushCurrent(primary_context(device)))
+    previous = checked(api().cuCtxGetCurrent())
     try:
+        checked(api().cuCtxSetCurrent(primary_context(device)))
         yield
     finally:
-        api().cuCtxPopCurrent()
+        api().cuCtxSetCurrent(previous)
 
 
 def is_capturing(stream: int) -> bool:
     return bool(checked(api().cuStreamIsCapturing(stream)))
 
 
+def relax_capture_rules() -> Any:
+    """Let this thread ask about events while another captures a graph. Returns the rules that it had."""
+    return checked(api().cuThreadExchangeStreamCaptureMode(api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+
+
 def core_stream(handle: int) -> Any:
     """As a `cuda.core.Stream`."""
-    from cuda.core import Stream
+    return cuda_module("cuda.core").Stream.from_handle(handle)
 
-    return Stream.from_handle(handle)
+
+def order_streams(earlier: int, later: int, device: int) -> None:
+    """Make `later` wait for what is in `earlier` now. A graph cannot wait for what lies outside it."""
+    if (earlier or LEGACY_DEFAULT_STREAM) != (later or LEGACY_DEFAULT_STREAM):
+        with on_device(device):
+            if not is_capturing(later) or (earlier > LEGACY_DEFAULT_STREAM and is_capturing(earlier)):
+                core_stream(later).wait(core_stream(earlier).record())

@@ -1,20 +1,19 @@
 """Where a call runs: the device, the stream and the allocator of the framework that x belongs to."""
 
-import functools
 import sys
 from typing import Any
 
 import numpy as np
 
-from ssdnumba.dtypes import DType
+from ssdnumba.dtypes import BYTE, DType
 from ssdnumba.errors import ArgumentTypeError
-from ssdnumba.layout import HOST, dense_strides
+from ssdnumba.layout import HOST
 from ssdnumba.runtime.device_array import DeviceArray
-from ssdnumba.runtime.driver import core_stream
-from ssdnumba.runtime.views import View, device_of, is_instance, view_any, view_torch
+from ssdnumba.runtime.driver import core_stream, is_capturing, on_device
+from ssdnumba.runtime.views import Description, View, is_instance, view_any
 
 Tensors = dict[str, Any]
-Views = dict[str, View]
+Pointers = dict[str, int]
 
 
 def stream_handle(stream: Any) -> int:
@@ -33,68 +32,39 @@ class Framework:
 
     def __init__(self, device: int, stream: int) -> None:
         self.device, self.stream = device, stream
+        self.owners: list[object] = []  # of the memory that this call reads
+        self.borrows = False  # whether an allocator could reuse some of it before our stream is done
 
     def view(self, name: str, tensor: Any) -> View:
-        return view_any(name, tensor, self.stream)
+        view = view_any(name, tensor, self.stream)
+        self.borrows = self.borrows or not (view[0][3] == HOST or self.frees_in_stream_order(tensor))
+        return view
 
-    def views(self, tensors: Tensors) -> Views:
+    def frees_in_stream_order(self, tensor: Any) -> bool:
+        return False
+
+    def read(self, tensors: Tensors) -> tuple[list[Description], Pointers]:
         """Of those that are given."""
-        return {name: self.view(name, tensor) for name, tensor in tensors.items() if tensor is not None}
+        descriptions, pointers = [], {}
+        for name, tensor in tensors.items():
+            if tensor is not None:
+                description, pointers[name], owner = self.view(name, tensor)
+                descriptions.append(description)
+                self.owners.append(owner)
+        return descriptions, pointers
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         """A dense tensor that is safe to use on the stream, and its address."""
         array = np.empty(shape, dtype)
         return array, array.ctypes.data
 
+    def workspace(self, size: int) -> tuple[Any, int]:
+        """The same, but it may be dropped as soon as its work is in the stream."""
+        return self.empty((size,), BYTE)
+
     def hand_over(self, result: Any) -> Any:
         """What the caller gets for a tensor from `empty`, once its work is in the stream."""
         return result
-
-
-@functools.lru_cache(1024)
-def _in_torch_terms(shape: tuple[int, ...], dtype: DType) -> tuple[tuple[int, ...], Any]:
-    """A dense tensor's strides, and its dtype."""
-    return dense_strides(shape), getattr(sys.modules["torch"], dtype.name)
-
-
-class Torch(Framework):
-    def __init__(self, x: Any, device: int, stream: int | None) -> None:
-        self._torch, self._x, self.device = sys.modules["torch"], x, device
-        # The public `current_stream()` builds an object, and takes 5 us.
-        current = 0 if device == HOST else self._torch._C._cuda_getCurrentRawStream(device)
-        self.stream = current if stream is None or device == HOST else stream
-        self._on_current_stream = self.stream == current
-
-    def view(self, name: str, tensor: Any) -> View:
-        if isinstance(tensor, self._torch.Tensor) and tensor.is_cuda:
-            tensor.record_stream(self._external_stream())  # or its memory may be reused while we read it
-        return super().view(name, tensor)
-
-    def views(self, tensors: Tensors) -> Views:
-        if not self._on_current_stream:
-            return super().views(tensors)
-        torch_tensor = self._torch.Tensor
-        return {
-            name: view_torch(name, tensor) if isinstance(tensor, torch_tensor) else self.view(name, tensor)
-            for name, tensor in tensors.items()
-            if tensor is not None
-        }
-
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
-        strides, torch_dtype = _in_torch_terms(shape, dtype)
-        if self.device == HOST:
-            tensor = self._x.new_empty(shape, dtype=torch_dtype)
-        elif self._on_current_stream and self.device == self._torch._C._cuda_getDevice():
-            # What `torch.compile`'s code calls. It skips the dispatcher, which is over half of the cost.
-            tensor = self._torch._C._dynamo.guards._empty_strided_cuda(shape, strides, torch_dtype)
-        else:
-            with self._torch.cuda.stream(self._external_stream()):
-                tensor = self._x.new_empty(shape, dtype=torch_dtype)
-        return tensor, tensor.data_ptr()
-
-    def _external_stream(self) -> Any:
-        cuda = self._torch.cuda
-        return cuda.ExternalStream(self.stream, self.device) if self.stream else cuda.default_stream(self.device)
 
 
 class CuPy(Framework):
@@ -112,6 +82,17 @@ class CuPy(Framework):
                 with cuda.Stream.from_external(core_stream(self.stream)):
                     array = self._cupy.empty(shape, dtype)
         return array, array.data.ptr
+
+    def frees_in_stream_order(self, tensor: Any) -> bool:
+        return self.stream == self._current and is_instance(tensor, "cupy", "ndarray")
+
+    def workspace(self, size: int) -> tuple[Any, int]:
+        with on_device(self.device):
+            if not is_capturing(self.stream):
+                return super().workspace(size)
+        # CuPy's pool knows nothing of graphs, and would hand the memory out again. This is the graph's own.
+        array = DeviceArray((size,), BYTE, self.device, self.stream)
+        return array, array.address
 
 
 class AnyProducer(Framework):
@@ -136,12 +117,3 @@ class AnyProducer(Framework):
         if self.device == HOST:
             return namespace.asarray(result, device=self._x.device)
         return namespace.from_dlpack(result)
-
-
-def framework_of(name: str, x: Any, stream: Any) -> Framework:
-    handle = None if stream is None else stream_handle(stream)
-    if is_instance(x, "torch", "Tensor"):
-        return Torch(x, x.get_device() if x.is_cuda else device_of(name, x), handle)
-    if isinstance(x, np.ndarray):
-        return Framework(HOST, 0)
-    return CuPy(x, handle) if is_instance(x, "cupy", "ndarray") else AnyProducer(x, device_of(name, x), handle)

@@ -114,6 +114,10 @@ class Kernel(Static):
         raise NotImplementedError
 
     @property
+    def name(self) -> str:
+        return self.entry.partition(":")[2]
+
+    @property
     def threads(self) -> int:
         raise NotImplementedError
 

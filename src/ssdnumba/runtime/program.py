@@ -11,23 +11,24 @@ from typing import Any
 from ssdnumba.errors import ArgumentError
 from ssdnumba.runtime.cache import cubin_for
 from ssdnumba.runtime.driver import api, checked, gpu_at, is_capturing, is_current, on_device
+from ssdnumba.runtime.frameworks import Pointers
 from ssdnumba.runtime.language import NO_MAP, Address, Kernel, Long, Pointer, TensorMap
 from ssdnumba.runtime.steps import Clear, Launch, Step, Upload
-
-Pointers = dict[str, int]
+from ssdnumba.runtime.uploads import upload
+from ssdnumba.runtime.views import as_numpy
 
 _FORMATS: dict[Any, str] = {int: "i", Long: "q", Pointer: "q", float: "f"}
 _TENSOR_MAP_BYTES = 128
 _PLACEHOLDER_ADDRESS = 1 << 40
-_LOADING = threading.Lock()
+_UNKNOWN = -1  # stands for a value while it changes, so that Ctrl-C cannot leave the old one on record
 
 
 @functools.cache
 def _load(kernel: Kernel, device: int) -> Any:
+    """The driver waits for the GPU here, as it does at the first use of any kernel."""
     cuda = api()
     module = checked(cuda.cuModuleLoadData(cubin_for(kernel, gpu_at(device).capability)))
-    function = checked(cuda.cuModuleEnumerateFunctions(1, module))[0]
-    checked(cuda.cuFuncLoad(function))
+    function = checked(cuda.cuModuleGetFunction(module, kernel.name.encode()))
     limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(cuda.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
     return function
@@ -86,8 +87,7 @@ def _configure(launch: Launch) -> Any:
 
 class _PackedLaunch:
     def __init__(self, launch: Launch, device: int) -> None:
-        with _LOADING:
-            self._function = _load(launch.kernel, device)
+        self._function = _load(launch.kernel, device)
         self._configuration, self._stream = _configure(launch), 0
         kinds = _parameter_types(type(launch.arguments))
         # Every scalar gets 8 bytes, and a tensor map gets room to be aligned to its size.
@@ -117,10 +117,13 @@ class _PackedLaunch:
             memory[index] = pointers[buffer] + offset
         for index, tensor_map, buffer, offset in self._maps:
             if (address := pointers[buffer] + offset) != known[index]:  # allocators often repeat themselves
+                known[index] = _UNKNOWN
                 checked(cuda.cuTensorMapReplaceAddress(tensor_map, address))
                 known[index] = address
         if stream != self._stream:
-            self._configuration.hStream = self._stream = stream
+            self._stream = _UNKNOWN
+            self._configuration.hStream = stream
+            self._stream = stream
         checked(cuda.cuLaunchKernelEx(self._configuration, self._function, ctypes.addressof(self._table), 0))
 
 
@@ -128,17 +131,16 @@ def _clear(step: Clear, pointers: Pointers, stream: int) -> None:
     checked(api().cuMemsetD32Async(pointers[step.target.buffer] + step.target, 0, step.size // 4, stream))
 
 
-def _upload(step: Upload, pointers: Pointers, stream: int) -> None:
+def _upload(step: Upload, device: int, pointers: Pointers, stream: int) -> None:
     if is_capturing(stream):
         raise ArgumentError(f"{step.source} is on the CPU; it must be on the GPU while a CUDA graph is captured")
-    target = pointers[step.target.buffer] + step.target
-    checked(api().cuMemcpyHtoDAsync(target, pointers[step.source], step.size, stream))
+    upload(as_numpy(step.layout, pointers[step.source]), pointers[step.target.buffer] + step.target, device, stream)
 
 
 def _prepare(step: Step, device: int) -> Callable[[Pointers, int], None]:
     if isinstance(step, Launch):
         return _PackedLaunch(step, device)
-    return functools.partial(_clear, step) if isinstance(step, Clear) else functools.partial(_upload, step)
+    return functools.partial(_clear, step) if isinstance(step, Clear) else functools.partial(_upload, step, device)
 
 
 class Program:

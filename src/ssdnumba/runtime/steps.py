@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ssdnumba.layout import Layout
 from ssdnumba.runtime.language import Address, Kernel
 
 WORKSPACE = "workspace"  # the name of the buffer that a plan owns
@@ -18,7 +19,7 @@ class Launch:
     def __str__(self) -> str:
         kernel = self.kernel
         size = f"grid {self.blocks} x {kernel.threads} threads, {kernel.shared_bytes} B shared"
-        return f"kernel {kernel.entry.partition(':')[2]}: {self.purpose} ({size})"
+        return f"kernel {kernel.name}: {self.purpose} ({size})"
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,12 @@ class Clear:
 
 @dataclass(frozen=True)
 class Upload:
-    source: str  # a dense tensor on the host
-    target: Address
-    size: int
+    source: str
+    layout: Layout  # of that tensor, a vector of integers on the host
+    target: Address  # of a dense copy in int64
 
     def __str__(self) -> str:
-        return f"copy of {self.source} from the host ({self.size} B)"
+        return f"copy of {self.source} from the host ({self.layout.shape[0]} values)"
 
 
 Step = Launch | Clear | Upload

@@ -66,6 +66,8 @@ def lower(code: Any, inferred: Any, inline: bool) -> tuple[Any, Any]:
         code, inferred.typemap, inferred.return_type, inferred.calltypes, convention.mangler, inline,
         noalias=False, abi_tags=[], call_conv=convention, abi_info={},
     )  # fmt: skip
+    if not inline:  # the driver finds a kernel by its name, and profilers show it
+        descriptor.mangled_name = descriptor.qualname
     library = TARGET.codegen().create_library(descriptor.qualname)
     target = TARGET.subtarget(error_model=create_error_model("numpy", convention))
     with target.push_code_library(library):

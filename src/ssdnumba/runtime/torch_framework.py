@@ -1,0 +1,110 @@
+"""Torch's stream and allocator, and the quick way to read its plain tensors."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ssdnumba.dtypes import DType
+from ssdnumba.errors import ArgumentError
+from ssdnumba.layout import ALIGNMENT, HOST, dense_strides
+from ssdnumba.runtime.frameworks import Framework, Pointers, Tensors
+from ssdnumba.runtime.views import Description
+
+# A tensor with no memory has its storage offset for an address. Real ones lie higher, or are merely read slowly.
+_LOWEST_USUAL_ADDRESS = 1 << 40
+
+
+class Shortcuts(NamedTuple):
+    """Two private functions that each save about 3 us, or public ones where torch has dropped them."""
+
+    current_stream: Callable[[int], int]
+    empty_on_current_device: Callable[[Any, Any, Any], Any]
+
+
+def _private(path: str, public: Any) -> Any:
+    try:
+        return operator.attrgetter(path)(sys.modules["torch"]._C)
+    except AttributeError:
+        return public
+
+
+@functools.cache
+def shortcuts() -> Shortcuts:
+    torch = sys.modules["torch"]
+    return Shortcuts(
+        _private("_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream),
+        _private(
+            "_dynamo.guards._empty_strided_cuda", lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device="cuda")
+        ),
+    )
+
+
+@functools.lru_cache(1024)
+def _in_torch_terms(shape: tuple[int, ...], dtype: DType) -> tuple[tuple[int, ...], Any]:
+    """A dense tensor's strides, and its dtype."""
+    return dense_strides(shape), getattr(sys.modules["torch"], dtype.name)
+
+
+def torch_stream(handle: int, device: Any) -> Any:
+    cuda = sys.modules["torch"].cuda
+    return cuda.ExternalStream(handle, device) if handle else cuda.default_stream(device)
+
+
+class Torch(Framework):
+    def __init__(self, x: Any, device: int, stream: int | None) -> None:
+        current = shortcuts().current_stream(device) if device >= 0 else 0
+        self.device, self.stream = device, current if stream is None or device < 0 else stream
+        self.owners, self.borrows = [], False
+        self._torch, self._x, self._on_current_stream = sys.modules["torch"], x, self.stream == current
+
+    def frees_in_stream_order(self, tensor: Any) -> bool:
+        return isinstance(tensor, self._torch.Tensor)
+
+    def read(self, tensors: Tensors) -> tuple[list[Description], Pointers]:
+        torch, x = self._torch, self._x
+        # Outside forward-mode autograd, unpacking returns the tensor itself.
+        if self._on_current_stream and torch.autograd.forward_ad.unpack_dual(x)[0] is x:
+            try:
+                return self._read_quickly(tensors)
+            except RuntimeError:  # from a tensor without dense storage, which the careful way names
+                pass
+        found = super().read(tensors)
+        for owner in () if self._on_current_stream else self.owners:
+            if isinstance(owner, torch.Tensor) and owner.is_cuda:
+                owner.record_stream(torch_stream(self.stream, self.device))
+        return found
+
+    def _read_quickly(self, tensors: Tensors) -> tuple[list[Description], Pointers]:
+        torch, descriptions, pointers = self._torch, [], {}
+        plain, parameter, tracks_gradients = torch.Tensor, torch.nn.Parameter, torch.is_grad_enabled()
+        for name, t in tensors.items():
+            if t is None:
+                continue
+            is_plain = (type(t) is plain or type(t) is parameter) and not (
+                t.is_neg() or (tracks_gradients and t.requires_grad)
+            )
+            if is_plain and (address := t.data_ptr()) > _LOWEST_USUAL_ADDRESS:
+                description = t.shape, t.stride(), t.dtype, t.device, address % ALIGNMENT, True
+            else:
+                description, address, owner = self.view(name, t)
+                self.owners.append(owner)
+            descriptions.append(description)
+            pointers[name] = address
+        return descriptions, pointers
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+        torch, (strides, torch_dtype) = self._torch, _in_torch_terms(shape, dtype)
+        if self.device < 0:
+            tensor = torch.empty(shape, dtype=torch_dtype, device="cpu" if self.device == HOST else "meta")
+        elif self._on_current_stream and self.device == torch.cuda.current_device():
+            tensor = shortcuts().empty_on_current_device(shape, strides, torch_dtype)
+        else:
+            with torch.cuda.stream(torch_stream(self.stream, self.device)):
+                tensor = torch.empty(shape, dtype=torch_dtype, device=self.device)
+        if type(tensor) is not torch.Tensor:
+            raise ArgumentError(
+                f"a torch mode makes each result a {type(tensor).__name__}; use ssdnumba_adapters.torch"
+            )
+        return tensor, tensor.data_ptr()
