@@ -36,13 +36,13 @@ test-versions: .venv-test/installed
 
 define beside_transformers
 	$(TEST)/pip install --quiet --upgrade --target .venv-transformers-$(1) $(2)
-	PYTHONPATH=.venv-transformers-$(1) $(PYTEST) $(PARALLEL) tests/test_transformers_adapter.py
+	PYTHONPATH=.venv-transformers-$(1) $(PYTEST) $(PARALLEL) tests/adapters/test_transformers.py
 endef
 
 define build_with
 	$(PYTHON) -m venv .venv-$(1)
 	.venv-$(1)/bin/pip install --quiet --editable ".[$(2),test]" $(3)
-	.venv-$(1)/bin/pytest $(PARALLEL) tests/test_compile.py -m main_kernels
+	.venv-$(1)/bin/pytest $(PARALLEL) tests/test_machine_code.py -m main_kernels
 endef
 
 lint: .venv-test/installed

@@ -15,8 +15,8 @@ from benchmarks.cases import CASES, Case
 from benchmarks.forward import input_sets, timed
 from benchmarks.report import Measurement, Row
 from benchmarks.timing import device_microseconds, floor_microseconds, host_microseconds
+from ssdnumba.runtime.launches import WORKSPACE
 from ssdnumba.runtime.program import Program
-from ssdnumba.runtime.steps import WORKSPACE
 
 _FIRST_CALL = """
 import time, torch
@@ -57,7 +57,7 @@ def _repack() -> Row:
     sources = [tensors["x"].permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2) for _ in range(2)]
     plan = ssdnumba.explain(**tensors | {"x": sources[0]})
     target = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
-    program = Program(plan.steps[:1], target.get_device())
+    program = Program(plan.launches[:1], target.get_device())
 
     def copy(source: torch.Tensor) -> None:
         program.run({"x": source.data_ptr(), WORKSPACE: target.data_ptr()}, torch.cuda.current_stream().cuda_stream)

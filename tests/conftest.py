@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from ssdnumba.errors import PlatformError
-from ssdnumba.plan.backend import HOPPER
+from ssdnumba.plan.operation import HOPPER
 from ssdnumba.runtime.driver import gpu_at
 
 settings.register_profile(

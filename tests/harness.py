@@ -11,9 +11,8 @@ from ssdnumba.accuracy import BOUNDS, ORDINARY_OUTPUTS, output_bounds, worst_err
 from ssdnumba.cli.devices import to_gpu, to_numpy
 from ssdnumba.dtypes import BFLOAT16
 from ssdnumba.layout import dense_strides
-from ssdnumba.ops import call
-from ssdnumba.plan import schedule
-from ssdnumba.problem import WRITTEN_TENSORS
+from ssdnumba.ops.scan.plan import schedule
+from ssdnumba.runtime import call
 from ssdnumba.runtime.frameworks import AnyProducer, Framework
 from tests.producer import CUDA, Producer
 
@@ -23,6 +22,8 @@ every_backend = pytest.mark.parametrize("backend", ["cpu", PORTABLE, HOPPER])
 gpu_backends = pytest.mark.parametrize("backend", [PORTABLE, HOPPER])
 both_devices = pytest.mark.parametrize("backend", ["cpu", PORTABLE])
 
+INDEX_TENSORS = ("cu_seqlens", "state_indices", "initial_state_indices")
+WRITTEN_TENSORS = ("out", "final_state", "state", "log")
 STYLES = ("dense", "sliced", "odd rows", "offset", "time-fastest", "odd time-fastest", "reversed", "spread")
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in every float type

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from ssdnumba import PlatformError
+from ssdnumba.packages import cuda_module
 from ssdnumba.runtime.driver import check_driver
-from ssdnumba.runtime.packages import cuda_module
 
 ROOT = Path(__file__).parents[1]
 PACKAGED = ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "src", "adapters")

@@ -20,49 +20,55 @@ class Fault(NamedTuple):
     right: str
     wrong: str
     caught_by: str  # a pattern for pytest's -k
-    tests: str = "test_forward_hard_cases.py"
+    tests: str = "ops/scan/test_forward_hard_cases.py"
 
 
-MASK, GROUP, TAIL = "lengths_around_a_tile and 65", "test_sizes and 24-96-7", "nan_reaches_no_other and 1"
-GPU_GROUP = Fault("kernels/sequences.py", "index // heads.strips_per_group", "0", GROUP)
+MASK, GROUP, TAIL = "lengths_around_a_chunk and 65", "test_sizes and 24-96-7", "nan_reaches_no_other and 1"
+GPU_GROUP = Fault("ops/scan/kernels/heads.py", "index // heads.head_tiles_per_group", "0", GROUP)
 FAULTS = {
     "cpu": {
-        "mask": Fault("cpu/chunk.py", "np.tri(sums.shape[-2],", "np.tri(sums.shape[-2], k=1,", MASK),
-        "group": Fault("cpu/chunk.py", "self.read(arrays[name])", "self.read(arrays[name])[:, [0, 0]]", GROUP),
-        "hand-over": Fault("cpu/forward.py", "chunk.advance(state)", "chunk.advance(state.copy())", MASK),
-        "tail": Fault("cpu/sequences.py", "min(at + CHUNK, self.stop)", "at + CHUNK", TAIL),
+        "mask": Fault("ops/scan/cpu/chunk.py", "np.tri(sums.shape[-2],", "np.tri(sums.shape[-2], k=1,", MASK),
+        "group": Fault("ops/scan/cpu/chunk.py", "self.read(arrays[name])", "self.read(arrays[name])[:, [0, 0]]", GROUP),
+        "hand-over": Fault("ops/scan/cpu/forward.py", "chunk.advance(state)", "chunk.advance(state.copy())", MASK),
+        "tail": Fault("ops/scan/cpu/sequences.py", "min(at + CHUNK, self.stop)", "at + CHUNK", TAIL),
     },
     "portable": {
-        "mask": Fault("kernels/portable/buffers.py", "int(not diagonal)", "0", MASK),
+        "mask": Fault("ops/scan/kernels/portable/buffers.py", "int(not diagonal)", "0", MASK),
         "group": GPU_GROUP,
-        "hand-over": Fault("kernels/portable/sweep.py", "        _decay(state, decays)", "        clear(state)", MASK),
-        "tail": Fault("tiles/decay.py", "lane_token() + i < count", "lane_token() + i <= count", MASK),
+        "hand-over": Fault(
+            "ops/scan/kernels/portable/chunk_scan.py", "        _decay(state, decays)", "        clear(state)", MASK
+        ),
+        "tail": Fault("ops/scan/kernels/decay.py", "lane_token() + i < count", "lane_token() + i <= count", MASK),
     },
     "hopper": {
-        "mask": Fault("kernels/hopper/scores.py", "select(gap > 0, left", "select(gap >= 0, left", MASK),
+        "mask": Fault("ops/scan/kernels/hopper/scores.py", "cuda.selp(gap > 0, left", "cuda.selp(gap >= 0, left", MASK),
         "group": GPU_GROUP,
-        "hand-over": Fault("kernels/schedule.py", "share.block - 1 if", "NO_SLOT if", "across_a_cut and 0-2-2"),
-        "tail": Fault("tiles/boxes.py", "PACKED_WINDOW - count, token + count", "PACKED_WINDOW - 64, token + 64", TAIL),
+        "hand-over": Fault(
+            "ops/scan/kernels/schedule.py", "work_range.block - 1 if", "NO_SLOT if", "across_a_cut and 0-2-2"
+        ),
+        "tail": Fault(
+            "dsl/tiles/boxes.py", "PACKED_WINDOW - count, token + count", "PACKED_WINDOW - 64, token + 64", TAIL
+        ),
     },
 }
 
 
 def in_the_backward(file, right, wrong, caught_by="test_every_gradient"):
-    return Fault(file, right, wrong, caught_by, "test_backward.py")
+    return Fault(file, right, wrong, caught_by, "ops/scan/test_backward.py")
 
 
-DT, STEP = "kernels/step_gradients.py", ("a_prefill_of_37", "test_step.py")
+DT, STEP = "ops/scan/kernels/grad_dt.py", ("a_prefill_of_37", "ops/decode/test_step.py")
 SHARED_BY_THE_GPUS = {
-    "ddt": in_the_backward(DT, "fma(constants.A, da, direct[i])", "direct[i]"),
-    "dA": in_the_backward(DT, "fma(dt[i], da, dA)", "dA", "agrees_with_autograd"),
+    "ddt": in_the_backward(DT, "cuda.fma(constants.A, da, direct[i])", "direct[i]"),
+    "dA": in_the_backward(DT, "cuda.fma(dt[i], da, dA)", "dA", "agrees_with_autograd"),
     "dD": in_the_backward(DT, "dD + sums.g_dot_x[i]", "dD"),
     "ddt_bias": in_the_backward(DT, "dbias + ddt", "dbias"),
-    "dz": in_the_backward("kernels/ungate.py", "open_ * (1.0 + z[i] * (1.0 - open_))", "open_"),
-    "dinitial_state": in_the_backward("plan/backward.py", '"final_state": "dinitial_state", ', ""),
-    "step": Fault("kernels/decode.py", "exp2(dt * A * LOG2E)", "exp2(dt * A)", *STEP),
+    "dz": in_the_backward("ops/scan/kernels/ungate.py", "open_ * (1.0 + z[i] * (1.0 - open_))", "open_"),
+    "dinitial_state": in_the_backward("ops/scan/plan/backward.py", '"final_state": "dinitial_state", ', ""),
+    "step": Fault("ops/decode/kernels/decode_step.py", "exp2(dt * A * LOG2E)", "exp2(dt * A)", *STEP),
 }
 FAULTS["cpu"] |= {
-    name: in_the_backward("cpu/backward.py", *change)
+    name: in_the_backward("ops/scan/cpu/backward.py", *change)
     for name, change in {
         "dx": ("dx + chunk.skip * g", "dx"),
         "dB": (" + W.swapaxes(-1, -2) @ C", ""),
@@ -74,26 +80,26 @@ FAULTS["cpu"] |= {
         "dz": ("(1 + z * (1 - opening))", "1"),
         "dinitial_state": ('arrays:\n            arrays["dinitial_state"][run.sequences] = ', "arrays:\n            "),
     }.items()
-} | {"step": Fault("cpu/step.py", "np.exp(steps[index] * A)", "np.exp2(steps[index] * A)", *STEP)}
+} | {"step": Fault("ops/decode/cpu.py", "np.exp(dt[index] * A)", "np.exp2(dt[index] * A)", *STEP)}
 FAULTS["portable"] |= {
     "dx": in_the_backward(
-        "kernels/portable/sweep.py", "step(scores, decays, kernel.reverse)", "step(scores, decays, False)"
+        "ops/scan/kernels/portable/chunk_scan.py", "dt(scores, decays, kernel.reverse)", "dt(scores, decays, False)"
     ),
-    "dB": in_the_backward("kernels/portable/key_gradients.py", "weigh_by_step(products, decays, True)", "pass"),
+    "dB": in_the_backward("ops/scan/kernels/portable/grad_bc.py", "weigh_by_dt(products, decays, reverse=True)", "pass"),
     "dC": in_the_backward(
-        "kernels/portable/key_gradients.py", "if backwards else decay\n", "if backwards else (1.0, 1.0)\n"
+        "ops/scan/kernels/portable/grad_bc.py", "if backwards else decay\n", "if backwards else (1.0, 1.0)\n"
     ),
-    "unit": in_the_backward("tiles/units.py", "largest < inf", "largest < 0.0", "a_loss_scale"),
+    "unit": in_the_backward("ops/scan/kernels/units.py", "largest < inf", "largest < 0.0", "a_loss_scale"),
 }
 FAULTS["hopper"] |= SHARED_BY_THE_GPUS | {
     "dx": in_the_backward(
-        "kernels/hopper/scores.py", "output_steps if kernel.reverse else (", "steps if kernel.reverse else ("
+        "ops/scan/kernels/hopper/scores.py", "output_dt if kernel.reverse else (", "steps if kernel.reverse else ("
     ),
     "dB": in_the_backward(
-        "kernels/hopper/key_gradients.py", "fma(value, weight[i], weights[at])", "value + weights[at]"
+        "ops/scan/kernels/hopper/grad_bc.py", "cuda.fma(value, weight[i], weights[at])", "value + weights[at]"
     ),
-    "dC": in_the_backward("kernels/hopper/key_gradients.py", "(gap - side >= ahead)", "(gap - 1 >= ahead)"),
-    "unit": in_the_backward("tiles/units.py", "largest < inf", "largest < 0.0", "a_loss_scale"),
+    "dC": in_the_backward("ops/scan/kernels/hopper/grad_bc.py", "(gap - side >= ahead)", "(gap - 1 >= ahead)"),
+    "unit": in_the_backward("ops/scan/kernels/units.py", "largest < inf", "largest < 0.0", "a_loss_scale"),
 }
 CASES = [(backend, name) for backend, faults in FAULTS.items() for name in faults]
 

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import ssdnumba
-import ssdnumba_adapters.torch
 
 RELEASED = json.loads(Path(__file__).with_name("released_interface.json").read_text())
 
@@ -29,7 +28,7 @@ def test_a_function_gains_only_trailing_arguments_with_defaults(name, released):
 @pytest.mark.parametrize(("name", "released"), RELEASED["schemas"].items(), ids=RELEASED["schemas"])
 def test_so_does_an_operator(name, released):
     arguments, _, returns = released.rpartition(") -> ")
-    schema = str(getattr(ssdnumba_adapters.torch.operators, name).default._schema)
+    schema = str(getattr(torch.ops.ssdnumba, name).default._schema)
     assert schema.startswith(arguments) and schema.endswith(returns)
     assert torch._C.parse_schema(schema).is_backward_compatible_with(torch._C.parse_schema(released))
 

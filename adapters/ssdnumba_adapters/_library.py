@@ -1,27 +1,38 @@
-"""How an `ssdnumba::` operator is registered with PyTorch, and when a call may go without it.
+"""Registers an operation as an `ssdnumba::` operator of PyTorch, and says when a call may go without it.
 
 They are defined through `Library`, whose dispatch costs a third of `custom_op`'s.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import typing
+from collections.abc import Iterator, Sequence
+from string import ascii_lowercase
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ssdnumba.errors import ArgumentError, ArgumentTypeError, SSDError
-from ssdnumba.runtime.torch_views import foreign_subclass, refuse_tangent
+from ssdnumba.plan.operation import Operation
+from ssdnumba.runtime.call import run_call
+from ssdnumba.runtime.torch_views import foreign_subclass, refuse_tangent, torch_dtypes
+from ssdnumba.spec.args import Arg, Indices
+from ssdnumba.spec.op_spec import OpSpec
 
 library = torch.library.Library("ssdnumba", "DEF")
 operators: Any = torch.ops.ssdnumba
 
+Named = dict[str, Any]  # a call's tensors and options
+
+_SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "int", float: "float", int | None: "int?", str | None: "str?"}
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 # Skipping the dispatcher halves a call's host time, but only private functions say when that is safe.
 # Without them every call is taken to be watched.
 _count_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 in_transform = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+_DTYPES = torch_dtypes()
+_TORCH_DTYPES = {ours: theirs for theirs, ours in _DTYPES.items()}
 
 
 def is_unwatched(tensors: Sequence[Any]) -> bool:
@@ -37,35 +48,19 @@ def is_unwatched(tensors: Sequence[Any]) -> bool:
 
 
 @contextlib.contextmanager
-def naming_subclasses(names: Sequence[str], tensors: Sequence[Any]) -> Iterator[None]:
+def naming_subclasses(named: Named) -> Iterator[None]:
     """A subclass such as DTensor gets its chance to run the operator. Its own error would name no argument."""
     try:
         yield
     except (RuntimeError, TypeError, AssertionError) as error:
-        for name, tensor in zip(names, tensors, strict=False):
-            if type(tensor) not in _PLAIN_TYPES and not isinstance(error, SSDError | torch.OutOfMemoryError):
+        for name, tensor in named.items():
+            if (
+                isinstance(tensor, Tensor)
+                and type(tensor) not in _PLAIN_TYPES
+                and not isinstance(error, SSDError | torch.OutOfMemoryError)
+            ):
                 raise ArgumentTypeError(foreign_subclass(name, tensor)) from error
         raise
-
-
-def _named_tensors(names: list[str], arguments: tuple[Any, ...]) -> dict[str, Tensor]:
-    return {name: value for name, value in zip(names, arguments, strict=False) if isinstance(value, Tensor)}
-
-
-def _on_one_device(names: list[str], fake: Callable[..., Any], *arguments: Any) -> Any:
-    """One meta tensor sends a call here, which must not then return real memory that nothing wrote."""
-    tensors = _named_tensors(names, arguments)
-    for name, tensor in tensors.items():
-        if tensor.device != tensors["x"].device and (tensor.is_floating_point() or not tensor.is_cpu):
-            raise ArgumentError(f"{name} is on the device {tensor.device}, but x is on {tensors['x'].device}")
-    return fake(*arguments)
-
-
-def _without_tangents(names: list[str], kernel: Any, keys: Any, *arguments: Any) -> Any:
-    """Torch would drop them, and call the derivative zero."""
-    for name, tensor in _named_tensors(names, arguments).items():
-        refuse_tangent(name, tensor)
-    return kernel.call_boxed(keys, *arguments)
 
 
 def _each_in_turn(operator: Any, info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Any, Any]:
@@ -77,17 +72,114 @@ def _each_in_turn(operator: Any, info: Any, axes: tuple[int | None, ...], *argum
     return type(found[0])(map(torch.stack, zip(*found, strict=True))), 0
 
 
-def register(schema: str, real: Any, fake: Any, backward: Any = None, setup_context: Any = None) -> None:
-    name = schema.partition("(")[0]
-    library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    library.impl(name, real, "CompositeExplicitAutograd")
-    operator = getattr(operators, name).default
-    names = [parameter.split()[-1] for parameter in schema[len(name) + 1 :].partition(") ->")[0].split(",")]
-    torch.library.register_fake(operator, functools.partial(_on_one_device, names, fake), lib=library)
-    if backward is not None:
-        torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=library)
-    if not schema.endswith("-> ()"):
-        torch.library.register_vmap(operator, functools.partial(_each_in_turn, operator), lib=library)
-    for key in ("AutogradCPU", "AutogradCUDA"):
-        kernel = torch.library.get_kernel(operator, key)
-        library.impl(name, functools.partial(_without_tangents, names, kernel), key, with_keyset=True)
+def allocate(spec: OpSpec, named: Named) -> dict[str, Tensor]:
+    """The results of a call, by its specification."""
+    leader, options = named[spec.leader], spec.read_options(named)
+    tensors = {name: named[name] for name in spec.names if named.get(name) is not None}
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    dtypes = {name: _DTYPES.get(tensor.dtype, tensor.dtype) for name, tensor in tensors.items()}
+    results = spec.results_of(shapes, dtypes, spec.sizes_of(shapes, options), options)
+    return {name: leader.new_empty(shape, dtype=_TORCH_DTYPES[dtype]) for name, (shape, dtype) in results.items()}
+
+
+class Operator:
+    """Its schema follows from the operation's specification, and its arguments go by name.
+
+    `returns` is "tuple", where an empty tensor stands for an absent result, "list", which leaves
+    those out, or "nothing", for an operator that writes into given tensors.
+    """
+
+    def __init__(self, name: str, operation: Operation, returns: str = "tuple") -> None:
+        spec, self.operation, self._returns = operation.spec, operation, returns
+        hints, flags = typing.get_type_hints(spec.options), {out.flag for out in spec.outputs}
+        self._options = [
+            (n, hint not in _SCHEMA_TYPES) for n, hint in hints.items() if returns != "nothing" or n not in flags
+        ]
+        self._fixed = {flag: False for flag in flags if returns == "nothing"}
+        self.tensors = _tensors_of(spec, writes=returns == "nothing")
+        parameters = [
+            _declare(spec.args[tensor], alias) for tensor, alias in zip(self.tensors, ascii_lowercase, strict=False)
+        ]
+        for option, is_pair in self._options:
+            stem = option.removesuffix("_limit")
+            parameters.append(
+                f"float {stem}_min, float {stem}_max" if is_pair else f"{_SCHEMA_TYPES[hints[option]]} {option}"
+            )
+        results = {"nothing": "()", "list": "Tensor[]", "tuple": f"({', '.join(['Tensor'] * len(spec.outputs))})"}[
+            returns
+        ]
+        library.define(f"{name}({', '.join(parameters)}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
+        library.impl(name, self.run, "CompositeExplicitAutograd")
+        self.dispatch = getattr(operators, name).default
+        torch.library.register_fake(self.dispatch, self._fake, lib=library)
+        if returns != "nothing":
+            torch.library.register_vmap(self.dispatch, functools.partial(_each_in_turn, self.dispatch), lib=library)
+
+    def with_derivative(self, backward: Any = None, setup_context: Any = None) -> "Operator":
+        """The last step of registering. Forward mode is refused, since torch would call its derivative zero."""
+
+        def without_tangents(kernel: Any, keys: Any, *arguments: Any) -> Any:
+            for name, tensor in zip(self.tensors, arguments, strict=False):
+                if tensor is not None:
+                    refuse_tangent(name, tensor)
+            return kernel.call_boxed(keys, *arguments)
+
+        if backward is not None:
+            torch.library.register_autograd(self.dispatch, backward, setup_context=setup_context, lib=library)
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            kernel = torch.library.get_kernel(self.dispatch, key)
+            library.impl(self.dispatch, functools.partial(without_tangents, kernel), key, with_keyset=True)
+        return self
+
+    def __call__(self, named: Named) -> Any:
+        with naming_subclasses(named):
+            return self.dispatch(*self.in_order(named))
+
+    def in_order(self, named: Named) -> list[Any]:
+        """The arguments of the schema."""
+        arguments, options = [named.get(name) for name in self.tensors], self.operation.spec.read_options(named)
+        for name, is_pair in self._options:
+            arguments += getattr(options, name) if is_pair else [getattr(options, name)]
+        return arguments
+
+    def by_name(self, arguments: Sequence[Any]) -> Named:
+        values = iter(arguments)
+        named = dict(zip(self.tensors, values, strict=False))
+        for name, is_pair in self._options:
+            named[name] = (next(values), next(values)) if is_pair else next(values)
+        return named | self._fixed
+
+    def run(self, *arguments: Any, expects_backward: bool = False) -> Any:
+        named = self.by_name(arguments)
+        found = run_call(self.operation, named, expects_backward)
+        return self._in_schema_form(found if isinstance(found, tuple) else (found,), named)
+
+    def _fake(self, *arguments: Any) -> Any:
+        named, spec = self.by_name(arguments), self.operation.spec
+        device = named[spec.leader].device
+        for name, tensor in zip(self.tensors, arguments, strict=False):
+            # One meta tensor sends a call here, which must not then return real memory that nothing wrote.
+            if tensor is not None and tensor.device != device and not (name in spec.indices and tensor.is_cpu):
+                raise ArgumentError(f"{name} is on the device {tensor.device}, but {spec.leader} is on {device}")
+        results = allocate(spec, named)
+        return self._in_schema_form([results.get(out.name) for out in spec.outputs], named)
+
+    def _in_schema_form(self, results: Sequence[Tensor | None], named: Named) -> Any:
+        if self._returns != "tuple":
+            return None if self._returns == "nothing" else [result for result in results if result is not None]
+        filled = [named[self.operation.spec.leader].new_empty(0) if result is None else result for result in results]
+        return tuple(filled) if len(filled) > 1 else filled[0]
+
+
+def _declare(arg: Arg, alias: str) -> str:
+    is_optional = arg.optional and arg.name != "out"
+    return f"Tensor{f'({alias}!)' if arg.written else ''}{'?' if is_optional else ''} {arg.name}"
+
+
+def _tensors_of(spec: OpSpec, writes: bool) -> list[str]:
+    """Only an operator that writes takes pools."""
+    inputs = [arg.name for arg in spec.inputs if not arg.written]
+    if not any(arg.written for arg in spec.inputs):
+        rows = [arg.name for arg in spec.inputs if type(arg) is Indices]
+        inputs = rows * writes + [name for name in inputs if name not in rows]
+    return [name for name, arg in spec.args.items() if arg.written and writes] + inputs

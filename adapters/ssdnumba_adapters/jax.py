@@ -6,7 +6,7 @@ tracing, so that XLA allocates the workspace too.
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,16 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+import ssdnumba
 from ssdnumba.dtypes import BYTE, DType
 from ssdnumba.errors import ArgumentTypeError, PlatformError
 from ssdnumba.layout import ALIGNMENT, HOST, Layout, dense_strides
-from ssdnumba.ops.backward import BACKWARD
-from ssdnumba.ops.call import Operation, run_in
-from ssdnumba.ops.ssd import FORWARD
-from ssdnumba.problem import DIFFERENTIABLE, Options, gradient_name, read_options
+from ssdnumba.plan.catalogue import OPERATIONS
+from ssdnumba.plan.operation import Operation
+from ssdnumba.runtime.call import run_in
 from ssdnumba.runtime.driver import gpu_at
 from ssdnumba.runtime.frameworks import Framework
 from ssdnumba.runtime.views import View, device_of, view_any
+from ssdnumba.spec.args import Indices, gradient_name
+from ssdnumba_adapters._binding import with_signature
 
 __all__ = ["ssd"]
 
@@ -54,14 +56,14 @@ class _XlaBuffers(Framework):
 
 
 def _callback(
-    operation: Operation, names: tuple[str, ...], options: Options, context: Any, results: Any, *inputs: Any
+    operation: Operation, names: tuple[str, ...], options: Any, context: Any, results: Any, *inputs: Any
 ) -> None:
-    device = device_of("x", inputs[0])
+    device = device_of(names[0], inputs[0])
     framework = _XlaBuffers(device, 0 if device == HOST else context.stream, iter(results))
     run_in(framework, operation, dict(zip(names, inputs, strict=True)), options)
 
 
-def _call_on(device: int, operation: Operation, options: Options, names: tuple[str, ...], *arrays: Any) -> Arrays:
+def _call_on(device: int, operation: Operation, options: Any, names: tuple[str, ...], *arrays: Any) -> Arrays:
     layouts = {
         name: Layout(array.shape, dense_strides(array.shape), np.dtype(array.dtype), device, 0, True)
         for name, array in zip(names, arrays, strict=True)
@@ -74,9 +76,9 @@ def _call_on(device: int, operation: Operation, options: Options, names: tuple[s
     return dict(zip(plan.results, call(*arrays), strict=False))
 
 
-def _call(operation: Operation, options: Options, arrays: Arrays) -> Arrays:
+def _call(operation: Operation, options: Any, arrays: Arrays) -> Arrays:
     """Which device runs it is known only when XLA compiles, so with a GPU present both are traced."""
-    names = ("x", *sorted(arrays.keys() - {"x"}))
+    names = tuple(name for name in operation.spec.names if name in arrays)
     values = [arrays[name] for name in names]
 
     def branch(device: int) -> Any:
@@ -88,7 +90,7 @@ def _call(operation: Operation, options: Options, arrays: Arrays) -> Arrays:
         results = branch(0)(*values)
     else:
         results = jax.lax.platform_dependent(*values, cpu=branch(HOST), cuda=branch(0))
-    axes = _varying_axes(arrays["x"])
+    axes = _varying_axes(values[0])
     return {name: _varying(result, axes) for name, result in results.items()}
 
 
@@ -103,53 +105,46 @@ def _varying(array: Any, axes: frozenset[Any]) -> Any:
     return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _scan(options: Options, arrays: Arrays) -> Arrays:
-    return _call(FORWARD, options, arrays)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _differentiable(operation: Operation, options: Any, arrays: Arrays) -> Arrays:
+    return _call(operation, options, arrays)
 
 
-def _scan_forward(options: Options, arrays: Arrays) -> tuple[Arrays, Arrays]:
-    return _scan(options, arrays), arrays
+def _forward(operation: Operation, options: Any, arrays: Arrays) -> tuple[Arrays, Arrays]:
+    return _differentiable(operation, options, arrays), arrays
 
 
-def _scan_backward(options: Options, arrays: Arrays, cotangents: Arrays) -> tuple[Arrays]:
-    incoming = {"dy": cotangents["out"]} | ({"dfinal_state": cotangents["final_state"]} if options.final_state else {})
-    found = _call(BACKWARD, options, arrays | incoming)
-    return ({name: found[gradient_name(name)] if name in DIFFERENTIABLE else None for name in arrays},)
+def _backward(operation: Operation, options: Any, arrays: Arrays, cotangents: Arrays) -> tuple[Arrays]:
+    assert operation.backward is not None
+    incoming = {gradient_name(name): cotangent for name, cotangent in cotangents.items()}
+    found = _call(operation.backward, operation.backward.spec.read_options(options._asdict()), arrays | incoming)
+    return ({name: found.get(gradient_name(name)) for name in arrays},)
 
 
-_scan.defvjp(_scan_forward, _scan_backward)
-_compiled_scan = jax.jit(_scan, static_argnums=0)  # or each eager call would compile its callback again
+_differentiable.defvjp(_forward, _backward)
+_compiled = jax.jit(_differentiable, static_argnums=(0, 1))  # or each eager call would compile its callback again
 
 
-def ssd(
-    x: Any,
-    dt: Any,
-    A: Any,
-    B: Any,
-    C: Any,
-    *,
-    D: Any = None,
-    z: Any = None,
-    dt_bias: Any = None,
-    dt_softplus: bool = False,
-    dt_limit: tuple[float, float] = (0.0, math.inf),
-    initial_state: Any = None,
-    cu_seqlens: Any = None,
-    batch_invariant: bool = False,
-    backend: str | None = None,
-    return_final_state: bool = True,
-) -> tuple[Any, Any]:
-    """`ssdnumba.ssd` for JAX's transformations. Arrays are immutable, so there is no `out` and there are no pools."""
-    given = zip(
-        (*DIFFERENTIABLE, "cu_seqlens"), (x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens), strict=True
-    )
-    # JAX may alias an array on the host, and its owner may refill it before the backward.
-    arrays = {name: (jnp.array if name == "cu_seqlens" else jnp.asarray)(a) for name, a in given if a is not None}
-    if "x" not in arrays:
-        raise ArgumentTypeError("x is None; a tensor is needed")
-    # A value that is the same along a mesh axis gets the sum of its gradients along it from this.
-    axes = frozenset().union(*map(_varying_axes, arrays.values()))
-    arrays = {name: _varying(array, axes) for name, array in arrays.items()}
-    results = _compiled_scan(read_options(backend, dt_softplus, dt_limit, batch_invariant, return_final_state), arrays)
-    return results["out"], results.get("final_state")
+def _twin(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For JAX's transformations. Arrays are immutable, so there is no `out` and there are no pools."""
+    operation = OPERATIONS[function]
+    spec = operation.spec
+
+    def call(named: Arrays) -> Any:
+        if named[spec.leader] is None:
+            raise ArgumentTypeError(f"{spec.leader} is None; a tensor is needed")
+        # JAX may alias offsets on the host, and their owner may refill them before the backward.
+        given = [name for name in spec.names if named.get(name) is not None]
+        arrays = {name: (jnp.array if name in spec.indices else jnp.asarray)(named[name]) for name in given}
+        # A value that is the same along a mesh axis gets the sum of its gradients along it from this.
+        axes, options = frozenset().union(*map(_varying_axes, arrays.values())), spec.read_options(named)
+        return spec.returned(
+            _compiled(operation, options, {name: _varying(a, axes) for name, a in arrays.items()}), options
+        )
+
+    without = ["stream", *(name for name, arg in spec.args.items() if arg.written or type(arg) is Indices)]
+    adapted: Callable[..., Any] = with_signature(function, call, __name__, without)
+    return adapted
+
+
+ssd = _twin(ssdnumba.ssd)

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
-from ssdnumba_adapters._library import operators
-from ssdnumba_adapters._operators import scan
 from ssdnumba_adapters._segments import chain_states, log_decays
-from ssdnumba_adapters.torch import ssd_step
+from ssdnumba_adapters._twin import DIFFERENTIABLE
+from ssdnumba_adapters.torch import final_states, ssd_step
 
 __all__ = ["mamba_chunk_scan_combined", "selective_state_update"]
 
@@ -74,14 +73,16 @@ def mamba_chunk_scan_combined(
     """
     if return_varlen_states and (cu_seqlens is None or len(x) != 1):
         raise ArgumentError("return_varlen_states needs cu_seqlens and a batch of 1")
-    resets, settings = _resets(seq_idx, x), (bool(dt_softplus), float(dt_limit[0]), float(dt_limit[1]), None, False)
-    out, final = scan(x, dt, A, B, C, D, z, dt_bias, initial_states, None, resets, *settings, bool(return_final_states))
+    resets = _resets(seq_idx, x)
+    scan: dict[str, Any] = {"x": x, "dt": dt, "A": A, "B": B, "C": C, "dt_bias": dt_bias, "log_decay": resets}
+    scan |= {"dt_softplus": dt_softplus, "dt_limit": dt_limit, "return_final_state": return_final_states}
+    out, final = DIFFERENTIABLE["ssd"](scan | {"D": D, "z": z, "initial_state": initial_states})
     results = [out]
     if return_final_states:
         results.append(final)
     if return_varlen_states and cu_seqlens is not None:
         with torch.no_grad():
-            summaries = operators.ssd_states(x, dt, A, B, C, None, None, dt_bias, None, cu_seqlens, resets, *settings)
+            summaries = final_states(scan | {"cu_seqlens": cu_seqlens})
             logs = log_decays(dt, A, dt_bias, dt_softplus, dt_limit)[0].double()
             sums = torch.nn.functional.pad((logs if resets is None else logs + resets[0]).cumsum(0), (0, 0, 1, 0))
             decays = sums[cu_seqlens.clamp(0, len(logs))].diff(dim=0).exp()
@@ -111,7 +112,7 @@ def selective_state_update(
         return tensor if tensor is None or tensor.ndim == rank else tensor.unsqueeze(axis)
 
     with torch.no_grad():
-        y = ssd_step(
+        y: Tensor = ssd_step(
             with_heads(state, 4, 1),
             with_heads(x, 3, 1),
             with_heads(dt, 3, 1),

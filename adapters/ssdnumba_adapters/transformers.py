@@ -70,7 +70,7 @@ def _step(
     dt_softplus: bool = False,
     z: Tensor | None = None,
     **_: Any,
-) -> Tensor:
+) -> Any:
     unlimited = -math.inf, math.inf
     if not (
         torch.is_grad_enabled()

@@ -2,12 +2,12 @@
 
 from ssdnumba import reference
 from ssdnumba.errors import ArgumentError, ArgumentTypeError, PlatformError, SSDError
-from ssdnumba.ops.backward import Gradients, ssd_backward
-from ssdnumba.ops.chunked import ssd_chunked
-from ssdnumba.ops.cumsum import cumsum
-from ssdnumba.ops.ssd import explain, ssd
-from ssdnumba.ops.step import ssd_step
-from ssdnumba.plan.plan import Plan
+from ssdnumba.introspection import explain, precompile
+from ssdnumba.ops.cumsum.api import cumsum
+from ssdnumba.ops.decode.api import ssd_step
+from ssdnumba.ops.scan.api import ssd, ssd_backward, ssd_chunked
+from ssdnumba.ops.scan.spec import Gradients
+from ssdnumba.runtime.plan import Plan
 
 __version__ = "0.1.0"
 
@@ -20,6 +20,7 @@ __all__ = [
     "SSDError",
     "cumsum",
     "explain",
+    "precompile",
     "reference",
     "ssd",
     "ssd_backward",

@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 
 from ssdnumba import reference
 from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, accumulation_dtype
+from ssdnumba.numerics import Array
 
 SMALLEST_NORM = 1e-30
 ORDINARY_OUTPUTS = 2048  # of a head, from which on the bounds on the L2 error hold
 OUTPUT_ROUNDINGS, GRADIENT_ROUNDINGS = 4, 8
 DECAY_ROUNDINGS = 2048  # the exponential magnifies the error of its argument up to 87 times
 RUNNING_SUM_ERROR = 64 * (64 * 800) * 2.0**-53  # 64 additions of log decays down to -800. Only float64 notices it
-
-Array = NDArray[Any]
 
 
 class Bounds(NamedTuple):

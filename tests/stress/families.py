@@ -5,13 +5,12 @@ import numpy as np
 from ssdnumba import cumsum, ssd, ssd_backward, ssd_chunked, ssd_step
 from ssdnumba.cli.devices import to_gpu, to_numpy
 from ssdnumba.dtypes import BFLOAT16, FLOAT32
-from ssdnumba.kernels.arguments import DELIVER, RELAY, REPLAY, RESUME
-from ssdnumba.ops.slices import TOTAL_DECAY, join
-from ssdnumba.ops.states import STATES
+from ssdnumba.ops.scan.kernels.arguments import DELIVER, REPLAY, RESUME, STREAM_K
+from ssdnumba.ops.scan.plan import JOIN, STATES, TOTAL_DECAY
 from ssdnumba.samples import cutlass_inputs
-from tests.hard_inputs import OFFSETS, sample
 from tests.harness import forced_schedule
-from tests.test_slices import result
+from tests.ops.scan.hard_inputs import OFFSETS, sample
+from tests.ops.scan.test_segments import result
 
 
 def call(function, inputs, **options):
@@ -28,7 +27,7 @@ def ragged(dtype=BFLOAT16, **sizes):
 def hopper_forward():
     call(ssd, ragged(headdim=80), dt_softplus=True)
     call(ssd, sample(130, nheads=1, dstate=256), dt_softplus=True, batch_invariant=True)
-    for handover, batch, multiprocessors in ((RELAY, 3, 2), (REPLAY, 1, 3), (RESUME, 1, 3)):
+    for handover, batch, multiprocessors in ((STREAM_K, 3, 2), (REPLAY, 1, 3), (RESUME, 1, 3)):
         with forced_schedule(multiprocessors, lambda c, way=handover: c.has_cuts and c.schedule.handover == way):
             call(ssd, sample(330, batch=batch), dt_softplus=True)
 
@@ -59,12 +58,12 @@ def step_and_cumsum():
     call(cumsum, {"a": np.ones((3, 5001), FLOAT32)})
 
 
-def slices():
+def segments():
     total = sample(300, nheads=3) | {"log": np.zeros((1, 3), FLOAT32)}
-    call(result(TOTAL_DECAY, "log"), total)
-    call(join, {"added": np.ones((5, 3, 70), FLOAT32), "logs": np.zeros((5, 3), FLOAT32)}, reverse=True)
+    call(result(TOTAL_DECAY), total)
+    call(result(JOIN), {"added": np.ones((5, 3, 70), FLOAT32), "logs": np.zeros((5, 3), FLOAT32)}, reverse=True)
     with forced_schedule(4, lambda c: c.schedule.handover == DELIVER):
-        call(result(STATES, "final_state"), sample(400))
+        call(result(STATES), sample(400))
 
 
-FAMILIES = (hopper_forward, hopper_backward, portable, chunked_and_repack, step_and_cumsum, slices)
+FAMILIES = (hopper_forward, hopper_backward, portable, chunked_and_repack, step_and_cumsum, segments)

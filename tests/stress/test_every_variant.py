@@ -1,8 +1,8 @@
-"""The checks of `tests.test_compile`, on every variant for every target."""
+"""The checks of `tests.test_machine_code`, on every variant for every target."""
 
 import pytest
 
-from tests.test_compile import SHARED_KIB, check, every_variant, short_name
+from tests.test_machine_code import SHARED_KIB, check, every_variant, short_name
 
 BUILDS = [(kernel, capability) for capability in SHARED_KIB for kernel in every_variant(capability)]
 

@@ -7,9 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from ssdnumba import explain, ssd, ssd_backward
-from ssdnumba.ops import call
-from ssdnumba.runtime import program
+from ssdnumba import explain, precompile, ssd, ssd_backward
+from ssdnumba.runtime import call, loader
 from tests.torch_inputs import SCHEDULES, keep_gpu_busy, torch_inputs
 
 pytestmark = pytest.mark.hopper
@@ -61,7 +60,7 @@ def test_two_thousand_lengths_load_no_kernel_and_the_plans_stay_bounded():
         for length in lengths:
             ssd(**{name: tensor[:, :length] if tensor.ndim > 1 else tensor for name, tensor in inputs.items()})
 
-    scan([1, 300, 700, 2000, 8100])  # one or two strips to a block, and the kernel that joins summaries
-    with mock.patch.object(program, "cubin_for", side_effect=AssertionError("a new kernel")):
+    precompile()
+    with mock.patch.object(loader, "cubins_for", side_effect=AssertionError("a new kernel")):
         scan(range(2, 8002, 4))
     assert call._prepare.cache_info().currsize == call.CACHED_PLANS

@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ssdnumba.numerics import Array
+from ssdnumba.packages import cuda_module
 from ssdnumba.runtime.device_array import DeviceArray
 from ssdnumba.runtime.driver import api, checked, on_device
-from ssdnumba.runtime.packages import cuda_module
-from ssdnumba.runtime.views import Array, as_numpy, layout_of, view_any
+from ssdnumba.runtime.views import as_numpy, layout_of, view_any
 
 DEVICE = 0
 REPLAYS = 5

@@ -8,10 +8,11 @@ from rich.table import Table
 from rich.text import Text
 
 from ssdnumba import __version__
+from ssdnumba.dsl import compiler
 from ssdnumba.errors import PlatformError
-from ssdnumba.plan.backend import HOPPER
-from ssdnumba.runtime import cache, compiler, driver
-from ssdnumba.runtime.packages import installed_version
+from ssdnumba.packages import installed_version
+from ssdnumba.plan.operation import HOPPER
+from ssdnumba.runtime import cache, driver
 
 GPU_PACKAGES = ("cuda-core", *cache.TOOLS)
 OTHER_PACKAGES = ("numpy", "ml_dtypes", "torch", "jax", "transformers")

@@ -1,22 +1,21 @@
 """Fill the kernel cache for given sizes. It needs no GPU, so it can run while an image is built."""
 
 import argparse
-import itertools
-import re
+import logging
 
 from rich.progress import track
 
 from ssdnumba.cli.flags import DTYPES, positive
-from ssdnumba.plan.variants import variants_for
+from ssdnumba.errors import ArgumentError
+from ssdnumba.introspection import kernels_of_models, read_architecture
 from ssdnumba.runtime import cache
-from ssdnumba.runtime.driver import OLDEST_CAPABILITY
 
 
 def _capability(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"sm_(\d+)(\d)a?", text)
-    if not match or (capability := (int(match[1]), int(match[2]))) < OLDEST_CAPABILITY:
-        raise argparse.ArgumentTypeError(f"{text!r} is not an architecture from sm_80 on, such as sm_90")
-    return capability
+    try:
+        return read_architecture(text)
+    except ArgumentError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,12 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(flags: argparse.Namespace) -> int:
     cache.check_writable()
-    sizes = itertools.product(flags.dtype, flags.headdim, flags.dstate)
-    variants = {
-        variant
-        for dtype, headdim, dstate in sizes
-        for variant in variants_for(DTYPES[dtype], headdim, dstate, flags.arch, flags.chunked, flags.backward)
-    }
-    built = list(track(cache.fill(variants, flags.arch, flags.jobs), "compiling", total=len(variants), transient=True))
+    kernels = kernels_of_models(flags.headdim, flags.dstate, flags.dtype, flags.backward, flags.chunked, flags.arch)
+    built = list(
+        track(
+            cache.cubins_for(kernels, flags.arch, flags.jobs, logging.INFO), "compiling", len(kernels), transient=True
+        )
+    )
     print(f"{len(built)} kernels are in {cache.directory()}")
     return 0

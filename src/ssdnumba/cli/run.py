@@ -12,12 +12,11 @@ from ssdnumba.cli import devices
 from ssdnumba.cli.flags import DTYPES, positive
 from ssdnumba.dtypes import FLOAT32
 from ssdnumba.errors import ArgumentError, PlatformError
-from ssdnumba.ops.call import plan_call
-from ssdnumba.ops.chunked import CHUNKED, ssd_chunked
-from ssdnumba.ops.ssd import explain, ssd
-from ssdnumba.problem import BACKENDS, Options
+from ssdnumba.introspection import explain
+from ssdnumba.ops.scan.api import ssd, ssd_chunked
 from ssdnumba.runtime.driver import gpu_at
 from ssdnumba.samples import Sample, cutlass_inputs, mamba_inputs
+from ssdnumba.spec.options import BACKENDS
 
 CUTLASS_CHUNK = 128
 
@@ -97,10 +96,7 @@ def execute(flags: argparse.Namespace) -> int:
     if flags.verbose:
         for name, array in arrays.items():
             print(f"{name}: {array.shape} {array.dtype}")
-    if chunked:
-        print(plan_call(CHUNKED, tensors, Options(flags.backend), None))
-    else:
-        print(explain(**tensors, **options, backend=flags.backend))
+    print(explain(*[ssd_chunked] * chunked, **tensors, **options, backend=flags.backend))
 
     def call(stream: int | None) -> tuple[Any, Any]:
         return scan(**tensors, **options, backend=flags.backend, stream=stream)

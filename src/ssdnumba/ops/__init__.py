@@ -1,1 +1,1 @@
-"""The public operations. Each reads its tensors, checks them, plans and runs."""
+"""A folder for each operation: its public functions, specification, planner, CPU path and kernels."""

@@ -1,49 +1,69 @@
-"""Collects a plan's steps, results and workspace."""
+"""Collects a plan's launches and workspace."""
 
 import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
 
+from ssdnumba.dsl.language import Address, Kernel
+from ssdnumba.dsl.tiles.sizes import round_up
 from ssdnumba.dtypes import INT64, DType
-from ssdnumba.layout import HOST, Layout, Layouts, dense_strides
+from ssdnumba.errors import ArgumentError
+from ssdnumba.layout import HOST, Layout, dense_strides
 from ssdnumba.plan.operand import Operand, Operands
-from ssdnumba.plan.plan import Plan, Results, check_countable
-from ssdnumba.problem import Problem
 from ssdnumba.runtime.driver import Gpu
-from ssdnumba.runtime.language import Address, Kernel
-from ssdnumba.runtime.steps import WORKSPACE, Launch, Step, Upload
-from ssdnumba.tiles.sizes import round_up
+from ssdnumba.runtime.launches import WORKSPACE, AnyLaunch, HostCall, Launch, Upload
 
 WORKSPACE_ALIGNMENT = 256
+INDEX_LIMIT = 2**31 - 2**12  # kernels count in 32 bits, and look a few chunks ahead
+
+
+def check_countable(count: int, what: str) -> None:
+    if count > INDEX_LIMIT:
+        raise ArgumentError(f"this call has {count:,} {what}; the GPU kernels can index at most {INDEX_LIMIT:,}")
 
 
 class Builder:
-    def __init__(self, gpu: Gpu, layouts: Layouts, results: Results) -> None:
-        self.gpu, self.results = gpu, results
-        self.steps: list[Step] = []
-        self.workspace_bytes = 0
-        self.operands: Operands = {
-            name: self._upload(name, layout) if layout.device == HOST else Operand.of(name, layout)
-            for name, layout in layouts.items()
-        }
-        for name, (shape, dtype) in results.items():
-            self.operands[name] = Operand(Address(name), shape, dense_strides(shape), dtype)
+    def __init__(self, gpu: Gpu | None, results: Collection[str] = ()) -> None:
+        self._gpu, self.on_cpu, self.results = gpu, gpu is None, results
+        self.launches: list[AnyLaunch] = []
+        self.host_calls: list[HostCall] = []
+        self.workspace_bytes = self._bytes_in_use = 0
+
+    @property
+    def gpu(self) -> Gpu:
+        assert self._gpu is not None
+        return self._gpu
 
     def scratch(self, shape: tuple[int, ...], dtype: DType) -> Operand:
         """A dense tensor in the workspace."""
-        address = Address(WORKSPACE, self.workspace_bytes)
-        self.workspace_bytes += round_up(max(1, math.prod(shape)) * dtype.itemsize, WORKSPACE_ALIGNMENT)
+        address = Address(WORKSPACE, self._bytes_in_use)
+        self._bytes_in_use += round_up(max(1, math.prod(shape)) * dtype.itemsize, WORKSPACE_ALIGNMENT)
+        self.workspace_bytes = max(self.workspace_bytes, self._bytes_in_use)
         return Operand(address, shape, dense_strides(shape), dtype)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Scratch from inside it is dead afterwards, and later launches reuse its memory."""
+        before = self._bytes_in_use
+        yield
+        self._bytes_in_use = before
 
     def launch(self, purpose: str, kernel: Kernel, blocks: int, arguments: tuple[object, ...]) -> None:
         check_countable(blocks, "blocks")
         if blocks:
-            self.steps.append(Launch(purpose, kernel, blocks, arguments))
+            self.launches.append(Launch(purpose, kernel, blocks, arguments))
 
-    def finish(self, backend: str, reason: str, problem: Problem | None = None) -> Plan:
-        return Plan(backend, reason, tuple(self.steps), self.workspace_bytes, self.results, problem)
+    def call_on_host(self, function: Callable[..., None], operands: Operands, *constants: Any) -> None:
+        """`function(*constants, arrays)`, with the operands as NumPy arrays by name."""
+        tensors = {name: (operand.address, operand.layout_on(HOST)) for name, operand in operands.items()}
+        self.host_calls.append(HostCall(function, constants, tensors))
 
-    def _upload(self, name: str, layout: Layout) -> Operand:
-        """Offsets or indices from the host."""
+    def operand(self, name: str, layout: Layout) -> Operand:
+        """The caller's tensor. Offsets and indices on the host are uploaded for a GPU."""
+        if self.on_cpu or layout.device != HOST:
+            return Operand.of(name, layout)
         copy = self.scratch(layout.shape, INT64)
         if copy.size:
-            self.steps.append(Upload(name, layout, copy.address))
+            self.launches.append(Upload(name, layout, copy.address))
         return copy

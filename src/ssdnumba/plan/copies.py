@@ -3,13 +3,14 @@
 import math
 from dataclasses import replace
 
+from ssdnumba.dsl.language import ELEMENTS
+from ssdnumba.dsl.tiles.sizes import TILE, ceil_div, round_up
 from ssdnumba.dtypes import DType
-from ssdnumba.kernels.variants import Plane, Repack, RepackArguments
 from ssdnumba.layout import ALIGNMENT
+from ssdnumba.numerics import Arrays
 from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.kernels.config import Plane, Repack, RepackArguments
 from ssdnumba.plan.operand import Operand, tensor_of
-from ssdnumba.runtime.language import ELEMENTS
-from ssdnumba.tiles.sizes import TILE, ceil_div, round_up
 
 RANK = 5
 
@@ -24,7 +25,14 @@ def _plane(operand: Operand, outer: list[int], slow: int, fast: int) -> Plane:
     return Plane(tensor_of(operand.permuted(*outer)), strides[slow], strides[fast], shape[slow], shape[fast])
 
 
+def _copy_on_cpu(arrays: Arrays) -> None:
+    arrays["target"][...] = arrays["source"]
+
+
 def copy(builder: Builder, purpose: str, source: Operand, target: Operand) -> None:
+    if builder.on_cpu:
+        builder.call_on_host(_copy_on_cpu, {"source": source, "target": target})
+        return
     if len(source.shape) > RANK:
         for index in range(source.shape[0]):
             copy(builder, purpose, source.indexed(index), target.indexed(index))

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+from ssdnumba.dsl.language import ELEMENTS, Address
+from ssdnumba.dsl.tiles.tensor import ABSENT, Tensor
 from ssdnumba.dtypes import DType
 from ssdnumba.layout import ALIGNMENT, Layout
-from ssdnumba.runtime.language import ELEMENTS, Address
-from ssdnumba.tiles.tensor import ABSENT, Tensor
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,9 @@ class Operand:
     @classmethod
     def of(cls, name: str, layout: Layout) -> "Operand":
         return cls(Address(name), layout.shape, layout.strides, layout.dtype, layout.misalignment)
+
+    def layout_on(self, device: int) -> Layout:
+        return Layout(self.shape, self.strides, self.dtype, device, self.misalignment, True)
 
     @property
     def size(self) -> int:

@@ -2,18 +2,17 @@
 
 from dataclasses import replace
 
-from ssdnumba.kernels.variants import AddRows, AddRowsArguments, RowSum
-from ssdnumba.plan.builder import Builder
+from ssdnumba.dsl.tiles.sizes import ceil_div
+from ssdnumba.plan.builder import Builder, check_countable
+from ssdnumba.plan.kernels.config import AddRows, AddRowsArguments, RowSum
 from ssdnumba.plan.operand import Operands, tensor_of
-from ssdnumba.plan.plan import check_countable
-from ssdnumba.tiles.sizes import ceil_div
 
 
-def add_rows(builder: Builder, sources: Operands, rows: int) -> None:
-    """Up to three dense float32 sources, each by the name of the dense result that gets its sum."""
+def add_rows(builder: Builder, sources: Operands, targets: Operands, rows: int) -> None:
+    """Up to three dense float32 sources, each by the name of the dense target that gets its sum."""
     sums, ways = [], min(64, 1 << (rows // 8).bit_length())
     for name, source in sources.items():
-        target = builder.operands[name]
+        target = targets[name]
         check_countable(target.size, f"elements in {name}")
         flat = tensor_of(replace(target, shape=(target.size,), strides=(1,)))
         sums.append(RowSum(source.address, flat, target.size))

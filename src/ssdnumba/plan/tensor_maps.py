@@ -1,9 +1,9 @@
 """Describes (batch, token, head, channel) tensors to TMA. `tiles.boxes` gives the matching coordinates."""
 
+from ssdnumba.dsl.language import NO_MAP, TensorMap
+from ssdnumba.dsl.tiles.sizes import PACKED_WINDOW, TILE
 from ssdnumba.layout import ALIGNMENT
 from ssdnumba.plan.operand import Operand
-from ssdnumba.runtime.language import NO_MAP, TensorMap
-from ssdnumba.tiles.sizes import PACKED_WINDOW, TILE
 
 TOKEN_AXIS, CHANNEL_AXIS = 1, 3
 # Strides are positive, so a packed map goes back by wrapping around: a window of these is 2**64 bytes.

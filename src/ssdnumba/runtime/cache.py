@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import os
 import stat
 import tempfile
@@ -13,10 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ssdnumba.dsl import compiler
+from ssdnumba.dsl.language import Kernel
 from ssdnumba.errors import PlatformError
-from ssdnumba.runtime import compiler
-from ssdnumba.runtime.language import Kernel
-from ssdnumba.runtime.packages import cuda_module, installed_version
+from ssdnumba.packages import cuda_module, installed_version
 
 TOOLS = (
     "numba",
@@ -28,7 +29,7 @@ TOOLS = (
     "nvidia-nvjitlink-cu12",
     "cuda-bindings",
 )
-_DEVICE_PACKAGES = ("kernels", "tiles", "ptx", "runtime")
+_LOG = logging.getLogger("ssdnumba")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _BUILDING: dict[str, threading.Lock] = {}  # a thread waits only for the kernel that it needs itself
 
@@ -41,11 +42,10 @@ def directory() -> Path:
 
 @functools.cache
 def _toolchain_digest() -> str:
-    """Changes with any source file that can reach a kernel, and with the tools' versions."""
+    """Changes with any file of the package, since device code can reach them all, and with the tools' versions."""
     digest = hashlib.sha256(repr([installed_version(tool) for tool in TOOLS]).encode())
-    for package in _DEVICE_PACKAGES:
-        for source in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
-            digest.update(source.read_bytes())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
     return digest.hexdigest()
 
 
@@ -65,8 +65,12 @@ def _share_entries() -> None:
                 path.chmod(0o644)
 
 
+def _key(variant: Kernel, capability: tuple[int, int]) -> str:
+    return f"{_toolchain_digest()} {compiler.architecture(capability)} {variant!r}"
+
+
 def cubin_for(variant: Kernel, capability: tuple[int, int]) -> bytes:
-    key = f"{_toolchain_digest()} {compiler.architecture(capability)} {variant!r}"
+    key = _key(variant, capability)
     with _BUILDING.setdefault(key, threading.Lock()):
         return _stored(key) or _keep(key, compiler.build_apart(variant, capability))
 
@@ -89,14 +93,25 @@ def _keep(key: str, cubin: bytes) -> bytes:
     return cubin
 
 
-def fill(variants: Iterable[Kernel], capability: tuple[int, int], jobs: int | None = None) -> Iterator[Kernel]:
-    """Compile into the cache in parallel, and yield each variant when it is there."""
+def cubins_for(
+    variants: Iterable[Kernel], capability: tuple[int, int], jobs: int | None = None, level: int = logging.WARNING
+) -> Iterator[tuple[Kernel, bytes]]:
+    """Each as soon as it is there. Those that are missing are built in parallel, and logged once at `level`."""
+    missing = []
+    for variant in variants:
+        if cubin := _stored(_key(variant, capability)):
+            yield variant, cubin
+        else:
+            missing.append(variant)
+    if not missing:
+        return
+    names = ", ".join(sorted({variant.name for variant in missing}))
+    _LOG.log(level, "ssdnumba is compiling %s into %s; ssdnumba.precompile() does that ahead", names, directory())
     pool = ThreadPoolExecutor(jobs or usable_cores())
     try:
-        futures = {pool.submit(cubin_for, variant, capability): variant for variant in variants}
+        futures = {pool.submit(cubin_for, variant, capability): variant for variant in missing}
         for future in as_completed(futures):
-            future.result()
-            yield futures[future]
+            yield futures[future], future.result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ssdnumba.dtypes import BFLOAT16, DType
+from ssdnumba.packages import cuda_module
 from ssdnumba.runtime.driver import LEGACY_DEFAULT_STREAM, core_stream, is_capturing, on_device
-from ssdnumba.runtime.packages import cuda_module
 
 _DLPACK_CUDA, _DLPACK_BFLOAT = 2, 4
 _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # in dlpack.h's two managed tensors

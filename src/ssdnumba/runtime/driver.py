@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ssdnumba.errors import PlatformError
-from ssdnumba.runtime.packages import cuda_module
+from ssdnumba.packages import cuda_module
 
 OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 LEGACY_DEFAULT_STREAM = 1  # the handle 0, as DLPack and the CUDA array interface spell it

@@ -1,6 +1,7 @@
 """Where a call runs: the device, the stream and the allocator of the framework that x belongs to."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -43,11 +44,11 @@ class Framework:
     def frees_in_stream_order(self, tensor: Any) -> bool:
         return False
 
-    def read(self, tensors: Tensors) -> tuple[list[Description], Pointers]:
+    def read(self, names: Iterable[str], tensors: Tensors) -> tuple[list[Description], Pointers]:
         """Of those that are given."""
         descriptions, pointers = [], {}
-        for name, tensor in tensors.items():
-            if tensor is not None:
+        for name in names:
+            if (tensor := tensors.get(name)) is not None:
                 description, pointers[name], owner = self.view(name, tensor)
                 descriptions.append(description)
                 self.owners.append(owner)
@@ -62,9 +63,9 @@ class Framework:
         """The same, but it may be dropped as soon as its work is in the stream."""
         return self.empty((size,), BYTE)
 
-    def hand_over(self, result: Any) -> Any:
-        """What the caller gets for a tensor from `empty`, once its work is in the stream."""
-        return result
+    def hand_over(self, results: Tensors) -> Tensors:
+        """What the caller gets for the tensors from `empty`, once their work is in the stream."""
+        return results
 
 
 class CuPy(Framework):
@@ -108,7 +109,10 @@ class AnyProducer(Framework):
         array = DeviceArray(shape, dtype, self.device, self.stream)
         return array, array.address
 
-    def hand_over(self, result: Any) -> Any:
+    def hand_over(self, results: Tensors) -> Tensors:
+        return {name: self._as_theirs(result) for name, result in results.items()}
+
+    def _as_theirs(self, result: Any) -> Any:
         if isinstance(result, DeviceArray):
             result.mark_written()
         if not hasattr(self._x, "__array_namespace__"):

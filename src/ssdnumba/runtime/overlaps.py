@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +10,9 @@ import numpy as np
 from ssdnumba.dtypes import INTEGERS
 from ssdnumba.errors import ArgumentError
 from ssdnumba.layout import Layout, Layouts
+from ssdnumba.numerics import Array
 from ssdnumba.runtime.frameworks import Pointers
-from ssdnumba.runtime.views import Array
+from ssdnumba.spec.op_spec import OpSpec
 
 _SEARCH_STEPS: Any = 100_000
 _SOMEWHERE = 1 << 60
@@ -36,11 +36,9 @@ def share_memory(first: Layout, second: Layout, distance: int) -> bool:
 
 
 class Overlaps:
-    """`in_place` maps a written tensor to the input that it may be, row for row."""
-
-    def __init__(self, layouts: Layouts, written: Collection[str], in_place: dict[str, str]) -> None:
-        self._layouts, self._written = layouts, written
-        self._pairs = []  # with the distances at which their bytes interleave, and the one that is in place
+    def __init__(self, spec: OpSpec, layouts: Layouts) -> None:
+        self._layouts, self._written = layouts, (written := [name for name in layouts if spec.args[name].written])
+        self._pairs = []  # with the distances at which their bytes interleave, and whether they may coincide
         for (name, ours), (other, theirs) in itertools.permutations(layouts.items(), 2):
             if name in written and ours.device == theirs.device:
                 (low, high), (first, last) = ours.byte_range, theirs.byte_range
@@ -49,7 +47,15 @@ class Overlaps:
                     theirs.strides,
                     theirs.dtype,
                 )
-                self._pairs.append((name, other, low - last, high - first, same_rows and in_place.get(name) == other))
+                self._pairs.append(
+                    (
+                        name,
+                        other,
+                        low - last,
+                        high - first,
+                        same_rows and getattr(spec.args[name], "may_be", "") == other,
+                    )
+                )
 
     def overwritten_inputs(self, pointers: Pointers) -> tuple[str, ...]:
         found: tuple[str, ...] = ()

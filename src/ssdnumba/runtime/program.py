@@ -1,4 +1,4 @@
-"""Runs a plan's steps. Parameters are packed once; a call swaps in its pointers and launches."""
+"""Runs a plan's launches. Parameters are packed once; a call swaps in its pointers and launches."""
 
 import ctypes
 import functools
@@ -8,12 +8,12 @@ import typing
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ssdnumba.dsl.language import NO_MAP, Address, Long, Pointer, TensorMap
 from ssdnumba.errors import ArgumentError
-from ssdnumba.runtime.cache import cubin_for
-from ssdnumba.runtime.driver import api, checked, gpu_at, is_capturing, is_current, on_device
+from ssdnumba.runtime.driver import api, checked, is_capturing, is_current, on_device
 from ssdnumba.runtime.frameworks import Pointers
-from ssdnumba.runtime.language import NO_MAP, Address, Kernel, Long, Pointer, TensorMap
-from ssdnumba.runtime.steps import Clear, Launch, Step, Upload
+from ssdnumba.runtime.launches import AnyLaunch, Clear, Launch, Upload
+from ssdnumba.runtime.loader import load, loaded
 from ssdnumba.runtime.uploads import upload
 from ssdnumba.runtime.views import as_numpy
 
@@ -21,17 +21,6 @@ _FORMATS: dict[Any, str] = {int: "i", Long: "q", Pointer: "q", float: "f"}
 _TENSOR_MAP_BYTES = 128
 _PLACEHOLDER_ADDRESS = 1 << 40
 _UNKNOWN = -1  # stands for a value while it changes, so that Ctrl-C cannot leave the old one on record
-
-
-@functools.cache
-def _load(kernel: Kernel, device: int) -> Any:
-    """The driver waits for the GPU here, as it does at the first use of any kernel."""
-    cuda = api()
-    module = checked(cuda.cuModuleLoadData(cubin_for(kernel, gpu_at(device).capability)))
-    function = checked(cuda.cuModuleGetFunction(module, kernel.name.encode()))
-    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(cuda.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
-    return function
 
 
 @functools.cache
@@ -87,7 +76,7 @@ def _configure(launch: Launch) -> Any:
 
 class _PackedLaunch:
     def __init__(self, launch: Launch, device: int) -> None:
-        self._function = _load(launch.kernel, device)
+        self._function = loaded[launch.kernel, device]
         self._configuration, self._stream = _configure(launch), 0
         kinds = _parameter_types(type(launch.arguments))
         # Every scalar gets 8 bytes, and a tensor map gets room to be aligned to its size.
@@ -127,36 +116,41 @@ class _PackedLaunch:
         checked(cuda.cuLaunchKernelEx(self._configuration, self._function, ctypes.addressof(self._table), 0))
 
 
-def _clear(step: Clear, pointers: Pointers, stream: int) -> None:
-    checked(api().cuMemsetD32Async(pointers[step.target.buffer] + step.target, 0, step.size // 4, stream))
+def _clear(launch: Clear, pointers: Pointers, stream: int) -> None:
+    checked(api().cuMemsetD32Async(pointers[launch.target.buffer] + launch.target, 0, launch.size // 4, stream))
 
 
-def _upload(step: Upload, device: int, pointers: Pointers, stream: int) -> None:
+def _upload(launch: Upload, device: int, pointers: Pointers, stream: int) -> None:
     if is_capturing(stream):
-        raise ArgumentError(f"{step.source} is on the CPU; it must be on the GPU while a CUDA graph is captured")
-    upload(as_numpy(step.layout, pointers[step.source]), pointers[step.target.buffer] + step.target, device, stream)
+        raise ArgumentError(f"{launch.source} is on the CPU; it must be on the GPU while a CUDA graph is captured")
+    upload(
+        as_numpy(launch.layout, pointers[launch.source]), pointers[launch.target.buffer] + launch.target, device, stream
+    )
 
 
-def _prepare(step: Step, device: int) -> Callable[[Pointers, int], None]:
-    if isinstance(step, Launch):
-        return _PackedLaunch(step, device)
-    return functools.partial(_clear, step) if isinstance(step, Clear) else functools.partial(_upload, step, device)
+def _prepare(launch: AnyLaunch, device: int) -> Callable[[Pointers, int], None]:
+    if isinstance(launch, Launch):
+        return _PackedLaunch(launch, device)
+    return (
+        functools.partial(_clear, launch) if isinstance(launch, Clear) else functools.partial(_upload, launch, device)
+    )
 
 
 class Program:
     """Making one compiles or loads every kernel, so a failure there comes before any write."""
 
-    def __init__(self, steps: Sequence[Step], device: int) -> None:
+    def __init__(self, launches: Sequence[AnyLaunch], device: int) -> None:
         self._device = device
         self._lock = threading.Lock()  # the packed parameters are shared until the driver has copied them
+        load([launch.kernel for launch in launches if isinstance(launch, Launch)], device)
         with on_device(device):
-            self._steps = [_prepare(step, device) for step in steps]
+            self._launches = [_prepare(launch, device) for launch in launches]
 
     def run(self, pointers: Pointers, stream: int) -> None:
         if is_current(self._device):
             with self._lock:
-                for step in self._steps:
-                    step(pointers, stream)
+                for launch in self._launches:
+                    launch(pointers, stream)
         else:
             with on_device(self._device):
                 self.run(pointers, stream)

@@ -3,7 +3,7 @@
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ssdnumba.dtypes import DType
@@ -62,25 +62,25 @@ class Torch(Framework):
     def frees_in_stream_order(self, tensor: Any) -> bool:
         return isinstance(tensor, self._torch.Tensor)
 
-    def read(self, tensors: Tensors) -> tuple[list[Description], Pointers]:
+    def read(self, names: Iterable[str], tensors: Tensors) -> tuple[list[Description], Pointers]:
         torch, x = self._torch, self._x
         # Outside forward-mode autograd, unpacking returns the tensor itself.
         if self._on_current_stream and torch.autograd.forward_ad.unpack_dual(x)[0] is x:
             try:
-                return self._read_quickly(tensors)
+                return self._read_quickly(names, tensors)
             except RuntimeError:  # from a tensor without dense storage, which the careful way names
                 pass
-        found = super().read(tensors)
+        found = super().read(names, tensors)
         for owner in () if self._on_current_stream else self.owners:
             if isinstance(owner, torch.Tensor) and owner.is_cuda:
                 owner.record_stream(torch_stream(self.stream, self.device))
         return found
 
-    def _read_quickly(self, tensors: Tensors) -> tuple[list[Description], Pointers]:
+    def _read_quickly(self, names: Iterable[str], tensors: Tensors) -> tuple[list[Description], Pointers]:
         torch, descriptions, pointers = self._torch, [], {}
         plain, parameter, tracks_gradients = torch.Tensor, torch.nn.Parameter, torch.is_grad_enabled()
-        for name, t in tensors.items():
-            if t is None:
+        for name in names:
+            if (t := tensors.get(name)) is None:
                 continue
             is_plain = (type(t) is plain or type(t) is parameter) and not (
                 t.is_neg() or (tracks_gradients and t.requires_grad)

@@ -7,8 +7,8 @@ from contextlib import suppress
 import numpy as np
 
 from ssdnumba.dtypes import INT64
+from ssdnumba.numerics import Array
 from ssdnumba.runtime.driver import api, checked, relax_capture_rules
-from ssdnumba.runtime.views import Array
 
 FEWEST_VALUES = 512
 

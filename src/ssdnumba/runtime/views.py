@@ -5,16 +5,14 @@ import sys
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ssdnumba.dtypes import BFLOAT16
 from ssdnumba.errors import ArgumentError, ArgumentTypeError, PlatformError
 from ssdnumba.layout import ALIGNMENT, HOST, Layout, dense_strides
+from ssdnumba.numerics import Array
+from ssdnumba.packages import cuda_module
 from ssdnumba.runtime import torch_views
 from ssdnumba.runtime.driver import LEGACY_DEFAULT_STREAM, api, checked, on_device, order_streams
-from ssdnumba.runtime.packages import cuda_module
-
-Array = NDArray[Any]
 
 _DLPACK_CPU = 1
 _DLPACK_HOSTS, _DLPACK_GPUS = (_DLPACK_CPU, 3), (2, 13)  # also pinned; CUDA and managed

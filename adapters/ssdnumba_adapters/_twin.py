@@ -1,0 +1,128 @@
+"""Makes a core function's twin for PyTorch, from its specification."""
+
+import contextlib
+import typing
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssdnumba.dsl.language import Function
+from ssdnumba.errors import ArgumentError, ArgumentTypeError
+from ssdnumba.plan.catalogue import OPERATIONS
+from ssdnumba.plan.operation import Operation
+from ssdnumba.runtime.call import run_call
+from ssdnumba.runtime.frameworks import stream_handle
+from ssdnumba.runtime.torch_framework import torch_stream
+from ssdnumba_adapters._autograd import Differentiable
+from ssdnumba_adapters._binding import with_signature
+from ssdnumba_adapters._library import Named, Operator, allocate, is_unwatched
+
+
+def _own_indices(indices: Any) -> Tensor | None:
+    """What is on the host is copied, since a data loader may refill it before the backward."""
+    if isinstance(indices, Tensor):
+        return indices.clone() if indices.is_cpu else indices
+    if isinstance(indices, Sequence) and not indices:
+        return torch.empty(0, dtype=torch.int64, device="cpu")
+    return None if indices is None else torch.as_tensor(indices, device="cpu").clone()
+
+
+def _on(stream: Any, x: Tensor, tensors: Iterable[Any]) -> Any:
+    if stream is None or not x.is_cuda:
+        return contextlib.nullcontext()
+    if not isinstance(stream, torch.cuda.Stream):
+        stream = torch_stream(stream_handle(stream), x.device)
+    stream.wait_stream(torch.cuda.current_stream(x.device))
+    for tensor in tensors:
+        if isinstance(tensor, Tensor) and tensor.is_cuda:
+            tensor.record_stream(stream)  # or its memory may be reused while we read it
+    return torch.cuda.stream(stream)
+
+
+def _need_gradient(tensors: Iterable[Any]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in tensors)
+
+
+def _rows_of(pool: Tensor, pool_name: str, rows: Tensor, name: str) -> Tensor:
+    """As a differentiable copy, with zeros for a negative index."""
+    if rows.dtype not in (torch.int32, torch.int64):
+        raise ArgumentTypeError(f"{name} has dtype {rows.dtype}; int32 or int64 is needed")
+    if rows.is_cpu and not torch.compiler.is_compiling():
+        if bool((rows >= len(pool)).any()):
+            raise ArgumentError(f"{name} holds {int(rows.max())}, but {pool_name} has only {len(pool)} rows")
+        rows = rows.pin_memory() if pool.is_cuda else rows
+    rows = rows.to(pool.device, non_blocking=rows.is_cpu)
+    is_real = (rows >= 0) & (rows < len(pool))
+    return torch.where(is_real.view(-1, *[1] * (pool.ndim - 1)), pool[torch.where(is_real, rows, 0)], 0)
+
+
+class _Twin:
+    def __init__(self, operation: Operation) -> None:
+        self.operation, self.spec, name = operation, operation.spec, operation.spec.name
+        self.differentiable = Differentiable(operation) if operation.backward else None
+        self.writing = Operator(f"{name}_into" if operation.backward else name, operation, "nothing").with_derivative()
+        args = self.spec.args.values()
+        self._floats = [arg.name for arg in args if arg.name not in self.spec.indices]
+        self._rounded = [arg.name for arg in args if arg.autocast]
+        self._written = list(dict.fromkeys(name for arg in args if arg.written for name in (arg.name, *arg.rows)))
+        self._in_place = [arg.name for arg in self.spec.inputs if arg.written]
+        self._read_pools = [arg for arg in args if arg.rows and not arg.written]
+
+    def __call__(self, named: Named) -> Any:
+        x = named[self.spec.leader]
+        if self.differentiable is None and type(x) is Tensor and is_unwatched([named[name] for name in self._in_place]):
+            try:
+                return run_call(self.operation, named)
+            except ArgumentError:  # the core refuses gradients too, but its advice is to use this adapter
+                self._refuse_gradients(named)
+                raise
+        tensors = [named.get(name) for name in self._floats]
+        if x is not None and is_unwatched(tensors) and not _need_gradient(tensors):
+            return run_call(self.operation, self._autocast(named))
+        for name, tensor in zip(self._floats, tensors, strict=True):
+            if not isinstance(tensor, Tensor) and (tensor is not None or not self.spec.args[name].optional):
+                raise ArgumentTypeError(f"{name} is a {type(tensor).__name__}; a torch tensor is needed")
+        named = named | {name: _own_indices(named.get(name)) for name in self.spec.indices}
+        with _on(named["stream"], x, named.values()):
+            named = self._autocast(named)
+            if self.differentiable is not None and all(named[name] is None for name in self._written):
+                return self.differentiable(self._with_rows_read(named))
+            self._refuse_gradients(named)
+            named = named | allocate(self.spec, named)
+            self.writing(named)
+            return self.spec.returned(named, self.spec.read_options(named))
+
+    def _refuse_gradients(self, named: Named) -> None:
+        if _need_gradient([named.get(name) for name in self._floats]):
+            what = f"a call with {' or '.join(self._written)}" if self.differentiable else self.spec.name
+            raise ArgumentError(
+                f"an input requires a gradient, but {what} is not differentiable; call it under torch.no_grad()"
+            )
+
+    def _autocast(self, named: Named) -> Named:
+        device = named[self.spec.leader].device.type if self._rounded else "meta"
+        if device == "meta" or not torch.is_autocast_enabled(device):
+            return named
+        names = [name for name in self._rounded if named[name] is not None and named[name].dtype != torch.float64]
+        return named | {name: named[name].to(torch.get_autocast_dtype(device)) for name in names}
+
+    def _with_rows_read(self, named: Named) -> Named:
+        pools = [pool for pool in self._read_pools if named[pool.rows[0]] is not None]
+        if pools:
+            shapes = {name: tuple(named[name].shape) for name in self.spec.names if named.get(name) is not None}
+            self.spec.sizes_of(shapes, self.spec.read_options(named))  # so that an error names the indices
+        given = [(pool.name, pool.rows[0]) for pool in pools if named[pool.name] is not None]
+        return named | {name: _rows_of(named[name], name, named[rows], rows) for name, rows in given}
+
+
+DIFFERENTIABLE: dict[str, Differentiable] = {}  # for the adapters that keep another library's conventions
+
+
+def twin(function: Function) -> Function:
+    """It is differentiable if the operation has a backward, unless it writes into the caller's tensors."""
+    adapted = _Twin(OPERATIONS[function])
+    if adapted.differentiable is not None:
+        DIFFERENTIABLE[function.__name__] = adapted.differentiable
+    return typing.cast(Function, with_signature(function, adapted, "ssdnumba_adapters.torch"))

@@ -1,0 +1,1 @@
+"""What kernels are built from: tiles, fragments, products, pipelines and scans."""

@@ -1,0 +1,106 @@
+"""Tiles with padded lines, and their products by a warp. They run on every GPU from sm_80."""
+
+from typing import NamedTuple
+
+from ssdnumba.dsl import cuda
+from ssdnumba.dsl.language import F32, device, unrolled
+from ssdnumba.dsl.ptx.arithmetic import pack
+from ssdnumba.dsl.ptx.memory import (
+    FloatPair,
+    Quad,
+    load_matrices,
+    set_shared_float_pair,
+    set_shared_word,
+    shared_float,
+    shared_float_pair,
+    shared_word,
+)
+from ssdnumba.dsl.ptx.mma import mma_16x8x16
+from ssdnumba.dsl.ptx.registers import Floats
+from ssdnumba.dsl.tiles.elements import unpack
+from ssdnumba.dsl.tiles.fragments import fragment_column, fragment_row
+from ssdnumba.dsl.tiles.order import Order
+from ssdnumba.dsl.tiles.quads import quad_of, set_quad
+from ssdnumba.dsl.tiles.sizes import WARP
+
+
+class PaddedTile(NamedTuple):
+    address: int
+    pitch: int  # bytes from one dense line to the next. 16 more than its data keeps 8 lines in distinct banks
+    order: Order
+
+    @device
+    def transposed(self) -> "PaddedTile":
+        return PaddedTile(self.address, self.pitch, self.order.transposed)
+
+    @device
+    def at(self, row: int, column: int) -> int:
+        line, index = (row, column) if self.order.row_major else (column, row)
+        return self.address + line * self.pitch + index * self.order.element.size
+
+    @device
+    def pair(self, row: int, column: int) -> FloatPair:
+        """Two neighbours in a dense line."""
+        if self.order.element.code == F32.code:
+            return shared_float_pair(self.at(row, column))
+        return unpack(self.order.element, shared_word(self.at(row, column)))
+
+    @device
+    def set_pair(self, row: int, column: int, left: float, right: float) -> None:
+        if self.order.element.code == F32.code:
+            set_shared_float_pair(self.at(row, column), (left, right))
+        else:
+            set_shared_word(self.at(row, column), pack(self.order.element, left, right))
+
+
+@device
+def write_fragment(tile: PaddedTile, values: Floats) -> None:
+    """Round into a row-major tile."""
+    for pair in unrolled(len(values) // 2):
+        row, column = fragment_row() + 8 * (pair & 1), fragment_column() + 8 * (pair >> 1)
+        tile.set_pair(row, column, values[2 * pair], values[2 * pair + 1])
+
+
+@device
+def read_fragment(values: Floats, tile: PaddedTile) -> None:
+    for pair in unrolled(len(values) // 2):
+        row, column = fragment_row() + 8 * (pair & 1), fragment_column() + 8 * (pair >> 1)
+        values[2 * pair], values[2 * pair + 1] = tile.pair(row, column)
+
+
+@device
+def _four_matrices(tile: PaddedTile, row: int, column: int) -> Quad:
+    """16 x 16 values as 8 x 8 matrices: top left, bottom left, top right, bottom right."""
+    lane = cuda.threadIdx.x % WARP
+    row, column, line = row + (lane & 8), column + (lane >> 4) * 8, lane & 7
+    address = tile.at(row + line, column) if tile.order.row_major else tile.at(row, column + line)
+    return load_matrices(tile.order, address)
+
+
+@device
+def add_product(total: Floats, a: PaddedTile, b: PaddedTile, depth: int) -> None:
+    """total += a b. Warp w of the block takes rows 16 w on. `depth` is the length of the summed axis."""
+    if a.order.element.code == F32.code:
+        _add_float32_product(total, a, b, depth)
+        return
+    element = a.order.element
+    for k in unrolled(depth // 16):
+        left = _four_matrices(a, 16 * (cuda.threadIdx.x // WARP), 16 * k)
+        for j in unrolled(len(total) // 8):
+            first, second, third, fourth = _four_matrices(b.transposed(), 16 * j, 16 * k)
+            for half in range(2):
+                right = (second, fourth) if half else (first, third)
+                set_quad(total, 2 * j + half, mma_16x8x16(element, left, right, quad_of(total, 2 * j + half)))
+
+
+@device
+def _add_float32_product(total: Floats, a: PaddedTile, b: PaddedTile, depth: int) -> None:
+    """Tensor cores would round the operands to 10 bits."""
+    row = 16 * (cuda.threadIdx.x // WARP) + (cuda.threadIdx.x % WARP) // 4
+    for k in range(depth):
+        upper, lower = shared_float(a.at(row, k)), shared_float(a.at(row + 8, k))
+        for half in unrolled(len(total) // 2):
+            j, e = half >> 1, half & 1
+            right = shared_float(b.at(k, fragment_column() + 8 * j + e))
+            total[4 * j + e] = cuda.fma(upper, right, total[4 * j + e])
+            total[4 * j + 2 + e] = cuda.fma(lower, right, total[4 * j + 2 + e])

@@ -1,0 +1,70 @@
+"""Finds a sequence's tokens and states.
+
+Offsets and indices on the GPU are unchecked, so each is forced into range here.
+"""
+
+from typing import NamedTuple
+
+from ssdnumba.dsl.language import device, narrow, widen
+from ssdnumba.dsl.tiles.elements import load_integer
+from ssdnumba.dsl.tiles.tensor import Sequences, Tensor
+
+NO_ROW = -1
+
+
+class Extent(NamedTuple):
+    batch: int
+    start: int
+    stop: int
+    initial_row: int
+    final_row: int
+    padding: bool  # y is 0 and no state is touched
+
+
+@device
+def offset_of(sequences: Sequences, sequence: int) -> int:
+    """Where a packed sequence starts. The tokens after the last one form one more, of padding."""
+    if sequence > sequences.total:
+        return sequences.tokens
+    if sequence == 0:
+        return 0
+    return narrow(min(max(load_integer(sequences.offsets, sequence), widen(0)), widen(sequences.tokens)))
+
+
+@device
+def position_of(sequences: Sequences, sequence: int, unit: int, cost: int) -> int:
+    """A packed sequence's place on a line with a position for each `unit` tokens, and `cost` more for each sequence."""
+    return offset_of(sequences, sequence) // unit + cost * sequence
+
+
+@device
+def sequence_at(sequences: Sequences, position: int, unit: int, cost: int) -> int:
+    """Bisection is monotonic in its key even if the offsets are not."""
+    sequence, above = 0, sequences.total + 1
+    while above - sequence > 1:
+        middle = (sequence + above) >> 1
+        if position_of(sequences, middle, unit, cost) <= position:
+            sequence = middle
+        else:
+            above = middle
+    return sequence
+
+
+@device
+def pool_row(rows: Tensor, sequence: int, pool: int) -> int:
+    row = load_integer(rows, sequence) if rows.present() else widen(sequence)
+    return narrow(row) if 0 <= row < pool else NO_ROW
+
+
+@device
+def extent_of(sequences: Sequences, sequence: int) -> Extent:
+    batch, start, stop = sequence, 0, sequences.tokens
+    if sequences.packed():
+        batch, start = 0, offset_of(sequences, sequence)
+        stop = max(start, offset_of(sequences, sequence + 1))
+    if sequence < sequences.total:
+        final_row = pool_row(sequences.final_rows, sequence, sequences.final_pool)
+        if final_row != NO_ROW or not sequences.final_rows.present():
+            initial_row = pool_row(sequences.initial_rows, sequence, sequences.initial_pool)
+            return Extent(batch, start, stop, initial_row, final_row, False)
+    return Extent(batch, start, stop, NO_ROW, NO_ROW, True)

@@ -1,0 +1,36 @@
+"""Sums across the lanes of a warp."""
+
+from ssdnumba.dsl import cuda
+from ssdnumba.dsl.cuda import ALL_LANES
+from ssdnumba.dsl.language import Real, device
+from ssdnumba.dsl.ptx.registers import Floats
+
+
+@device
+def running_sums(values: Floats, bits: int) -> Real:
+    """Inclusive sums, in place, over each run of 2**bits lanes. Returns the run's total.
+
+    A lane holds consecutive values, in float32 or float64.
+    """
+    last, lane, mask = len(values) - 1, cuda.laneid, (1 << bits) - 1
+    for i in range(last):
+        values[i + 1] += values[i]
+    through = values[last]
+    for bit in range(bits):
+        below = cuda.shfl_sync(ALL_LANES, through, lane - (1 << bit))
+        if lane & mask >= 1 << bit:
+            through += below
+    before = cuda.shfl_sync(ALL_LANES, through, lane - 1)  # not `through` minus our own, which an infinity would spoil
+    if lane & mask:
+        for i in range(last):
+            values[i] += before
+    values[last] = through
+    return cuda.shfl_sync(ALL_LANES, through, lane | mask)
+
+
+@device
+def sum_lanes(value: float, first_bit: int, last_bit: int) -> float:
+    """The sum over the lanes that differ only in bits `first_bit` to `last_bit`, in all of them."""
+    for bit in range(first_bit, last_bit + 1):
+        value += cuda.shfl_xor_sync(ALL_LANES, value, 1 << bit)
+    return value

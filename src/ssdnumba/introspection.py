@@ -1,0 +1,100 @@
+"""`explain` and `precompile`: what calls would do, and building their kernels ahead."""
+
+import inspect
+import itertools
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ssdnumba.dsl.language import Kernel
+from ssdnumba.dtypes import GPU_FLOATS, DType
+from ssdnumba.errors import ArgumentError, ArgumentTypeError
+from ssdnumba.ops.scan.api import ssd
+from ssdnumba.plan.catalogue import OPERATIONS, Model, kernels_for
+from ssdnumba.runtime import cache
+from ssdnumba.runtime.call import plan_call
+from ssdnumba.runtime.driver import OLDEST_CAPABILITY, gpu_at
+from ssdnumba.runtime.loader import load
+from ssdnumba.runtime.plan import Plan
+
+
+def explain(*arguments: Any, **keywords: Any) -> Plan:
+    """What `ssd` would do with these arguments. Nothing is compiled, allocated or run.
+
+    For another function, pass that first: `explain(ssd_step, state, x, ...)`.
+    """
+    function: Any = ssd
+    if arguments and inspect.isfunction(arguments[0]):
+        function, arguments = arguments[0], arguments[1:]
+    if function not in OPERATIONS:
+        raise ArgumentTypeError(f"explain() got {function.__name__}, which is not one of ssdnumba's core functions")
+    try:
+        bound = inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError as error:
+        raise ArgumentTypeError(f"explain() takes the arguments of {function.__name__}(), but {error}") from error
+    bound.apply_defaults()
+    return plan_call(OPERATIONS[function], bound.arguments)
+
+
+def read_architecture(name: str) -> tuple[int, int]:
+    match = re.fullmatch(r"sm_(\d+)(\d)a?", str(name))
+    if not match or (capability := (int(match[1]), int(match[2]))) < OLDEST_CAPABILITY:
+        raise ArgumentError(f"{name!r} is not an architecture from sm_80 on, such as sm_90")
+    return capability
+
+
+def _each(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | set | range) else [value]
+
+
+def _read_dtype(dtype: Any) -> DType:
+    name = getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
+    for known in GPU_FLOATS:
+        if known.name == name:
+            return known
+    raise ArgumentTypeError(f"dtype is {dtype!r}; bfloat16, float16 or float32 is needed")
+
+
+def kernels_of_models(
+    headdim: Any, dstate: Any, dtype: Any, backward: bool, chunked: bool, capability: tuple[int, int]
+) -> list[Kernel]:
+    for name, sizes in (("headdim", headdim), ("dstate", dstate)):
+        if not all(isinstance(size, int) and size > 0 for size in _each(sizes)):
+            raise ArgumentError(f"{name} is {sizes!r}; positive integers are needed")
+    models = itertools.product(map(_read_dtype, _each(dtype)), _each(headdim), _each(dstate), [backward], [chunked])
+    return list(dict.fromkeys(k for model in models for k in kernels_for(Model(*model), capability)))
+
+
+def precompile(
+    headdim: int | Sequence[int] = 64,
+    dstate: int | Sequence[int] = 128,
+    dtype: Any = "bfloat16",
+    *,
+    backward: bool = False,
+    chunked: bool = False,
+    arch: str | None = None,
+    device: int = 0,
+    jobs: int | None = None,
+) -> int:
+    """Build every kernel that calls of these sizes can need, in parallel. Returns how many there are.
+
+    Afterwards no length, batch size, head count or packing compiles anything.
+
+    Args:
+        headdim: one size or several. So are `dstate` and `dtype`, which may be a name or any framework's.
+        backward: also the kernels for training.
+        chunked: also those of `ssd_chunked`.
+        arch: such as "sm_90", to fill the cache without a GPU. By default the kernels are built for the GPU
+            `device` and loaded onto it, so that no later call waits for that either.
+        jobs: processes. By default, one for each core.
+    """
+    capability = gpu_at(device).capability if arch is None else read_architecture(arch)
+    kernels = kernels_of_models(headdim, dstate, dtype, backward, chunked, capability)
+    if arch is not None:
+        cache.check_writable()
+    for _ in cache.cubins_for(kernels, capability, jobs, logging.INFO):
+        pass
+    if arch is None:
+        load(kernels, device)
+    return len(kernels)

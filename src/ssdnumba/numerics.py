@@ -1,0 +1,22 @@
+"""The NumPy that the CPU paths share."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssdnumba.dtypes import FLOAT64
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+
+
+def sigmoid(values: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-values)))
+
+
+def activate_dt(dt: Array, bias: Array | None, softplus: bool, limits: tuple[float, float]) -> tuple[Array, Array]:
+    """dt before and after the clip, in float64."""
+    raw = dt.astype(FLOAT64) + (0 if bias is None else bias.astype(FLOAT64))
+    soft = np.logaddexp(0, raw) if softplus else raw
+    return soft, np.clip(soft, *limits)

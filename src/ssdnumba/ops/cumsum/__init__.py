@@ -1,0 +1,1 @@
+"""Inclusive sums along rows."""

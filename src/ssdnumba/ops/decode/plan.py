@@ -1,0 +1,55 @@
+"""Plans `ssd_step`."""
+
+from collections.abc import Iterator
+
+from ssdnumba.dsl.language import ELEMENTS
+from ssdnumba.dsl.tiles.sizes import WARP, ceil_div
+from ssdnumba.dtypes import FLOAT32
+from ssdnumba.layout import ALIGNMENT
+from ssdnumba.ops.decode.cpu import step
+from ssdnumba.ops.decode.kernels.config import Decode, DecodeArguments
+from ssdnumba.ops.decode.spec import STEP
+from ssdnumba.ops.scan.plan import choose_backend, dt_params_of
+from ssdnumba.plan.builder import Builder, check_countable
+from ssdnumba.plan.catalogue import Example, Model, example, misaligned
+from ssdnumba.plan.operand import tensor_of
+from ssdnumba.plan.operation import HOPPER, Call, Operation, Verdict
+
+
+def plan_step(builder: Builder, call: Call) -> Verdict:
+    operands, state, verdict = call.operands, call.operands["state"], choose_backend(builder, call)
+    if builder.on_cpu:
+        builder.call_on_host(step, operands, call.options)
+        return verdict
+    (batch, nheads, headdim), (_, ngroups, dstate) = operands["x"].shape, operands["B"].shape
+    dt_params = dt_params_of(operands, call.options)
+    whole_vectors = dstate * state.dtype.itemsize % ALIGNMENT == 0
+    vectors = whole_vectors and state.is_vectorisable(3) and dt_params.A.strides[2] == 0
+    kernel = Decode(ELEMENTS[state.dtype], vectors, starts_early=builder.gpu.capability >= HOPPER)
+    bc_in_pairs = vectors and all(
+        bc.dtype.itemsize == 2 and bc.is_vectorisable(2, 4) for bc in (operands["B"], operands["C"])
+    )
+    lane_bits = (min(WARP, max(kernel.rows, ceil_div(dstate, kernel.width.count))) - 1).bit_length()
+    warps_per_head = ceil_div(headdim, (WARP >> lane_bits) * kernel.rows)
+    warps = batch * nheads * warps_per_head
+    check_countable(warps, "warps")
+    x, B, C, D, z, y, indices = (
+        tensor_of(operands.get(name)) for name in ("x", "B", "C", "D", "z", "out", "state_indices")
+    )
+    arguments = DecodeArguments(
+        tensor_of(state), x, B, C, D, z, y, indices, dt_params, state.shape[0], nheads,
+        nheads // ngroups, headdim, dstate,
+        int(bc_in_pairs), lane_bits, warps_per_head, warps,
+    )  # fmt: skip
+    purpose = "16 bytes of state at a time" if vectors else "one value of state at a time"
+    builder.launch(purpose, kernel, ceil_div(warps, kernel.threads // WARP), arguments)
+    return verdict._replace(reason="the step is the same on every GPU")
+
+
+SSD_STEP = Operation(STEP, plan_step)
+
+
+def step_examples(model: Model) -> Iterator[Example]:
+    sizes = {"batch": 1, "nheads": 1, "ngroups": 1} | model._asdict()
+    for state in (model.dtype, FLOAT32):
+        yield from (call := example(SSD_STEP, sizes, model.dtype, {"state": state}), misaligned(call))

@@ -1,0 +1,99 @@
+"""Records that several kernels take. The host fills them in, so this file does not import Numba."""
+
+from typing import NamedTuple
+
+from ssdnumba.dsl.language import Pointer
+from ssdnumba.dsl.tiles.sizes import CHUNK
+from ssdnumba.dsl.tiles.tensor import ABSENT, DtParams, Sequences, Tensor
+
+
+class Heads(NamedTuple):
+    """The sizes of a scan. Kernels work on head tiles: up to 64 channels of one head."""
+
+    headdim: int
+    dstate: int
+    head_tiles_per_head: int
+    head_tiles_per_group: int
+
+
+class Carry(NamedTuple):
+    """Workspace through which a state crosses from one block's work range to the next."""
+
+    states: Tensor  # (slot, head tile of the block, 64, padded dstate), float32
+    decays: Pointer  # (slot, head tile of the block), float32: over a summary's chunks
+    # (slot,), int32. Stream-K counts finished warps; a summary marks a slot that continues the one before.
+    flags: Pointer
+    tickets: Pointer
+
+
+class Schedule(NamedTuple):
+    """How chains of chunks are dealt to blocks. `schedule.py` says what the fields mean."""
+
+    blocks: int
+    bundles: int
+    rounds: int
+    line: int
+    per_block: int
+    remainder: int
+    handover: int
+
+
+# How a block gets the state at a cut:
+STREAM_K = 0  # it waits for the block before it
+REPLAY = 1  # it recomputes the state from the sequence's start
+SUMMARISE = 2  # a first launch finds what each work range adds to the state,
+RESUME = 3  # and a second starts from the sums of these,
+DELIVER = 4  # or, when the final state is all that is wanted, only copies each chain's last sum to it
+
+SEQUENCE_COST = 2  # positions on the line for each packed sequence: its partial chunk and its states
+
+
+class Intervals(NamedTuple):
+    """The backward cuts each sequence into intervals, and keeps a state at each boundary between them."""
+
+    length: int  # tokens; 0 when no state is kept
+    per_row: int  # slots for the boundaries inside the sequences of one batch row
+    first_edge: int  # then a slot for each sequence's own start or end, which exists only if
+    has_initial: int  # the state there is not known to be zero
+    has_final: int
+    units: Tensor  # (slot, head tile, 64 columns of dstate), float32: of the saved gradients, if they are float16
+
+
+NO_INTERVALS = Intervals(0, 0, 0, 0, 0, ABSENT)
+
+
+class Side(NamedTuple):
+    """What the gradient of C, or that of B, is made from. The two mirror each other."""
+
+    values: Tensor  # g, the gradient of y before the gate; or x
+    bc: Tensor  # C; or B
+    # S, which enters an interval; or E, the gradient of the state that leaves. (slot, channel, head, dstate)
+    states: Tensor
+    gradient: Tensor  # (split of the head tiles and batch, token, group, dstate)
+
+
+class Sums(NamedTuple):
+    """What `grad_bc` leaves for `grad_dt`, all in float32. A term is one head tile and part of dstate."""
+
+    tokens: Tensor  # (side, term, batch, token), two each: (r + row, g . x) for C, and (v, column) for B
+    states: Tensor  # (interval, term, 32, side): shares of <S, E>
+    bc: Tensor  # (batch, token, group, part): C . B
+    parts: int
+
+
+class GradBCJob(NamedTuple):
+    """A block takes one interval, group, split of the group's head tiles, part of dstate, and side."""
+
+    sides: tuple[Side, Side]
+    sums: Sums
+    intervals: Intervals
+    sequences: Sequences
+    heads: Heads
+    dt_params: DtParams
+    batch: int
+    groups: int
+    splits: int
+
+
+C_SIDE, B_SIDE = 0, 1
+DECAYS_BYTES = 4 * CHUNK * 4  # one `Decays`

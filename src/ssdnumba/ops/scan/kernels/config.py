@@ -1,0 +1,98 @@
+"""The variants and parameters of the scan's kernels that both backends use. No Numba here."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ssdnumba.dsl.language import Kernel
+from ssdnumba.dsl.tiles.sizes import WARP
+from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
+from ssdnumba.ops.scan.kernels.arguments import Carry, GradBCJob
+
+
+@dataclass(frozen=True)
+class Combine(Kernel):
+    entry = "ssdnumba.ops.scan.kernels.combine:combine"
+    starts_early = True
+    threads = 256
+    block_values = 4 * threads
+
+
+class CombineArguments(NamedTuple):
+    carry: Carry
+    slots: int
+    head_tiles: int
+    blocks_per_head_tile: int
+
+
+@dataclass(frozen=True)
+class Ungate(Kernel):
+    entry = "ssdnumba.ops.scan.kernels.ungate:ungate"
+    threads = 256
+    blocks_per_sm = 4
+    block_values = 4 * threads
+
+
+class UngateArguments(NamedTuple):
+    dy: Tensor
+    z: Tensor
+    g: Tensor  # y before the gate, which becomes its gradient
+    dz: Tensor
+    sequences: Sequences
+    headdim: int
+    row_values: int  # of one token
+
+
+@dataclass(frozen=True)
+class GradDt(Kernel):
+    entry = "ssdnumba.ops.scan.kernels.grad_dt:grad_dt"
+    heads = 8
+    threads = heads * WARP
+    pitch = 4 * (4 * WARP + 4)  # bytes for a head's tokens; the padding keeps the heads in distinct banks
+    shared_bytes = heads * pitch
+    blocks_per_sm = 3
+
+
+class GradDtArguments(NamedTuple):
+    job: GradBCJob
+    nheads: int
+    ddt: Tensor
+    # Each interval's float32 share of these gradients: (interval, head), and for D (interval, head, channel or 1).
+    dA: Tensor
+    dbias: Tensor
+    dD: Tensor
+
+
+@dataclass(frozen=True)
+class SumLogDecays(Kernel):
+    entry = "ssdnumba.ops.scan.kernels.segments:sum_log_decays"
+    threads = 512
+    shared_bytes = 4 * threads
+    blocks_per_sm = 2
+    tokens = 256  # that a block takes, for 32 heads
+
+
+class SumLogDecaysArguments(NamedTuple):
+    dt_params: DtParams
+    sums: Tensor  # (run of tokens, batch, head), float32
+    batch: int
+    seqlen: int
+    nheads: int
+
+
+@dataclass(frozen=True)
+class JoinSegments(Kernel):
+    entry = "ssdnumba.ops.scan.kernels.segments:join_segments"
+    threads = 256
+    blocks_per_sm = 4
+    block_values = 4 * threads
+
+
+class JoinSegmentsArguments(NamedTuple):
+    """All in float32. A chain is one head of one sequence."""
+
+    added: Tensor  # (segment, chain, value)
+    logs: Tensor  # (segment, chain)
+    start: Tensor  # (chain, value), or absent
+    joined: Tensor
+    segments: int
+    values: int

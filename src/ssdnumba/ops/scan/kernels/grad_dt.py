@@ -1,0 +1,178 @@
+"""The gradient of dt, and each interval's share of those of A, D and dt_bias. A warp takes one interval of one head.
+
+With a = dt A, and the sums that the gradients of B and C left:
+
+    da_t  = sum over i >= t of (r_i + row_i - dt_i column_i)  +  sum over j < t of dt_j v_j  +  e_last <S, E>
+    ddt_t = v_t + column_t + (C_t . B_t) (g_t . x_t) + A da_t
+
+Rows and columns add up the same float32 terms, so only float32 rounding cancels. The shorter
+formula g . y - x . dx cancels 16-bit rounding, and is off by orders of magnitude under strong decay.
+"""
+
+from typing import NamedTuple
+
+from ssdnumba.dsl import cuda
+from ssdnumba.dsl.language import Count, device, to_double, to_single, unrolled
+from ssdnumba.dsl.ptx.arithmetic import at_least, exp2
+from ssdnumba.dsl.ptx.memory import (
+    global_float_if,
+    global_float_pair,
+    global_float_pair_if,
+    set_global_float,
+    set_shared_float,
+    shared_float,
+    shared_memory,
+)
+from ssdnumba.dsl.ptx.registers import Floats, Words, doubles, floats, words
+from ssdnumba.dsl.tiles.activations import LOG2E, activate_dt, sigmoid, softplus
+from ssdnumba.dsl.tiles.elements import load_bits, load_element, store_element, to_float
+from ssdnumba.dsl.tiles.fragments import clear
+from ssdnumba.dsl.tiles.sizes import WARP, ceil_div
+from ssdnumba.dsl.tiles.warp_sums import running_sums, sum_lanes
+from ssdnumba.ops.scan.kernels.arguments import B_SIDE, C_SIDE, GradBCJob
+from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments
+from ssdnumba.ops.scan.kernels.decay import LOG_DECAY_FLOOR, head_params
+from ssdnumba.ops.scan.kernels.intervals import Interval, interval_at, leaving_unit
+
+TOKENS = Count(4)  # in a lane
+
+
+class TokenSums(NamedTuple):
+    """Over a head's head tiles and the parts of dstate."""
+
+    row: Floats  # with r
+    column: Floats
+    v: Floats
+    g_dot_x: Floats
+    C_dot_B: Floats
+
+
+def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
+    job, dt_params, blocks = args.job, args.job.dt_params, ceil_div(args.nheads, kernel.heads)
+    interval = interval_at(job.intervals, job.sequences, cuda.blockIdx.x // blocks)
+    first_head, first = cuda.blockIdx.x % blocks * kernel.heads, cuda.laneid * TOKENS.count
+    head = min(first_head + cuda.threadIdx.x // WARP, args.nheads - 1)  # a spare warp repeats the last head
+    dt, slope, direct, logs = floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS)
+    later, earlier, own_later, own_earlier = doubles(TOKENS), doubles(TOKENS), doubles(TOKENS), doubles(TOKENS)
+    sums = TokenSums(floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS))
+    constants, raw_dt = head_params(dt_params, interval.batch, head), words(TOKENS)
+    _fetch_dt(raw_dt, kernel, args, interval, first_head)
+    state_dot = _add_up_terms(sums, job, interval, head)
+    for i in unrolled(TOKENS.count):
+        moved_head, token = _moved_by_thread(kernel, i)
+        set_shared_float(_staged_at(kernel, moved_head, token), to_float(raw_dt[i], dt_params.dt.dtype))
+    cuda.syncthreads()
+
+    staged, log_decay, dD = _staged_at(kernel, cuda.threadIdx.x // WARP, first), 0.0, 0.0
+    for i in unrolled(TOKENS.count):
+        is_real, biased, given = (
+            first + i < interval.live,
+            shared_float(staged + 4 * i) + constants.bias,
+            dt_params.log_decay,
+        )
+        unclipped = softplus(biased) if dt_params.softplus else biased
+        passes = is_real and dt_params.lower <= unclipped <= dt_params.upper
+        dt[i] = activate_dt(dt_params, biased) if is_real else 0.0
+        slope[i] = (sigmoid(biased) if dt_params.softplus else 1.0) if passes else 0.0
+        direct[i] = cuda.fma(sums.C_dot_B[i], sums.g_dot_x[i], sums.v[i] + sums.column[i])
+        later[i] = own_later[i] = to_double(sums.row[i]) - to_double(dt[i]) * sums.column[i]
+        earlier[i] = own_earlier[i] = to_double(dt[i]) * sums.v[i]
+        extra = 0.0
+        if given.present():
+            extra = load_element(given.at(interval.batch, interval.token + first + i, head, 0), given.dtype, is_real)
+        logs[i] = at_least(cuda.fma(dt[i], constants.A, extra), LOG_DECAY_FLOOR)
+        log_decay, dD = log_decay + logs[i], dD + sums.g_dot_x[i]
+    across = exp2(sum_lanes(log_decay, 0, 4) * LOG2E) * sum_lanes(state_dot, 0, 4)
+    all_later = running_sums(later, 5)
+    running_sums(earlier, 5)
+
+    dA, dbias = 0.0, 0.0
+    for i in unrolled(TOKENS.count):
+        da = to_single(all_later - later[i] + own_later[i] + (earlier[i] - own_earlier[i])) + across
+        da = 0.0 if logs[i] == LOG_DECAY_FLOOR else da  # nothing passes this token, so all that is left is rounding
+        ddt = cuda.fma(constants.A, da, direct[i]) * slope[i] if slope[i] != 0.0 else 0.0
+        set_shared_float(staged + 4 * i, ddt)
+        dA, dbias = cuda.fma(dt[i], da, dA), dbias + ddt
+    cuda.syncthreads()
+    _store_staged(kernel, args, interval, first_head)
+    dA, dbias, dD = sum_lanes(dA, 0, 4), sum_lanes(dbias, 0, 4), sum_lanes(dD, 0, 4)
+    if cuda.laneid == 0:
+        set_global_float(args.dA.at(interval.number, head, 0, 0), dA)
+        set_global_float(args.dbias.at(interval.number, head, 0, 0), dbias)
+    if args.dD.strides[2] != 0:
+        _skip_gradient_by_channel(args, interval, head)
+    elif cuda.laneid == 0:
+        set_global_float(args.dD.at(interval.number, head, 0, 0), dD)
+
+
+@device
+def _staged_at(kernel: GradDt, head: int, token: int) -> int:
+    """dt and its gradient pass through shared memory, because in global memory the heads are neighbours."""
+    return shared_memory() + head * kernel.pitch + 4 * token
+
+
+@device
+def _moved_by_thread(kernel: GradDt, i: int) -> tuple[int, int]:
+    """A head of the block, and a token of the interval."""
+    return cuda.threadIdx.x % kernel.heads, cuda.threadIdx.x // kernel.heads + i * WARP
+
+
+@device
+def _fetch_dt(bits: Words, kernel: GradDt, args: GradDtArguments, interval: Interval, first_head: int) -> None:
+    source = args.job.dt_params.dt
+    for i in unrolled(TOKENS.count):
+        head, token = _moved_by_thread(kernel, i)
+        address = source.at(interval.batch, interval.token + token, min(first_head + head, args.nheads - 1), 0)
+        bits[i] = load_bits(address, source.dtype, token < interval.live)
+
+
+@device
+def _store_staged(kernel: GradDt, args: GradDtArguments, interval: Interval, first_head: int) -> None:
+    for i in unrolled(TOKENS.count):
+        head, token = _moved_by_thread(kernel, i)
+        address = args.ddt.at(interval.batch, interval.token + token, first_head + head, 0)
+        wanted = (token < interval.tokens) & (first_head + head < args.nheads)
+        store_element(address, args.ddt.dtype, wanted, shared_float(_staged_at(kernel, head, token)))
+
+
+@device
+def _add_up_terms(totals: TokenSums, job: GradBCJob, interval: Interval, head: int) -> float:
+    """Returns this lane's share of <S, E>. The loop has no branch, so that all of a term's loads overlap."""
+    sums, head_tiles, state_dot = job.sums, job.heads.head_tiles_per_head, 0.0
+    group, first_term = head * head_tiles // job.heads.head_tiles_per_group, head * head_tiles * sums.parts
+    token = interval.token + cuda.laneid * TOKENS.count
+    for vector in totals:
+        clear(vector)
+    for index in range(head_tiles * sums.parts if interval.live else 0):
+        term, part = first_term + index, index % sums.parts
+        of_C, of_B = (
+            sums.tokens.at(C_SIDE, term, interval.batch, token),
+            sums.tokens.at(B_SIDE, term, interval.batch, token),
+        )
+        shares = global_float_pair(sums.states.at(interval.number, term, cuda.laneid, 0))
+        unit = leaving_unit(job.intervals, interval, term // sums.parts, part)
+        for i in unrolled(TOKENS.count):
+            is_real = token + i < interval.token + interval.live
+            row, g_dot_x = global_float_pair_if(is_real, of_C + 8 * i)
+            v, column = global_float_pair_if(is_real, of_B + 8 * i)
+            totals.row[i] += row
+            totals.column[i] += column
+            totals.v[i] += v
+            totals.g_dot_x[i] += cuda.selp(part == 0, g_dot_x, 0.0)  # every part has the same
+            is_new = is_real & (index == part)  # and every head tile has the same C . B
+            totals.C_dot_B[i] += global_float_if(is_new, sums.bc.at(interval.batch, token + i, group, part))
+        state_dot += (shares[0] + shares[1]) * unit
+    return state_dot
+
+
+@device
+def _skip_gradient_by_channel(args: GradDtArguments, interval: Interval, head: int) -> None:
+    g, x = args.job.sides[0].values, args.job.sides[1].values
+    for channel in range(cuda.laneid, args.job.heads.headdim, WARP):
+        total = 0.0
+        for token in range(interval.token, interval.token + interval.live):
+            left = load_element(g.at(interval.batch, token, head, channel), g.dtype, wanted=True)
+            total = cuda.fma(
+                left, load_element(x.at(interval.batch, token, head, channel), x.dtype, wanted=True), total
+            )
+        set_global_float(args.dD.at(interval.number, head, channel, 0), total)

@@ -1,0 +1,34 @@
+"""Finds a head tile, and its part of a tensor."""
+
+from typing import NamedTuple
+
+from ssdnumba.dsl.language import device
+from ssdnumba.dsl.tiles.sizes import TILE
+from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
+from ssdnumba.ops.scan.kernels.arguments import Heads
+
+
+class HeadTile(NamedTuple):
+    head: int
+    channel: int  # the first
+    group: int
+
+
+@device
+def head_tile_at(heads: Heads, index: int) -> HeadTile:
+    head = index // heads.head_tiles_per_head
+    return HeadTile(head, (index - head * heads.head_tiles_per_head) * TILE, index // heads.head_tiles_per_group)
+
+
+@device
+def state_of(states: Tensor, heads: Heads, row: int, head_tile: HeadTile) -> Matrix:
+    """One head tile of a state, as (channel, dstate). It is empty for `NO_ROW`."""
+    channels = heads.headdim - head_tile.channel if row >= 0 else 0
+    address = states.at(row, head_tile.head, head_tile.channel, 0)
+    return Matrix(address, states.dtype, states.strides[2], states.strides[3], channels, heads.dstate)
+
+
+@device
+def tokens_of(tensor: Tensor, batch: int, token: int, count: int, head: int, width: int) -> Matrix:
+    """Some tokens of one head or group, as (token, channel)."""
+    return Matrix(tensor.at(batch, token, head, 0), tensor.dtype, tensor.strides[1], tensor.strides[3], count, width)

@@ -1,0 +1,153 @@
+"""The backward's intervals: where they lie, where their states are kept, and which block takes what."""
+
+from typing import NamedTuple
+
+from ssdnumba.dsl import cuda
+from ssdnumba.dsl.language import device
+from ssdnumba.dsl.ptx.memory import FloatPair, global_float_if, set_global_float, set_global_float_pair
+from ssdnumba.dsl.ptx.threads import uniform
+from ssdnumba.dsl.tiles.fragments import fragment_row, holds_diagonal
+from ssdnumba.dsl.tiles.sequences import extent_of, position_of, sequence_at
+from ssdnumba.dsl.tiles.sizes import WARPGROUP, ceil_div
+from ssdnumba.dsl.tiles.tensor import Matrix, Sequences, Tensor
+from ssdnumba.ops.scan.kernels.arguments import C_SIDE, GradBCJob, Heads, Intervals, Side
+from ssdnumba.ops.scan.kernels.heads import HeadTile, tokens_of
+from ssdnumba.ops.scan.kernels.schedule import NO_SLOT
+
+
+class Interval(NamedTuple):
+    number: int
+    batch: int
+    token: int
+    tokens: int  # 0 for a number that no interval has
+    live: int  # the tokens to read: none in padding, whose gradients are then 0
+    slots: tuple[int, int]  # of the states that enter and leave
+
+
+class Task(NamedTuple):
+    """One block's part of the gradients of B and C."""
+
+    interval: Interval
+    side: int
+    group: int
+    part: int
+    split: int  # which split of the group's head tiles
+    first_head_tile: int
+    head_tiles: int
+
+
+@device
+def boundary_slot(intervals: Intervals, sequence: int, batch: int, start: int, stop: int, token: int) -> int:
+    """Where the state before `token` is kept. It is `NO_SLOT` for a state of zeros.
+
+    Boundaries inside sequences are at least an interval apart, so the token alone tells them apart.
+    """
+    if start < token < stop:
+        return batch * intervals.per_row + token // intervals.length - 1
+    has_initial, has_final = intervals.has_initial, intervals.has_final
+    return intervals.first_edge + sequence if (has_initial if token == start else has_final) else NO_SLOT
+
+
+@device
+def saved_state(states: Tensor, heads: Heads, slot: int, head_tile: HeadTile) -> Matrix:
+    """As (channel, dstate)."""
+    channels = 0 if slot == NO_SLOT else heads.headdim - head_tile.channel
+    return tokens_of(states, slot, head_tile.channel, channels, head_tile.head, heads.dstate)
+
+
+@device
+def store_unit(intervals: Intervals, slot: int, head_tile: int, part: int, unit: float) -> None:
+    """From the warpgroup that saved the gradient of a state."""
+    if cuda.threadIdx.x % WARPGROUP == 0:
+        set_global_float(intervals.units.at(slot, head_tile, part, 0), unit)
+
+
+@device
+def leaving_unit(intervals: Intervals, interval: Interval, head_tile: int, part: int) -> float:
+    """Of the interval's E."""
+    has_one = intervals.units.present() & (interval.slots[1] != NO_SLOT)
+    return cuda.selp(has_one, global_float_if(has_one, intervals.units.at(interval.slots[1], head_tile, part, 0)), 1.0)
+
+
+@device
+def interval_at(intervals: Intervals, sequences: Sequences, number: int) -> Interval:
+    if sequences.packed():
+        sequence = sequence_at(sequences, number, intervals.length, 1)
+        index = number - position_of(sequences, sequence, intervals.length, 1)
+    else:
+        each = ceil_div(sequences.tokens, intervals.length)
+        sequence, index = number // each, number % each
+    extent = extent_of(sequences, sequence)
+    token = min(extent.start + index * intervals.length, extent.stop)
+    tokens = min(intervals.length, extent.stop - token)
+    if extent.padding or tokens == 0:
+        return Interval(number, extent.batch, token, tokens, 0, (NO_SLOT, NO_SLOT))
+    entering = boundary_slot(intervals, sequence, extent.batch, extent.start, extent.stop, token)
+    leaving = boundary_slot(intervals, sequence, extent.batch, extent.start, extent.stop, token + tokens)
+    return Interval(number, extent.batch, token, tokens, tokens, (entering, leaving))
+
+
+@device
+def task_of_block(job: GradBCJob) -> Task:
+    """The two sides of an interval are neighbours, so L2 serves the second one's reads."""
+    rest, side = cuda.blockIdx.x >> 1, cuda.blockIdx.x & 1
+    rest, part = rest // job.sums.parts, rest % job.sums.parts
+    rest, split = rest // job.splits, rest % job.splits
+    number, group = rest // job.groups, rest % job.groups
+    each = ceil_div(job.heads.head_tiles_per_group, job.splits)
+    head_tiles = min(each, job.heads.head_tiles_per_group - split * each)
+    interval = interval_at(job.intervals, job.sequences, number)
+    slots = uniform(interval.slots[0]), uniform(interval.slots[1])
+    batch, token = uniform(interval.batch), uniform(interval.token)
+    interval = Interval(number, batch, token, uniform(interval.tokens), uniform(interval.live), slots)
+    first_head_tile = group * job.heads.head_tiles_per_group + split * each
+    return Task(
+        interval, side, uniform(group), uniform(part), uniform(split), uniform(first_head_tile), uniform(head_tiles)
+    )
+
+
+@device
+def sides_of(job: GradBCJob, task: Task) -> tuple[Side, Side]:
+    """The block's own, then the other."""
+    return job.sides if task.side == C_SIDE else (job.sides[1], job.sides[0])
+
+
+@device
+def gradient_of(job: GradBCJob, task: Task, offset: int, width: int) -> Matrix:
+    """Where the block's result goes, from the interval's token `offset` on."""
+    interval, target = task.interval, sides_of(job, task)[0].gradient
+    batch = task.split * job.batch + interval.batch
+    rows = tokens_of(target, batch, interval.token + offset, interval.tokens - offset, task.group, job.heads.dstate)
+    return rows.from_column(task.part * width)
+
+
+@device
+def store_token_sums(
+    job: GradBCJob, task: Task, head_tile: int, offset: int, through_state: FloatPair, pairs: FloatPair, own: FloatPair
+) -> None:
+    """Of this thread's two rows. `own` is the diagonal of g x^T, in the threads that hold it."""
+    interval, row = task.interval, offset + fragment_row()
+    start = (
+        job.sums.tokens.at(task.side, head_tile * job.sums.parts + task.part, interval.batch, interval.token) + 8 * row
+    )
+    for i in range(2):
+        sums = (through_state[i] + pairs[i], own[i]) if task.side == C_SIDE else (through_state[i], pairs[i])
+        if holds_diagonal() and row + 8 * i < interval.live:
+            set_global_float_pair(start + 64 * i, sums)
+
+
+@device
+def store_bc_diagonal(job: GradBCJob, task: Task, offset: int, diagonal: FloatPair) -> None:
+    for i in range(2):
+        row = offset + fragment_row() + 8 * i
+        if task.side == C_SIDE and task.split == 0 and holds_diagonal() and row < task.interval.live:
+            address = job.sums.bc.at(task.interval.batch, task.interval.token + row, task.group, task.part)
+            set_global_float(address, diagonal[i])
+
+
+@device
+def store_state_dot(job: GradBCJob, task: Task, head_tile: int, share: float) -> None:
+    """From the 32 threads of a warpgroup that hold the diagonal."""
+    term, index = head_tile * job.sums.parts + task.part, cuda.threadIdx.x % WARPGROUP // 4
+    if holds_diagonal():
+        set_global_float(job.sums.states.at(task.interval.number, term, index, task.side), share)

@@ -1,0 +1,43 @@
+"""Chooses the backend, and says why."""
+
+from ssdnumba.dtypes import BFLOAT16, FLOAT16, DType
+from ssdnumba.errors import ArgumentError
+from ssdnumba.ops.scan.kernels.hopper.config import MAX_DSTATE
+from ssdnumba.ops.scan.plan.portable import tile_dtype
+from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.operation import HOPPER, Call, Verdict
+
+
+def _against_hopper(dtype: DType, headdim: int, dstate: int, capability: tuple[int, int]) -> str | None:
+    """Why the Hopper kernels cannot run, if so."""
+    if capability != HOPPER:
+        return f"the GPU has compute capability {capability[0]}.{capability[1]}, not 9.0"
+    if dtype not in (BFLOAT16, FLOAT16):
+        return f"x is {dtype}, not bfloat16 or float16"
+    if headdim % 8:
+        return f"headdim {headdim} is no multiple of 8"
+    if dstate % 8 or dstate > MAX_DSTATE:
+        return f"dstate {dstate} is not a multiple of 8 up to {MAX_DSTATE}"
+    return None
+
+
+def choose_backend(builder: Builder, call: Call) -> Verdict:
+    """For the scan and for its step."""
+    named, dtype, headdim, dstate = (
+        call.options.backend,
+        call.operands["x"].dtype,
+        call.sizes["headdim"],
+        call.sizes["dstate"],
+    )
+    if builder.on_cpu:
+        return Verdict("cpu", "x is on the CPU")
+    obstacle = _against_hopper(dtype, headdim, dstate, builder.gpu.capability)
+    if named == "hopper" and obstacle:
+        raise ArgumentError(f"backend is 'hopper', but {obstacle}; use 'portable', or None")
+    if named:
+        return Verdict(named, "it was named")
+    if obstacle:
+        return Verdict("portable", obstacle)
+    if tile_dtype(call.operands) != dtype:
+        return Verdict("portable", "B, C or z has another dtype than x, so the tiles are float32")
+    return Verdict("hopper", f"{dtype} with headdim {headdim} and dstate {dstate} on {builder.gpu.name}")

@@ -1,0 +1,183 @@
+"""Plans `ssd_backward`: two chunk scans that keep their states, then work that is parallel over the intervals."""
+
+from functools import partial
+
+from ssdnumba.dsl.language import ELEMENTS
+from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, WARP, ceil_div, round_up
+from ssdnumba.dsl.tiles.tensor import ABSENT
+from ssdnumba.dtypes import FLOAT16, FLOAT32
+from ssdnumba.ops.scan.cpu.backward import backward, state_gradient
+from ssdnumba.ops.scan.kernels.arguments import GradBCJob, Intervals, Side, Sums
+from ssdnumba.ops.scan.kernels.config import (
+    GradDt,
+    GradDtArguments,
+    Ungate,
+    UngateArguments,
+)
+from ssdnumba.ops.scan.kernels.hopper.config import MAX_PAIRED_DSTATE, SAVE_INTERVAL, GradBC, GradBCArguments, SideMaps
+from ssdnumba.ops.scan.kernels.portable.config import PortableGradBC
+from ssdnumba.ops.scan.plan import hopper, portable
+from ssdnumba.ops.scan.plan.backend import choose_backend
+from ssdnumba.ops.scan.plan.records import dt_params_of, head_tile_count, heads_of
+from ssdnumba.ops.scan.spec import Problem
+from ssdnumba.plan.builder import Builder, check_countable
+from ssdnumba.plan.operand import Operand, Operands, tensor_of
+from ssdnumba.plan.operation import Call, Verdict
+from ssdnumba.plan.row_sums import add_rows
+from ssdnumba.plan.sequences import sequences_of
+from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, tensor_map
+
+SHORTEST_SPLIT = 4  # head tiles; below this a block spends most of its time starting and ending
+
+
+def _without(operands: Operands, *names: str) -> Operands:
+    return {name: operand for name, operand in operands.items() if name not in names}
+
+
+def _mirrored(operands: Operands, g: Operand) -> Operands:
+    """The operands of the chunk scan from right to left, whose state is the gradient of the forward's."""
+    names = {"initial_state": "dfinal_state", "final_state": "dinitial_state", "B": "C", "C": "B"}
+    return (
+        _without(operands, "z", *names)
+        | {ours: operands[theirs] for ours, theirs in names.items() if theirs in operands}
+        | {"x": g}
+    )
+
+
+class _Backward:
+    def __init__(self, builder: Builder, problem: Problem, operands: Operands, backend: str) -> None:
+        self.builder, self.problem, self.operands = builder, problem, dict(operands)
+        self.on_hopper = backend == "hopper" and self.operands["x"].size > 0
+        self.tile_dtype = problem.dtype if self.on_hopper else portable.tile_dtype(operands)
+        length = SAVE_INTERVAL if self.on_hopper else CHUNK
+        per_row = max(0, problem.seqlen - 1) // length
+        has_initial, has_final = (int(name in self.operands) for name in ("initial_state", "dfinal_state"))
+        self.intervals = Intervals(length, per_row, problem.batch * per_row, has_initial, has_final, ABSENT)
+        if self.tile_dtype == FLOAT16:
+            parts = 1 if self.on_hopper else ceil_div(problem.dstate, TILE)  # Hopper rounds a head tile's state whole
+            units = builder.scratch((self._slots(has_final), head_tile_count(problem), parts), FLOAT32)
+            self.intervals = self.intervals._replace(units=tensor_of(units))
+        # Packed sequences, and the padding after them, may each end in a partial interval.
+        self.interval_count = (
+            problem.seqlen // length + problem.nseqs + 1
+            if problem.packed
+            else problem.batch * ceil_div(problem.seqlen, length)
+        )
+        check_countable(self.interval_count + problem.nseqs, "intervals")
+
+    def plan(self) -> None:
+        builder, problem, operands = self.builder, self.problem, self.operands
+        if self.on_hopper:
+            for name in ("x", "B", "C") if "z" in operands else ("x", "B", "C", "dy"):
+                operands[name] = hopper.readable(builder, name, operands[name], problem.dtype, CHANNEL_AXIS)
+        S, E = self._saved_states(self.intervals.has_initial), self._saved_states(self.intervals.has_final)
+        g = operands["dy"]
+        if "z" in operands:
+            g = builder.scratch(g.shape, self.tile_dtype)
+            self._chunk_scan(_without(operands, "z") | {"saved": S, "out": g}, reverse=False)
+            self._ungate(g)
+        else:
+            self._chunk_scan(operands | {"saved": S}, reverse=False)
+        self._chunk_scan(_mirrored(operands, g) | {"out": operands["dx"], "saved": E}, reverse=True)
+        self._grad_dt(self._grad_bc(g, S, E))
+
+    def _chunk_scan(self, operands: Operands, reverse: bool) -> None:
+        with self.builder.scope():
+            if self.on_hopper:
+                hopper.plan_chunk_scan(self.builder, self.problem, operands, self.intervals, reverse)
+            else:
+                portable.plan_chunk_scan(self.builder, self.problem, operands, self.intervals, reverse, self.tile_dtype)
+
+    def _slots(self, has_edge: int) -> int:
+        return max(1, self.intervals.first_edge + has_edge * self.problem.nseqs)
+
+    def _saved_states(self, has_edge: int) -> Operand:
+        shape = self._slots(has_edge), *self.problem.state_shape[1:]
+        return self.builder.scratch(shape, self.tile_dtype).permuted(0, 2, 1, 3)
+
+    def _ungate(self, g: Operand) -> None:
+        problem, row_values = self.problem, self.problem.nheads * self.problem.headdim
+        check_countable(row_values, "channels in a token")
+        dy, z, dz = (tensor_of(self.operands[name]) for name in ("dy", "z", "dz"))
+        sequences = sequences_of(self.operands, problem.nseqs, problem.seqlen)
+        arguments = UngateArguments(dy, z, tensor_of(g), dz, sequences, problem.headdim, row_values)
+        blocks = problem.batch * problem.seqlen * ceil_div(row_values, Ungate.block_values)
+        self.builder.launch("the gradient through the gate", Ungate(), blocks, arguments)
+
+    def _grad_bc(self, g: Operand, S: Operand, E: Operand) -> GradBCJob:
+        builder, problem, operands, heads = self.builder, self.problem, self.operands, heads_of(self.problem)
+        element, batch, seqlen = ELEMENTS[self.tile_dtype], problem.batch, problem.seqlen
+        width = min(MAX_PAIRED_DSTATE, round_up(problem.dstate, TILE))
+        kernel = GradBC(element, width) if self.on_hopper else PortableGradBC(element)
+        parts = ceil_div(problem.dstate, kernel.width)
+        blocks = 2 * self.interval_count * problem.ngroups * parts
+        # With few intervals, splits of each group's head tiles fill the GPU, and their gradients are added afterwards.
+        wanted = max(1, builder.gpu.multiprocessors * kernel.blocks_per_sm // max(1, blocks))
+        splits = ceil_div(heads.head_tiles_per_group, max(SHORTEST_SPLIT, ceil_div(heads.head_tiles_per_group, wanted)))
+        targets = [
+            operands[name] if splits == 1 else builder.scratch((splits * batch, *operands[name].shape[1:]), FLOAT32)
+            for name in ("dC", "dB")
+        ]
+        sides = (g, operands["C"], S), (operands["x"], operands["B"], E)
+        C_side, B_side = (Side(*map(tensor_of, (*side, target))) for side, target in zip(sides, targets, strict=True))
+        terms = head_tile_count(problem) * parts
+        sums = Sums(
+            tensor_of(builder.scratch((2, terms, batch, seqlen, 2), FLOAT32)),
+            tensor_of(builder.scratch((self.interval_count, terms, WARP, 2), FLOAT32)),
+            tensor_of(builder.scratch((batch, seqlen, problem.ngroups, parts), FLOAT32)),
+            parts,
+        )
+        sequences, dt_params = (
+            sequences_of(operands, problem.nseqs, problem.seqlen),
+            dt_params_of(operands, problem.options),
+        )
+        job = GradBCJob(
+            (C_side, B_side), sums, self.intervals, sequences, heads, dt_params, batch, problem.ngroups, splits
+        )
+        arguments: GradBCJob | GradBCArguments = job
+        if self.on_hopper:
+            tokens_map = partial(tensor_map, packed=problem.packed)
+            C_maps, B_maps = (
+                SideMaps(tokens_map(values), tokens_map(bc), tensor_map(states)) for values, bc, states in sides
+            )
+            arguments = GradBCArguments(C_maps, B_maps, job)
+        builder.launch("the gradients of B and C", kernel, blocks * splits, arguments)
+        if splits > 1:
+            add_rows(builder, dict(zip(("dC", "dB"), targets, strict=True)), operands, splits)
+        return job
+
+    def _grad_dt(self, job: GradBCJob) -> None:
+        builder, operands, nheads = self.builder, self.operands, self.problem.nheads
+        skip_width = operands["D"].size // nheads if "D" in operands else 1
+        shares = {
+            name: builder.scratch((self.interval_count, nheads, skip_width if name == "dD" else 1), FLOAT32)
+            for name in ("dA", "ddt_bias", "dD")
+        }
+        arguments = GradDtArguments(job, nheads, tensor_of(operands["ddt"]), *map(tensor_of, shares.values()))
+        blocks = self.interval_count * ceil_div(nheads, GradDt.heads)
+        builder.launch("the gradient of dt", GradDt(), blocks, arguments)
+        add_rows(
+            builder, {name: share for name, share in shares.items() if name in operands}, operands, self.interval_count
+        )
+
+
+def plan_backward(builder: Builder, call: Call) -> Verdict:
+    problem, verdict = Problem.of(call), choose_backend(builder, call)
+    if builder.on_cpu:
+        builder.call_on_host(backward, call.operands, problem)
+    else:
+        _Backward(builder, problem, call.operands, verdict.backend).plan()
+    return verdict._replace(problem=problem)
+
+
+def plan_state_gradient(builder: Builder, call: Call) -> Verdict:
+    """The gradient of the initial state alone, from `dy` with the gate already applied."""
+    problem, verdict, operands = Problem.of(call), choose_backend(builder, call), call.operands
+    if builder.on_cpu:
+        builder.call_on_host(state_gradient, operands, problem)
+    elif verdict.backend == "hopper" and operands["x"].size > 0:
+        hopper.plan_chunk_scan(builder, problem, _mirrored(operands, operands["dy"]), reverse=True)
+    else:
+        mirrored = _mirrored(operands, operands["dy"])
+        portable.plan_chunk_scan(builder, problem, mirrored, reverse=True, tiles=portable.tile_dtype(operands))
+    return verdict._replace(problem=problem)

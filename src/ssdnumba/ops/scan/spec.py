@@ -1,0 +1,143 @@
+"""The scan's tensors and options."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from ssdnumba.dtypes import DType, accumulation_dtype
+from ssdnumba.plan.operation import Call
+from ssdnumba.spec.args import Arg, Output, gradients_of
+from ssdnumba.spec.common import CU_SEQLENS, POOL_INDICES, check_heads, count_sequences
+from ssdnumba.spec.op_spec import OpSpec, Shape
+from ssdnumba.spec.options import NO_LIMIT, Backend, Flag, Limits
+
+
+class Options(NamedTuple):
+    dt_softplus: Flag = False
+    dt_limit: Limits = NO_LIMIT
+    backend: Backend = None
+    batch_invariant: Flag = False
+
+
+class ForwardOptions(NamedTuple):
+    dt_softplus: Flag = False
+    dt_limit: Limits = NO_LIMIT
+    backend: Backend = None
+    batch_invariant: Flag = False
+    return_final_state: Flag = True
+
+
+class JoinOptions(NamedTuple):
+    reverse: Flag = False
+
+
+class Gradients(NamedTuple):
+    """Each has its input's shape and dtype, and is None if that input is absent."""
+
+    x: Any
+    dt: Any
+    A: Any
+    B: Any
+    C: Any
+    D: Any
+    z: Any
+    dt_bias: Any
+    initial_state: Any
+
+
+STATE_AXES = "nseqs nheads headdim dstate"
+SKIP = Arg("D", "nheads | nheads headdim | nheads 1", optional=True)
+INPUTS = (
+    Arg("x", "batch seqlen nheads headdim", autocast=True),
+    Arg("dt", "batch seqlen nheads"),
+    Arg("A", "nheads"),
+    Arg("B", "batch seqlen ngroups dstate", autocast=True),
+    Arg("C", like="B", autocast=True),
+    SKIP,
+    Arg("z", like="x", optional=True, autocast=True),
+    Arg("dt_bias", "nheads", optional=True),
+    Arg("initial_state", STATE_AXES, optional=True, rows=("initial_state_indices", "state_indices")),
+    CU_SEQLENS,
+    Arg("log_decay", like="dt", optional=True),  # added to dt A. The mamba-ssm adapter resets states with it
+)
+OUT = Output("out", like="x")
+FINAL_STATE = Output("final_state", STATE_AXES, dtype=accumulation_dtype, any_float=True, may_be="initial_state")
+DY = Arg("dy", like="x")
+
+_scan = partial(OpSpec, options=Options, derived={"nseqs": count_sequences}, check=check_heads)
+
+FORWARD = _scan(
+    "ssd",
+    (*INPUTS, *POOL_INDICES),
+    (OUT, replace(FINAL_STATE, rows=("state_indices",), flag="return_final_state")),
+    options=ForwardOptions,
+)
+BACKWARD = _scan(
+    "ssd_backward",
+    (DY, Arg("dfinal_state", STATE_AXES, optional=True), *INPUTS),
+    gradients_of(Gradients._fields),
+    returns=Gradients,
+)
+CHUNKED = _scan(
+    "ssd_chunked",
+    (
+        Arg("x", "batch nheads headdim nchunks chunk"),
+        Arg("delta", "batch nheads nchunks chunk"),
+        Arg("delta_a", like="delta"),
+        Arg("B", "batch ngroups dstate nchunks chunk"),
+        Arg("C", like="B"),
+        SKIP,
+        Arg("z", like="x", optional=True),
+        Arg("initial_state", STATE_AXES, optional=True),
+    ),
+    (OUT, FINAL_STATE),
+)
+
+# The passes of context parallelism, over a segment of the tokens.
+STATES = _scan("ssd_states", INPUTS, (FINAL_STATE,))
+STATE_GRADIENT = _scan(
+    "ssd_state_gradient", (DY, *INPUTS), (Output("dinitial_state", STATE_AXES, dtype=accumulation_dtype),)
+)
+TOTAL_DECAY = _scan("total_decay", INPUTS, (Output("log", "batch nheads", dtype=accumulation_dtype),))
+JOIN = OpSpec(
+    "join",
+    (
+        Arg("added", "segments chains values"),
+        Arg("logs", "segments chains"),
+        Arg("start", "chains values", optional=True),
+    ),
+    (Output("joined", "chains values"),),
+    JoinOptions,
+    leader="added",
+)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A checked scan."""
+
+    batch: int
+    seqlen: int
+    nheads: int
+    headdim: int
+    ngroups: int
+    dstate: int
+    nseqs: int
+    dtype: DType
+    packed: bool
+    options: Options
+
+    @classmethod
+    def of(cls, call: Call) -> "Problem":
+        sizes = {
+            name: call.sizes[name] for name in ("batch", "seqlen", "nheads", "headdim", "ngroups", "dstate", "nseqs")
+        }
+        return cls(**sizes, dtype=call.operands["x"].dtype, packed="cu_seqlens" in call.operands, options=call.options)
+
+    @property
+    def state_shape(self) -> Shape:
+        return self.nseqs, self.nheads, self.headdim, self.dstate
+
+    @property
+    def state_dtype(self) -> DType:
+        return accumulation_dtype(self.dtype)

@@ -1,0 +1,70 @@
+"""The public functions' operations, and calls that between them reach every kernel that a planner can choose."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ssdnumba.dsl.language import Function, Kernel
+from ssdnumba.dtypes import DType
+from ssdnumba.layout import Layout, Layouts, dense_strides
+from ssdnumba.plan.operation import Operation
+from ssdnumba.runtime.driver import Gpu
+from ssdnumba.spec.op_spec import Sizes
+
+
+class Model(NamedTuple):
+    """What `precompile` is told. Batch, length, head counts, packing and strides may be anything."""
+
+    dtype: DType
+    headdim: int
+    dstate: int
+    backward: bool = False
+    chunked: bool = False
+
+
+class Example(NamedTuple):
+    operation: Operation
+    layouts: Layouts
+    options: Any
+
+
+Examples = Callable[[Model], Iterable[Example]]
+
+OPERATIONS: dict[Callable[..., Any], Operation] = {}
+_EXAMPLES: list[Examples] = []
+
+
+def public(operation: Operation, examples: Examples | None = None) -> Callable[[Function], Function]:
+    """Makes a function known to `explain`, `precompile` and the adapters."""
+
+    def register(function: Function) -> Function:
+        OPERATIONS[function] = operation
+        _EXAMPLES.extend([examples] if examples else [])
+        return function
+
+    return register
+
+
+def example(
+    operation: Operation, sizes: Sizes, dtype: DType, dtypes: Mapping[str, DType] | None = None, **options: Any
+) -> Example:
+    """A call on dense tensors: those that are required, and those that `dtypes` names."""
+    spec, layouts, dtypes = operation.spec, {}, dtypes or {}
+    for name, arg in spec.args.items():
+        if name in dtypes or not arg.optional:
+            axes = (arg.axes or spec.args[arg.like].axes).split("|")[0].split()
+            shape = tuple(sizes[axis] for axis in axes)
+            layouts[name] = Layout(shape, dense_strides(shape), dtypes.get(name, dtype), 0, 0, True)
+    return Example(operation, layouts, spec.read_options(options))
+
+
+def misaligned(call: Example) -> Example:
+    layouts = {name: layout._replace(misalignment=layout.dtype.itemsize) for name, layout in call.layouts.items()}
+    return call._replace(layouts=layouts)
+
+
+def kernels_for(model: Model, capability: tuple[int, int]) -> list[Kernel]:
+    gpu = Gpu("any", capability, multiprocessors=132)
+    calls = (call for examples in _EXAMPLES for call in examples(model))
+    return list(
+        dict.fromkeys(k for call in calls for k in call.operation.plan(call.layouts, call.options, gpu).kernels)
+    )

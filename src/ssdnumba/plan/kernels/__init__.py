@@ -1,0 +1,1 @@
+"""The kernels that any plan may use."""

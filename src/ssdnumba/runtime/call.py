@@ -1,0 +1,167 @@
+"""The path that every operation takes: tensors, views, plan, results, launches."""
+
+import functools
+import os
+import sys
+import typing
+from typing import Any
+
+import numpy as np
+
+from ssdnumba.dsl.language import Kernel
+from ssdnumba.dtypes import INT64
+from ssdnumba.layout import HOST, META, Layouts
+from ssdnumba.runtime.driver import Gpu, gpu_at, is_capturing, on_device
+from ssdnumba.runtime.frameworks import AnyProducer, CuPy, Framework, Pointers, Tensors, stream_handle
+from ssdnumba.runtime.launches import WORKSPACE
+from ssdnumba.runtime.lifetimes import keep_until_done
+from ssdnumba.runtime.loader import load, loaded
+from ssdnumba.runtime.overlaps import Overlaps
+from ssdnumba.runtime.plan import Plan
+from ssdnumba.runtime.program import Program
+from ssdnumba.runtime.torch_framework import Torch
+from ssdnumba.runtime.views import Description, as_numpy, device_of, is_instance, layout_of
+from ssdnumba.spec.indices import check_indices
+from ssdnumba.spec.op_spec import OpSpec
+
+CACHED_PLANS = 512
+
+
+class Plannable(typing.Protocol):
+    spec: OpSpec
+
+    def plan(self, layouts: Layouts, options: Any, gpu: Gpu | None, overwritten: tuple[str, ...] = ()) -> Plan: ...
+    def backward_kernels(self, layouts: Layouts, options: Any, gpu: Gpu) -> list[Kernel]: ...
+
+
+class _Prepared:
+    """All that follows from the tensors' layouts and the options, kept for the next call like this one."""
+
+    def __init__(
+        self,
+        operation: Plannable,
+        names: tuple[str, ...],
+        descriptions: tuple[Description, ...],
+        options: Any,
+        overwritten: tuple[str, ...],
+    ) -> None:
+        spec, self.layouts = operation.spec, dict(zip(names, map(layout_of, names, descriptions), strict=True))
+        self.device = self.layouts[spec.leader].device
+        self.plan = operation.plan(
+            self.layouts, options, gpu_at(self.device) if self.device >= 0 else None, overwritten
+        )
+        self.indices = [name for name in spec.indices if name in self.layouts]
+        self.written = [name for name in names if spec.args[name].written and self.device != META]
+        self.overlaps = Overlaps(spec, self.layouts)
+        self.program: Program | None = None  # `cached_property` has one lock for all instances before Python 3.12
+
+
+_prepare = functools.lru_cache(CACHED_PLANS)(_Prepared)
+
+
+def _framework_of(name: str, arguments: Tensors) -> Framework:
+    x: Any = arguments.get(name)
+    stream = arguments.get("stream")
+    handle = None if stream is None else stream_handle(stream)
+    if is_instance(x, "torch", "Tensor"):
+        return Torch(x, x.get_device() if x.is_cuda else device_of(name, x), handle)
+    if isinstance(x, np.ndarray):
+        return Framework(HOST, 0)
+    return CuPy(x, handle) if is_instance(x, "cupy", "ndarray") else AnyProducer(x, device_of(name, x), handle)
+
+
+def _check_index_values(framework: Framework, spec: OpSpec, prepared: _Prepared, pointers: Pointers) -> None:
+    layouts, wait_for_gpu = prepared.layouts, framework.device >= 0 and os.environ.get("SSDNUMBA_CHECK") == "1"
+    if wait_for_gpu:
+        with on_device(framework.device):
+            wait_for_gpu = not is_capturing(framework.stream)
+    if visible := [name for name in prepared.indices if wait_for_gpu or layouts[name].device == HOST]:
+        check_indices(spec, {name: as_numpy(layouts[name], pointers[name]) for name in visible}, layouts, pointers)
+
+
+def _read(framework: Framework, operation: Plannable, arguments: Tensors, options: Any) -> tuple[Pointers, _Prepared]:
+    spec = operation.spec
+    for name in spec.indices:
+        if isinstance(indices := arguments.get(name), list | tuple | range):
+            arguments = arguments | {name: np.array(indices) if indices else np.empty(0, INT64)}
+    descriptions, pointers = framework.read(spec.names, arguments)
+    key: Any = operation, tuple(pointers), tuple(descriptions), options
+    prepared = _prepare(*key, ())
+    if prepared.written and (overwritten := prepared.overlaps.overwritten_inputs(pointers)):
+        prepared = _prepare(*key, overwritten)
+    if prepared.indices:
+        _check_index_values(framework, spec, prepared, pointers)
+    return pointers, prepared
+
+
+def _plan(operation: Plannable, arguments: Tensors) -> Plan:
+    options = operation.spec.read_options(arguments)
+    return _read(_framework_of(operation.spec.leader, arguments), operation, arguments, options)[-1].plan
+
+
+def _run(operation: Plannable, arguments: Tensors, expects_backward: bool) -> Any:
+    spec = operation.spec
+    options = spec.read_options(arguments)
+    results = run_in(_framework_of(spec.leader, arguments), operation, arguments, options, expects_backward)
+    return spec.returned(arguments | results, options)
+
+
+_hidden: dict[Any, Any] = {}
+
+
+def outside_torch_compile(function: Any) -> Any:
+    """It would trace addresses and ctypes. This breaks its graph instead."""
+    if "torch._dynamo" not in sys.modules:
+        return function
+    if function not in _hidden:
+        _hidden[function] = sys.modules["torch"].compiler.disable(function, reason="use ssdnumba_adapters.torch")
+    return _hidden[function]
+
+
+def plan_call(operation: Plannable, arguments: Tensors) -> Plan:
+    plan: Plan = outside_torch_compile(_plan)(operation, arguments)
+    return plan
+
+
+def run_call(operation: Plannable, arguments: Tensors, expects_backward: bool = False) -> Any:
+    """`arguments` has the tensors, the options and the stream by name. Returns what the public function does."""
+    return outside_torch_compile(_run)(operation, arguments, expects_backward)
+
+
+def run_in(
+    framework: Framework, operation: Plannable, tensors: Tensors, options: Any, expects_backward: bool = False
+) -> Tensors:
+    """Returns the results that were allocated."""
+    pointers, prepared = _read(framework, operation, tensors, options)
+    plan, results = prepared.plan, {}
+    if prepared.program is None and plan.launches:
+        if expects_backward and not all((kernel, prepared.device) in loaded for kernel in plan.kernels):
+            load(
+                plan.kernels + operation.backward_kernels(prepared.layouts, options, gpu_at(prepared.device)),
+                prepared.device,
+            )
+        prepared.program = Program(plan.launches, prepared.device)
+    for name, (shape, dtype) in plan.results.items():
+        results[name], pointers[name] = framework.empty(shape, dtype)
+    if plan.workspace_bytes:
+        _workspace, pointers[WORKSPACE] = framework.workspace(plan.workspace_bytes)
+    if prepared.written and (torch := sys.modules.get("torch")):
+        # Autograd then notices if it had saved the old values.
+        written = [tensors[name] for name in prepared.written if isinstance(tensors[name], torch.Tensor)]
+        torch.autograd.graph.increment_version(written)
+    if prepared.program is not None:
+        try:
+            prepared.program.run(pointers, framework.stream)
+        finally:
+            if framework.borrows:
+                keep_until_done(framework.owners, framework.device, framework.stream)
+    elif framework.device == HOST:
+        _run_on_cpu(plan, pointers)
+    return framework.hand_over(results)
+
+
+def _run_on_cpu(plan: Plan, pointers: Pointers) -> None:
+    for call in plan.host_calls:
+        arrays = {name: as_numpy(layout, pointers[at.buffer] + at) for name, (at, layout) in call.tensors.items()}
+        with np.errstate(all="ignore"):  # as on the GPU, overflow and NaN show in the result
+            call.function(*call.constants, arrays)

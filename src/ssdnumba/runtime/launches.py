@@ -1,0 +1,55 @@
+"""What a plan may ask for. Its addresses are symbolic, so one list serves many calls."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ssdnumba.dsl.language import Address, Kernel
+from ssdnumba.layout import Layout
+
+WORKSPACE = "workspace"  # the name of the buffer that a plan owns
+
+
+@dataclass(frozen=True)
+class Launch:
+    purpose: str
+    kernel: Kernel
+    blocks: int
+    arguments: tuple[Any, ...]  # the named tuple in the kernel's signature
+
+    def __str__(self) -> str:
+        kernel = self.kernel
+        size = f"grid {self.blocks} x {kernel.threads} threads, {kernel.shared_bytes} B shared"
+        return f"kernel {kernel.name}: {self.purpose} ({size})"
+
+
+@dataclass(frozen=True)
+class Clear:
+    purpose: str
+    target: Address
+    size: int
+
+    def __str__(self) -> str:
+        return f"memset: {self.purpose} ({self.size} B)"
+
+
+@dataclass(frozen=True)
+class Upload:
+    source: str
+    layout: Layout  # of that tensor, a vector of integers on the host
+    target: Address  # of a dense copy in int64
+
+    def __str__(self) -> str:
+        return f"copy of {self.source} from the host ({self.layout.shape[0]} values)"
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """`function(*constants, arrays)`, with the tensors as NumPy arrays by name."""
+
+    function: Callable[..., None]
+    constants: tuple[Any, ...]
+    tensors: dict[str, tuple[Address, Layout]]
+
+
+AnyLaunch = Launch | Clear | Upload

@@ -1,0 +1,55 @@
+"""The tensors of an operation."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from ssdnumba.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Arg:
+    """A float tensor.
+
+    `axes` names its axes, as in "batch nheads | batch nheads headdim". The first tensor with an axis
+    gives its size, and "..." stands for any leading axes. `like` names a tensor of the same shape instead.
+    """
+
+    name: str
+    axes: str = ""
+    like: str = ""
+    optional: bool = False
+    rows: tuple[str, ...] = ()  # it is a pool of any number of rows if one of these is given. The first counts
+    written: bool = False
+    autocast: bool = False  # whether mixed precision rounds it, as it does a matrix product's operands
+
+
+@dataclass(frozen=True)
+class Indices(Arg):
+    """Rows of a pool. They are integers, and may be on the host."""
+
+    optional: bool = True
+
+
+@dataclass(frozen=True)
+class Offsets(Indices):
+    """The bounds of sequences that are packed along the axis `seqlen`."""
+
+
+@dataclass(frozen=True)
+class Output(Arg):
+    """It is allocated unless the caller gives it. It is absent if it is `like` a tensor that is."""
+
+    optional: bool = True
+    written: bool = True
+    dtype: Callable[[DType], DType] | None = None  # from that of `like`, or of the leading tensor
+    any_float: bool = False  # whether the caller's may have another dtype
+    may_be: str = ""  # the input that it may overwrite row for row, with no copy
+    flag: str = ""  # the option that asks for it
+
+
+def gradient_name(name: str) -> str:
+    return "dy" if name == "out" else f"d{name}"
+
+
+def gradients_of(names: Iterable[str]) -> tuple[Output, ...]:
+    return tuple(Output(gradient_name(name), like=name) for name in names)

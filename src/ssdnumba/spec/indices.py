@@ -1,0 +1,56 @@
+"""Checks the values of offsets and state indices, wherever the host can see them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssdnumba.errors import ArgumentError
+from ssdnumba.layout import Layouts
+from ssdnumba.spec.args import Offsets, Output
+from ssdnumba.spec.op_spec import OpSpec
+
+Integers = NDArray[Any]
+
+
+def _check_offsets(offsets: Integers, leader: str, seqlen: int) -> None:
+    if offsets[0] != 0:
+        raise ArgumentError(f"cu_seqlens starts at {offsets[0]}; 0 is needed")
+    if (falls := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
+        at = falls[0]
+        raise ArgumentError(
+            f"cu_seqlens falls from {offsets[at]} to {offsets[at + 1]} at index {at + 1}; it must not decrease"
+        )
+    if offsets[-1] > seqlen:
+        raise ArgumentError(f"cu_seqlens ends at {offsets[-1]}, but {leader} has only {seqlen} tokens")
+
+
+def _check_rows(name: str, rows: Integers, pool: str, size: int, is_written: bool) -> None:
+    if rows.size and rows.max() >= size:
+        raise ArgumentError(f"{name} holds {rows.max()}, but {pool} has only {size} rows")
+    if is_written:
+        distinct, counts = np.unique(rows[rows >= 0], return_counts=True)
+        if (counts > 1).any():
+            raise ArgumentError(f"{name} holds {distinct[counts > 1][0]} more than once; distinct rows are needed")
+
+
+def _check_in_place(name: str, read: Integers, written: Integers) -> None:
+    clashes = (read >= 0) & (written >= 0) & (read != written) & np.isin(read, written)
+    if clashes.any():
+        raise ArgumentError(f"{name} reads row {read[clashes][0]}, which another sequence writes in the same pool")
+
+
+def check_indices(spec: OpSpec, values: dict[str, Integers], layouts: Layouts, addresses: dict[str, int]) -> None:
+    """`values` has those of the indices that the host can see."""
+    for name, layout in reversed(layouts.items()):
+        arg = spec.args[name]
+        if isinstance(arg, Offsets) and name in values:
+            _check_offsets(values[name], spec.leader, layouts[spec.leader].shape[1])
+        if not arg.rows:
+            continue
+        if (rows := spec.rows_of(name, layouts)) in values:
+            _check_rows(rows, values[rows], name, layout.shape[0], arg.written)
+        if isinstance(arg, Output) and addresses[name] == addresses.get(arg.may_be):
+            read = spec.rows_of(arg.may_be, layouts)
+            if read in values and read != rows and (rows is None or rows in values):
+                _check_in_place(read, values[read], np.arange(len(values[read])) if rows is None else values[rows])

@@ -1,1 +1,0 @@
-"""What kernels are built from: tiles, fragments, products, rings and scans."""

@@ -1,0 +1,157 @@
+"""The schedule's own device code, run on the host: every chunk once, and every state from where it was left."""
+
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ssdnumba.dsl.tiles.tensor import ABSENT, Sequences
+from ssdnumba.dtypes import BFLOAT16
+from ssdnumba.ops.scan.kernels.arguments import DELIVER, RESUME, STREAM_K, SUMMARISE
+from ssdnumba.ops.scan.plan.schedule import candidates
+from ssdnumba.ops.scan.spec import Options, Problem
+
+device_schedule = pytest.importorskip(
+    "ssdnumba.ops.scan.kernels.schedule", reason="the CUDA compiler wheels are not installed"
+)
+
+
+def work_by_block(schedule, problem, offsets):
+    """Each block's work range, and its work tiles in order."""
+    packed = ABSENT._replace(address=1) if problem.packed else ABSENT
+    sequences = Sequences(problem.nseqs, problem.seqlen, packed, ABSENT, ABSENT, problem.nseqs, problem.nseqs)
+    with mock.patch("ssdnumba.dsl.tiles.sequences.load_integer", lambda _, index: offsets[index]):
+        for block in range(schedule.blocks):
+            work_range = device_schedule.work_range_of(schedule, sequences, block)
+            count = device_schedule.work_tile_count(schedule, sequences, work_range)
+            yield (
+                work_range,
+                [device_schedule.work_tile_at(schedule, sequences, work_range, index) for index in range(count)],
+            )
+
+
+def follow(work, slots):
+    """A state is the list of what went into it."""
+    if work.source_slot >= 0:
+        state = slots[work.source_slot]  # a KeyError here is a wait that would never end
+    else:
+        state = [("initial", work.source_row)] if work.source_row >= 0 else []
+    return state + [
+        (work.bundle, work.batch, *work.tokens(chunk, False)) for chunk in range(work.first_chunk, work.end_chunk)
+    ]
+
+
+def summaries(schedule, problem, offsets):
+    slots = {}
+    for work_range, work_tiles in work_by_block(schedule._replace(handover=SUMMARISE), problem, offsets):
+        for work in work_tiles:
+            assert work.first_output_chunk == work.end_chunk
+            assert work.sink_row < 0
+            slots[work.sink_slot] = follow(work, {})
+        if device_schedule.continues(work_range):
+            slots[work_range.block] = slots[work_range.block - 1] + slots[work_range.block]
+    return slots
+
+
+@st.composite
+def problems(draw):
+    lengths = draw(st.lists(st.one_of(st.integers(0, 130), st.integers(0, 3000)), min_size=1, max_size=12))
+    packed, nheads = draw(st.booleans()), draw(st.integers(1, 12))
+    options = Options(batch_invariant=draw(st.booleans()))
+    if packed:
+        offsets = [0, *np.cumsum(lengths).tolist()]
+        seqlen = max(1, offsets[-1] + draw(st.sampled_from([0, 0, 200])))
+        return Problem(1, seqlen, nheads, 64, 1, 128, len(lengths), BFLOAT16, True, options), offsets
+    return Problem(len(lengths), max(1, lengths[0]), nheads, 64, 1, 128, len(lengths), BFLOAT16, False, options), None
+
+
+@settings(max_examples=300)
+@given(problems(), st.sampled_from([1, 2, 5, 16, 114, 132]), st.booleans())
+def test_every_chunk_is_output_once_and_every_state_is_whole(case, multiprocessors, may_replay):
+    problem, offsets = case
+    for choice in candidates(problem, multiprocessors, may_replay):
+        schedule = choice.schedule
+        assert schedule.blocks <= multiprocessors
+        assert not (problem.options.batch_invariant and schedule.handover == RESUME)
+        slots = summaries(schedule, problem, offsets) if schedule.handover == RESUME else {}
+        outputs, finals = Counter(), {}
+        for _, work_tiles in work_by_block(schedule, problem, offsets):  # in order of tickets, each to its end
+            for index, work in enumerate(work_tiles):
+                outputs.update(
+                    (work.bundle, work.batch, *work.tokens(t, False))
+                    for t in range(work.first_output_chunk, work.end_chunk)
+                )
+                if work.sequence == device_schedule.PADDING:
+                    continue
+                state = follow(work, slots)
+                assert choice.has_cuts or max(work.source_slot, work.sink_slot) < 0
+                if work.sink_slot >= 0:
+                    assert all(earlier.source_slot < 0 for earlier in work_tiles[:index])  # nobody waits behind a wait
+                    slots[work.sink_slot] = state
+                elif work.sink_row >= 0:
+                    assert finals.setdefault((work.bundle, work.sink_row), state) is state
+        assert set(outputs.values()) <= {1}
+        assert sum(count for *_, count in outputs) == schedule.bundles * problem.batch * problem.seqlen
+        for bundle in range(schedule.bundles):
+            for row in range(problem.nseqs):
+                batch, start, stop = (0, offsets[row], offsets[row + 1]) if problem.packed else (row, 0, problem.seqlen)
+                chunks = [(bundle, batch, token, min(64, stop - token)) for token in range(start, stop, 64)]
+                assert finals[bundle, row] == [("initial", row), *chunks]
+
+
+@settings(max_examples=100)
+@given(st.integers(1, 3), st.integers(1, 3000), st.integers(1, 6), st.sampled_from([20, 132]))
+def test_summaries_alone_give_a_whole_final_state(batch, seqlen, nheads, multiprocessors):
+    problem = Problem(batch, seqlen, nheads, 64, 1, 128, batch, BFLOAT16, False, Options())
+    found = [choice.schedule for choice in candidates(problem, multiprocessors, True, final_only=True)]
+    schedule = next(schedule for schedule in found if schedule.handover == DELIVER)
+    slots = summaries(schedule, problem, None)
+    last = [work for _, work_tiles in work_by_block(schedule, problem, None) for work in work_tiles]
+    assert sorted((work.sink_row, work.bundle) for work in last) == list(np.ndindex(batch, schedule.bundles))
+    for work in last:
+        initial, *chunks = follow(work, slots)
+        assert initial == ("initial", work.sink_row)
+        expected = [(work.bundle, work.sink_row, token, min(64, seqlen - token)) for token in range(0, seqlen, 64)]
+        assert [chunk for chunk in chunks if chunk[-1] > 0] == expected
+
+
+@settings(max_examples=300)
+@given(st.lists(st.integers(-100, 2500), min_size=2, max_size=8), st.integers(1, 8), st.sampled_from([3, 7, 132]))
+def test_bad_offsets_stay_in_bounds_and_no_block_waits_in_vain(offsets, nheads, multiprocessors):
+    problem = Problem(1, 2000, nheads, 64, 1, 128, len(offsets) - 1, BFLOAT16, True, Options(batch_invariant=True))
+    for choice in candidates(problem, multiprocessors, may_replay=False):
+        assert choice.schedule.handover == STREAM_K
+        slots = {}
+        for _, work_tiles in work_by_block(choice.schedule, problem, offsets):
+            for work in work_tiles:
+                assert 0 <= work.bundle < choice.schedule.bundles
+                assert choice.has_cuts or max(work.source_slot, work.sink_slot) < 0
+                for _, _, token, count in follow(work._replace(source_row=-1), slots):
+                    assert 0 <= token < token + count <= problem.seqlen
+                slots[work.sink_slot] = []
+
+
+@pytest.mark.parametrize(("batch", "seqlen", "nheads"), [(4, 4096, 80), (1, 65536, 24), (1, 131072, 8), (3, 8192, 100)])
+def test_the_chosen_schedule_fills_the_gpu_evenly(batch, seqlen, nheads):
+    problem = Problem(batch, seqlen, nheads, 64, 1, 128, batch, BFLOAT16, False, Options())
+    schedule = candidates(problem, 132, may_replay=True)[0].schedule
+    chunks = [
+        sum(p.end_chunk - p.first_output_chunk for p in work_tiles)
+        for _, work_tiles in work_by_block(schedule, problem, None)
+    ]
+    assert len(chunks) >= 120
+    assert max(chunks) - min(chunks) <= 1
+
+
+def test_ragged_sequences_are_balanced():
+    offsets = [0, *sorted(np.random.default_rng(0).integers(0, 32768, 63).tolist()), 32768]
+    problem = Problem(1, 32768, 80, 64, 1, 128, 64, BFLOAT16, True, Options())
+    schedule = candidates(problem, 132, may_replay=True)[0].schedule
+    chunks = [
+        sum(p.end_chunk - p.first_output_chunk for p in work_tiles)
+        for _, work_tiles in work_by_block(schedule, problem, offsets)
+    ]
+    assert max(chunks) <= 1.2 * sum(chunks) / 132

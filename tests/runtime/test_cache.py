@@ -1,0 +1,131 @@
+import os
+import stat
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from ssdnumba import precompile
+from ssdnumba.cli import main
+from ssdnumba.dsl import compiler
+from ssdnumba.dtypes import BFLOAT16, FLOAT32
+from ssdnumba.errors import SSDError
+from ssdnumba.ops.cumsum.kernels.config import Cumsum
+from ssdnumba.ops.scan.kernels.config import Combine
+from ssdnumba.plan.catalogue import Model, kernels_for
+from ssdnumba.runtime import cache, call, loader
+from ssdnumba_adapters import torch as adapter
+from tests.torch_inputs import leaves_of, torch_inputs
+
+pytestmark = pytest.mark.compiler
+SM_90 = (9, 0)
+ELF = b"\x7fELF"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SSDNUMBA_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def builds():
+    with mock.patch.object(compiler, "build_apart", wraps=compiler.build_apart) as spy:
+        yield spy
+
+
+def test_a_kernel_is_built_once_for_each_variant_target_and_toolchain(builds):
+    first = cache.cubin_for(Combine(), SM_90)
+    assert cache.cubin_for(Combine(), SM_90) == first
+    assert builds.call_count == 1
+    assert cache.cubin_for(Cumsum(), SM_90) != first
+    assert cache.cubin_for(Cumsum(), (8, 0)) != cache.cubin_for(Cumsum(), SM_90)
+    with mock.patch.object(cache, "_toolchain_digest", lambda: "edited"):
+        cache.cubin_for(Combine(), SM_90)
+    assert builds.call_count == 4
+    assert all(entry.stat().st_mode & stat.S_IROTH for entry in cache.entries())
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: b"", lambda data: data[:-9] + b"x" * 9])
+def test_a_damaged_entry_is_rebuilt(builds, damage):
+    cache.cubin_for(Combine(), SM_90)
+    (entry,) = cache.entries()
+    entry.write_bytes(damage(entry.read_bytes()))
+    rebuilt = cache.cubin_for(Combine(), SM_90)
+    assert rebuilt.startswith(ELF)
+    assert cache.cubin_for(Combine(), SM_90) == rebuilt
+    assert builds.call_count == 2
+
+
+def test_an_unwritable_folder_only_warns(folder, capsys):
+    folder.write_text("a file in the way, which stops root too")
+    with pytest.warns(UserWarning, match="SSDNUMBA_CACHE_DIR"):
+        assert cache.cubin_for(Combine(), SM_90).startswith(ELF)
+    assert main(["precompile"]) == 2
+    assert "cannot write" in capsys.readouterr().err
+
+
+def test_eight_processes_share_a_cold_cache(builds):
+    script = f"from {cache.__name__} import *; from {Combine.__module__} import *; cubin_for(Combine(), (9, 0))"
+    processes = [subprocess.Popen([sys.executable, "-c", script], env=os.environ) for _ in range(8)]
+    assert [process.wait() for process in processes] == [0] * 8
+    assert cache.cubin_for(Combine(), SM_90).startswith(ELF)
+    assert (len(cache.entries()), builds.call_count) == (1, 0)
+
+
+def test_precompile_needs_no_gpu_and_leaves_nothing_to_build(builds):
+    command = [sys.executable, "-m", "ssdnumba", "precompile", "--dtype=float32", "--arch=sm_86", "--jobs=2"]
+    subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    assert all(
+        cache.cubin_for(variant, (8, 6)).startswith(ELF) for variant in kernels_for(Model(FLOAT32, 64, 128), (8, 6))
+    )
+    assert builds.call_count == 0
+
+
+@pytest.mark.hopper
+def test_a_precompiled_cache_runs_without_the_compiler():
+    command = [sys.executable, "-m", "ssdnumba", "precompile"]
+    subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    script = "from ssdnumba import cli, dsl; dsl.compiler.build_apart = None; exit(cli.main(['run']))"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "backend hopper" in printed
+
+
+def test_missing_kernels_are_built_together_and_logged_once(caplog):
+    both_building = threading.Barrier(2, timeout=60)
+    with mock.patch.object(compiler, "build_apart", lambda *_: (both_building.wait(), ELF)[1]):
+        for _ in range(2):
+            assert dict(cache.cubins_for([Combine(), Cumsum()], SM_90, jobs=2)) == {Combine(): ELF, Cumsum(): ELF}
+    assert [(record.levelname, "combine, cumsum" in record.message) for record in caplog.records] == [("WARNING", True)]
+
+
+@pytest.mark.parametrize("file", ["dtypes.py", "dsl/cuda.py", "ops/decode/kernels/config.py"])
+def test_any_file_of_the_package_changes_the_key(file):
+    before, read = cache._toolchain_digest.__wrapped__(), Path.read_bytes
+    with mock.patch.object(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(f"ssdnumba/{file}")):
+        assert cache._toolchain_digest.__wrapped__() != before
+
+
+def test_precompile_from_a_program():
+    with mock.patch.object(compiler, "build_apart", lambda *_: ELF):
+        count = precompile([64, 80], 128, torch.bfloat16, backward=True, arch="sm_90")
+        assert len(cache.entries()) == count == precompile(dtype=np.dtype(BFLOAT16), backward=True, arch="sm_90a")
+    for wrong in ({"dtype": "int8"}, {"headdim": 0}, {"arch": "sm_70"}):
+        with pytest.raises(SSDError, match=repr(*wrong.values())):
+            precompile(**{"arch": "sm_90"} | wrong)
+
+
+@pytest.mark.gpu
+def test_the_first_forward_of_training_builds_the_backward_too(monkeypatch):
+    monkeypatch.undo()  # the usual cache
+    loader.loaded.clear(), call._prepare.cache_clear()
+    inputs = leaves_of(torch_inputs("hopper", 1, 200, 2))
+    y, _ = adapter.ssd(**inputs)
+    with mock.patch.object(loader, "cubins_for", side_effect=AssertionError("a new kernel")):
+        y.backward(y.detach())
+    assert inputs["x"].grad.any()
