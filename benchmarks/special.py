@@ -19,14 +19,16 @@ from ssdnumba.runtime.launches import WORKSPACE
 from ssdnumba.runtime.program import Program
 
 _FIRST_CALL = """
-import time, torch
+import sys, time, torch
 from benchmarks.cases import CASES
-tensors = CASES["mamba2-370m"].inputs(0)
+tensors = {name: t.requires_grad_(sys.argv[1] == "training") for name, t in CASES["mamba2-370m"].inputs(0).items()}
 torch.cuda.synchronize()
 began = time.perf_counter()
-import ssdnumba
+from ssdnumba_adapters.torch import ssd
 imported = time.perf_counter()
-ssdnumba.ssd(**tensors)
+y, _ = ssd(**tensors)
+if y.requires_grad:
+    y.backward(y.detach())
 torch.cuda.synchronize()
 print(imported - began, time.perf_counter() - imported)
 """
@@ -80,13 +82,13 @@ def _host(name: str) -> Row:
     return figure(f"host time of an eager call, {name}", host_microseconds(call), "us", "<= 50")
 
 
-def _first_call(cache: "tempfile.TemporaryDirectory[str]", state: str, target: str) -> Row:
+def _first_call(cache: "tempfile.TemporaryDirectory[str]", kind: str, state: str, target: str) -> Row:
     environment = os.environ | {"SSDNUMBA_CACHE_DIR": cache.name}
     printed = subprocess.run(
-        [sys.executable, "-c", _FIRST_CALL], env=environment, capture_output=True, check=True
+        [sys.executable, "-c", _FIRST_CALL, kind], env=environment, capture_output=True, check=True
     ).stdout
     importing, calling = map(float, printed.split())
-    return figure(f"first call, {state} cache", calling, "s", target, f"after {importing:.2f} s of import")
+    return figure(f"first {kind} call, {state} cache", calling, "s", target, f"after {importing:.2f} s of import")
 
 
 def special(_: list[Case]) -> list[Measurement]:
@@ -99,5 +101,9 @@ def special(_: list[Case]) -> list[Measurement]:
 
 
 def first_call(_: list[Case]) -> list[Measurement]:
-    cache = tempfile.TemporaryDirectory()
-    return [partial(_first_call, cache, "cold", "< 10"), partial(_first_call, cache, "warm", "< 1")]
+    forward, training = tempfile.TemporaryDirectory(), tempfile.TemporaryDirectory()
+    return [
+        partial(_first_call, forward, "forward", "cold", "< 10"),
+        partial(_first_call, forward, "forward", "warm", "< 1"),
+        partial(_first_call, training, "training", "cold", "<= 12"),
+    ]

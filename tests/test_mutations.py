@@ -85,7 +85,9 @@ FAULTS["portable"] |= {
     "dx": in_the_backward(
         "ops/scan/kernels/portable/chunk_scan.py", "dt(scores, decays, kernel.reverse)", "dt(scores, decays, False)"
     ),
-    "dB": in_the_backward("ops/scan/kernels/portable/grad_bc.py", "weigh_by_dt(products, decays, reverse=True)", "pass"),
+    "dB": in_the_backward(
+        "ops/scan/kernels/portable/grad_bc.py", "weigh_by_dt(products, decays, reverse=True)", "pass"
+    ),
     "dC": in_the_backward(
         "ops/scan/kernels/portable/grad_bc.py", "if backwards else decay\n", "if backwards else (1.0, 1.0)\n"
     ),

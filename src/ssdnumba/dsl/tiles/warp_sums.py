@@ -17,10 +17,10 @@ def running_sums(values: Floats, bits: int) -> Real:
         values[i + 1] += values[i]
     through = values[last]
     for bit in range(bits):
-        below = cuda.shfl_sync(ALL_LANES, through, lane - (1 << bit))
+        below = cuda.shfl_up_sync(ALL_LANES, through, 1 << bit)
         if lane & mask >= 1 << bit:
             through += below
-    before = cuda.shfl_sync(ALL_LANES, through, lane - 1)  # not `through` minus our own, which an infinity would spoil
+    before = cuda.shfl_up_sync(ALL_LANES, through, 1)  # not `through` minus our own, which an infinity would spoil
     if lane & mask:
         for i in range(last):
             values[i] += before

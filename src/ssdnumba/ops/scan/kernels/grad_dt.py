@@ -65,11 +65,8 @@ def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
 
     staged, log_decay, dD = _staged_at(kernel, cuda.threadIdx.x // WARP, first), 0.0, 0.0
     for i in unrolled(TOKENS.count):
-        is_real, biased, given = (
-            first + i < interval.live,
-            shared_float(staged + 4 * i) + constants.bias,
-            dt_params.log_decay,
-        )
+        is_real, given = first + i < interval.live, dt_params.log_decay
+        biased = shared_float(staged + 4 * i) + constants.bias
         unclipped = softplus(biased) if dt_params.softplus else biased
         passes = is_real and dt_params.lower <= unclipped <= dt_params.upper
         dt[i] = activate_dt(dt_params, biased) if is_real else 0.0
