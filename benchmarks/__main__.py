@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks import cpu, decode, forward, frameworks, layer, peers, plot, special, training
+from benchmarks import cpu, decode, forward, frameworks, layer, mixer, peers, plot, special, training
 from benchmarks.cases import CASES
 from benchmarks.report import table_of
 from benchmarks.timing import copy_rate
@@ -23,8 +23,11 @@ SUITES = {
     "training": training.training,
     "mamba-ssm-training": training.mamba_ssm_training,
     "decode": decode.decode,
+    "mixer": mixer.fused,
+    "layer-parts": mixer.parts,
+    "mixer-step": mixer.step,
     "layer": layer.layer,
-    "layer-parts": layer.layer_parts,
+    "model": layer.model,
     "jax": frameworks.jax_adapter,
     "context-parallel": frameworks.context_parallel,
     "cpu": cpu.cpu,

@@ -1,6 +1,7 @@
 """The problems that are timed, their targets, and their inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,6 +52,16 @@ class Case:
             "dt_bias": typical_step.expm1().log(),
         }
         return tensors | {"z": normal(self.nheads, self.headdim)} if gated else tensors
+
+    def mixer_inputs(self, seed: int, dtype: torch.dtype = torch.bfloat16, device: str = "cuda") -> Tensors:
+        scan, inner = replace(self, seqlen=0).inputs(seed, dtype, device=device), self.nheads * self.headdim
+        channels, normal = inner + 2 * self.ngroups * self.dstate, partial(torch.randn, device=device, dtype=dtype)
+        return {name: scan[name] for name in ("A", "D", "dt_bias")} | {
+            "zxbcdt": normal(self.batch, self.seqlen, inner + channels + self.nheads),
+            "conv_weight": normal(channels, 4) / 2,
+            "conv_bias": normal(channels) / 2,
+            "norm_weight": 1 + normal(inner) / 4,
+        }
 
 
 CASES = {

@@ -1,117 +1,99 @@
-"""A whole `transformers` Mamba2 layer of mamba2-2.7b's sizes, with each scan."""
+"""`transformers` under `enable()`: one Mamba2 layer with its projections, and a whole model."""
 
 import contextlib
-import functools
-import inspect
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._inductor.ir import ReductionHint, Scan
 
-import ssdnumba
-from benchmarks import oracle, peers
+from benchmarks import oracle
 from benchmarks.cases import Case
 from benchmarks.report import Measurement, Row
-from benchmarks.timing import device_microseconds
+from benchmarks.timing import peak_mebibytes
 from ssdnumba_adapters import transformers as adapter
 
-BATCH, TOKENS, WIDTH = 1, 2048, 2560  # the fallback's training step needs tens of GB at this size
-AGREEMENT = 2e-2  # the fallback rounds dt to bfloat16
+AGREEMENT = 2e-2  # the layer's own code rounds dt to bfloat16
+LAYER_CASES = "mamba2-370m", "mamba2-2.7b"
 
 
-@functools.cache
-def _layer() -> tuple[Any, Any]:
-    from transformers.models.mamba2 import modeling_mamba2
+def _config(nheads: int, **more: Any) -> Any:
+    from transformers import Mamba2Config
 
     torch.manual_seed(0)
-    config = modeling_mamba2.Mamba2Config(
-        hidden_size=WIDTH, num_heads=80, head_dim=64, state_size=128, n_groups=1, num_hidden_layers=1
-    )
-    return modeling_mamba2, modeling_mamba2.Mamba2Mixer(config, layer_idx=0).to("cuda", torch.bfloat16)
+    return Mamba2Config(hidden_size=32 * nheads, num_heads=nheads, head_dim=64, state_size=128, n_groups=1, **more)
 
 
 @contextlib.contextmanager
-def _scan_of(name: str) -> Iterator[None]:
-    if name == "ssdnumba":
-        adapter.enable()
-    # `transformers` finds mamba-ssm by itself if it can, so each contender is put in place by hand.
-    module = _layer()[0]
-    others = {"mamba2_split_conv1d_scan_combined": lambda *_, **__: None}
-    if name == "mamba-ssm":
-        others["mamba2_chunk_scan"] = torch.compiler.disable(peers.mamba_ssm().mamba_chunk_scan_combined)
-    elif name == "fallback":
-        others["mamba2_chunk_scan"] = inspect.unwrap(module.mamba2_chunk_scan)
+def _enabled() -> Iterator[None]:
+    adapter.enable()
     try:
-        with mock.patch.multiple(module, **others):
-            yield
+        yield
     finally:
         adapter.disable()
 
 
-def _wall_microseconds(call: Callable[[], object]) -> float | str:
-    """Eager code is often bound by the host, so this is the time between calls in a loop."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(14)]
-    try:
-        for event in events:
-            call()
-            event.record()
-    except torch.OutOfMemoryError:
-        return "out of memory"
+def _wall_microseconds(call: Callable[[], object], calls: int = 14) -> float:
+    """Eager code may be bound by the host, so this is the time between calls in a loop."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(calls)]
+    for event in events:
+        call()
+        event.record()
     torch.cuda.synchronize()
-    return float(statistics.median(map(torch.cuda.Event.elapsed_time, events[3:], events[4:]))) * 1e3
+    return float(statistics.median(map(torch.cuda.Event.elapsed_time, events[2:], events[3:]))) * 1e3
 
 
-def _contender(name: str) -> Row:
-    layer, row = _layer()[1], {"scan": name}
-    hidden = torch.randn(BATCH, TOKENS, WIDTH, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    with _scan_of("fallback"), torch.no_grad():
-        expected = layer(hidden).double()
-    torch.compiler.reset()
-    # Inductor 2.11 crashes on the fallback's cumsum if it splits it, and has no option against that.
-    with _scan_of(name), mock.patch.object(Scan, "num_splits", lambda *_, **__: (ReductionHint.DEFAULT, 1)):
-        for mode, run in (("eager", layer), ("compiled", torch.compile(layer))):
-            with torch.no_grad():
-                oracle.require_close(f"the layer with {name}", run(hidden), expected, None, AGREEMENT)
-                row[f"prefill, {mode} us"] = _wall_microseconds(partial(run, hidden))
-            row[f"training, {mode} us"] = _wall_microseconds(lambda run=run: run(hidden).backward(hidden.detach()))
-    return row
+def _layer(case: Case) -> Row:
+    from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
+
+    layer = Mamba2Mixer(_config(case.nheads), layer_idx=0).to("cuda", torch.bfloat16)
+    hidden = torch.randn(case.batch, case.seqlen, 32 * case.nheads, device="cuda", dtype=torch.bfloat16)
+    leaves, row = [hidden.requires_grad_(), *layer.parameters()], {"case": case.name}
+
+    def projections(hidden: torch.Tensor) -> Any:
+        return layer.out_proj(layer.in_proj(hidden)[..., : layer.intermediate_size])
+
+    def train() -> Any:
+        return torch.autograd.grad(layer(hidden), leaves, hidden.detach())
+
+    with torch.no_grad():
+        expected = layer.eval()(hidden[:1, :512]).double()
+        row["projections alone us"] = _wall_microseconds(partial(projections, hidden))
+    with _enabled():
+        with torch.no_grad():
+            oracle.require_close("the layer", layer(hidden)[:1, :512], expected, None, AGREEMENT)
+            row["prefill us"] = _wall_microseconds(partial(layer, hidden))
+        layer.train()
+        return row | {"training us": _wall_microseconds(train), "peak MiB": peak_mebibytes(train)}
 
 
-@torch.no_grad()
-def _parts(tokens: int) -> Row:
-    """Device time of an eager prefill. A length that is no multiple of 8 makes the scan repack."""
-    module, layer = _layer()
-    hidden = torch.randn(BATCH, tokens, WIDTH, device="cuda", dtype=torch.bfloat16)
-    with _scan_of("ssdnumba"), mock.patch.object(module, "mamba2_chunk_scan", wraps=module.mamba2_chunk_scan) as spy:
-        layer(hidden)
-    gate, mixed, _ = layer.in_proj(hidden).split([layer.intermediate_size, layer.conv_dim, layer.num_heads], -1)
-    keywords = {name: spy.call_args.kwargs[name] for name in ("D", "dt_bias", "dt_softplus")}
-    scan = partial(ssdnumba.ssd, *spy.call_args.args, **keywords)
-    y = scan()[0].flatten(2)
-    dense = partial(ssdnumba.ssd, *(tensor.contiguous() for tensor in spy.call_args.args), **keywords)
-    repacks = "copy of" in str(ssdnumba.explain(*spy.call_args.args))
-    whole_scan, convolution = device_microseconds([scan]), layer.conv1d
-    alone = device_microseconds([dense]) if repacks else whole_scan
-    convolve = partial(
-        module.causal_conv1d_fn, mixed.mT, convolution.weight.squeeze(1), convolution.bias, activation="silu"
-    )
-    return {
-        "tokens": tokens,
-        "projections us": device_microseconds([lambda: (layer.in_proj(hidden), layer.out_proj(y))]),
-        "convolution us": device_microseconds([convolve]),
-        "norm us": device_microseconds([partial(layer.norm, y, gate)]),
-        "repacking us": whole_scan - alone,
-        "scan us": alone,
-    }
+def _model(tokens: int, checkpointed: bool) -> Row:
+    """mamba2-370m's forward, loss and backward. The memory counts the weights too."""
+    from transformers import Mamba2ForCausalLM
+
+    with torch.device("cuda"):
+        config = _config(32, num_hidden_layers=48, vocab_size=50288, tie_word_embeddings=True, use_cache=False)
+        model, ids = Mamba2ForCausalLM(config).bfloat16().train(), torch.randint(50288, (8, tokens))
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+
+    def train() -> None:
+        model.zero_grad()
+        model(ids, labels=ids).loss.backward()
+
+    with _enabled():
+        torch.cuda.reset_peak_memory_stats()
+        took = _wall_microseconds(train, calls=6)
+    if not all(parameter.grad.isfinite().all() for parameter in model.parameters()):
+        raise AssertionError("a gradient is not finite")
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    return {"tokens": f"8 x {tokens}", "checkpointed": checkpointed, "step ms": took / 1e3, "peak GiB": peak}
 
 
-def layer(_: list[Case]) -> list[Measurement]:
-    return [partial(_contender, name) for name in ("ssdnumba", *["mamba-ssm"] * bool(peers.mamba_ssm()), "fallback")]
+def layer(cases: list[Case]) -> list[Measurement]:
+    return [partial(_layer, case) for case in cases if case.name in LAYER_CASES]
 
 
-def layer_parts(_: list[Case]) -> list[Measurement]:
-    return [partial(_parts, tokens) for tokens in (TOKENS, TOKENS - 1)]
+def model(_: list[Case]) -> list[Measurement]:
+    return [partial(_model, 4096, checkpointed=True), partial(_model, 2048, checkpointed=False)]

@@ -26,8 +26,34 @@ def scan(tensors: Tensors, chunk: int = CHUNK) -> tuple[torch.Tensor, torch.Tens
         between = (sums - sums.mT).tril().exp().tril()
         outputs.append(((c @ b.mT)[:, group] * between) @ u + sums.exp() * (c[:, group] @ state.mT))
         state = state * sums[:, :, -1:].exp() + (u * (sums[:, :, -1:] - sums).exp()).mT @ b[:, group]
-    y = torch.cat(outputs, 2).transpose(1, 2) + tensors["D"].double()[:, None] * x
+    y = torch.cat(outputs, 2).transpose(1, 2) + tensors["D"].double().view(x.shape[2], -1) * x
     return y * torch.nn.functional.silu(tensors["z"].double()) if "z" in tensors else y, state
+
+
+def conv1d(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """With SiLU."""
+    padded = torch.nn.functional.pad(x.double(), (0, 0, weight.shape[1] - 1, 0))
+    taps = (padded[:, tap : tap + x.shape[1]] * column for tap, column in enumerate(weight.double().T))
+    return torch.nn.functional.silu(sum(taps, bias.double()))
+
+
+def rmsnorm(
+    x: torch.Tensor, weight: torch.Tensor, z: torch.Tensor | None, group_size: int, eps: float = 1e-5
+) -> torch.Tensor:
+    groups = (x.double() * (1 if z is None else torch.nn.functional.silu(z.double()))).unflatten(-1, (-1, group_size))
+    return (groups * (groups.square().mean(-1, keepdim=True) + eps).rsqrt()).flatten(-2) * weight.double()
+
+
+def mixer(tensors: Tensors, headdim: int, ngroups: int) -> torch.Tensor:
+    """The gate comes before the norm, if there is one."""
+    nheads = len(tensors["A"])
+    z, xBC, dt = tensors["zxbcdt"].tensor_split([nheads * headdim, -nheads], -1)
+    x, BC = conv1d(xBC, tensors["conv_weight"], tensors["conv_bias"]).tensor_split([nheads * headdim], -1)
+    B, C = BC.unflatten(-1, (2, ngroups, -1)).unbind(2)
+    y = scan(tensors | {"x": x.unflatten(-1, (nheads, headdim)), "dt": dt, "B": B, "C": C})[0].flatten(2)
+    if "norm_weight" not in tensors:
+        return y * torch.nn.functional.silu(z.double())
+    return rmsnorm(y, tensors["norm_weight"], z, z.shape[2] // ngroups)
 
 
 def require_close(name: str, got: torch.Tensor, want: torch.Tensor, head_axis: int | None, bound: float) -> float:

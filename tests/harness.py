@@ -3,11 +3,12 @@
 import contextlib
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from ssdnumba import reference
-from ssdnumba.accuracy import BOUNDS, ORDINARY_OUTPUTS, output_bounds, worst_error, worst_share
+from ssdnumba.accuracy import BOUNDS, ORDINARY_OUTPUTS, output_bounds, unit_roundoff, worst_error, worst_share
 from ssdnumba.cli.devices import to_gpu, to_numpy
 from ssdnumba.dtypes import BFLOAT16
 from ssdnumba.layout import dense_strides
@@ -23,7 +24,7 @@ gpu_backends = pytest.mark.parametrize("backend", [PORTABLE, HOPPER])
 both_devices = pytest.mark.parametrize("backend", ["cpu", PORTABLE])
 
 INDEX_TENSORS = ("cu_seqlens", "state_indices", "initial_state_indices")
-WRITTEN_TENSORS = ("out", "final_state", "state", "log")
+WRITTEN_TENSORS = ("out", "final_state", "state", "final_conv_state", "conv_state", "log")
 STYLES = ("dense", "sliced", "odd rows", "offset", "time-fastest", "odd time-fastest", "reversed", "spread")
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in every float type
@@ -163,3 +164,33 @@ def assert_matches_reference(results, inputs, is_ordinary=True, **options):
 def assert_same_bits(first, second):
     assert first.dtype == second.dtype
     np.testing.assert_array_equal(first.view(f"u{first.itemsize}"), second.view(f"u{second.itemsize}"))
+
+
+def assert_rounded_once(got, want, scale=None):
+    """To `got`'s dtype, after float32 arithmetic on values of the size `scale`."""
+    scale, precision = abs(want).max(initial=1) if scale is None else scale, ml_dtypes.finfo(got.dtype)
+    bound = abs(want) * unit_roundoff(got.dtype) + 64 * 2.0**-24 * scale + float(precision.smallest_subnormal)
+    assert got.shape == want.shape
+    assert (share := worst_share(got, want, bound)) <= 1, f"{share:.2f} times an element's bound"
+
+
+def in_float64(inputs):
+    return {name: array if name in INDEX_TENSORS else array.astype(np.float64) for name, array in inputs.items()}
+
+
+def assert_is_the_derivative(gradients, function, inputs, cotangents, **options):
+    """Against central differences of a reference function, in a random direction for each input."""
+    step = 1e-6
+
+    def loss(**changed):
+        results = function(**inputs | changed, **options)
+        results = results if isinstance(results, tuple) else (results,)
+        return sum((result * weight).sum() for result, weight in zip(results, cotangents, strict=True))
+
+    assert {name for name, each in gradients._asdict().items() if each is not None} == inputs.keys() - {*INDEX_TENSORS}
+    for name in inputs.keys() - {*INDEX_TENSORS}:
+        direction = np.random.default_rng(len(name)).standard_normal(inputs[name].shape)
+        ahead, behind = (loss(**{name: inputs[name] + sign * step * direction}) for sign in (1, -1))
+        assert (getattr(gradients, name) * direction).sum() == pytest.approx(
+            (ahead - behind) / (2 * step), 1e-5, 1e-5
+        ), name

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from ssdnumba import reference
 from ssdnumba.cli import main, run
+from ssdnumba.plan.catalogue import OPERATIONS
 from tests.harness import every_backend
 
 
@@ -16,6 +18,21 @@ def test_run_verifies_and_times(backend, flags, capsys):
     assert "passed" in printed
     assert "GB/s" in printed
     assert ("B shared" in printed) == (backend != "cpu")
+
+
+@every_backend
+@pytest.mark.parametrize("operation", run.LAYER_OPERATIONS)
+def test_run_has_the_rest_of_the_layer(backend, operation, capsys, monkeypatch):
+    flags, right = (
+        ["run", f"--backend={backend}", f"--operation={operation}", "--seqlen=77", "--z"],
+        getattr(reference, operation),
+    )
+    assert main(flags) == 0
+    assert "passed" in capsys.readouterr().out
+    monkeypatch.setattr(
+        reference, operation, lambda **given: right(**{n: a[::-1] if "weight" in n else a for n, a in given.items()})
+    )
+    assert main(flags) == 1
 
 
 def test_run_takes_the_flags_of_cutlass(capsys):
@@ -36,6 +53,7 @@ def test_run_fails_on_a_mismatch(wrong, monkeypatch, capsys):
         return y, state
 
     monkeypatch.setattr(run, "ssd", broken)
+    monkeypatch.setitem(OPERATIONS, broken, OPERATIONS[right])
     assert main(["run", "--backend=cpu", "--seqlen=64"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
 

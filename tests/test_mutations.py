@@ -53,7 +53,7 @@ FAULTS = {
 }
 
 
-def in_the_backward(file, right, wrong, caught_by="test_every_gradient"):
+def in_the_backward(file, right, wrong, caught_by="test_every_gradient and 2048"):
     return Fault(file, right, wrong, caught_by, "ops/scan/test_backward.py")
 
 
@@ -63,7 +63,7 @@ SHARED_BY_THE_GPUS = {
     "dA": in_the_backward(DT, "cuda.fma(dt[i], da, dA)", "dA", "agrees_with_autograd"),
     "dD": in_the_backward(DT, "dD + sums.g_dot_x[i]", "dD"),
     "ddt_bias": in_the_backward(DT, "dbias + ddt", "dbias"),
-    "dz": in_the_backward("ops/scan/kernels/ungate.py", "open_ * (1.0 + z[i] * (1.0 - open_))", "open_"),
+    "dz": in_the_backward("ops/scan/kernels/ungate.py", "silu_slope(z[i], open_)", "open_"),
     "dinitial_state": in_the_backward("ops/scan/plan/backward.py", '"final_state": "dinitial_state", ', ""),
     "step": Fault("ops/decode/kernels/decode_step.py", "exp2(dt * A * LOG2E)", "exp2(dt * A)", *STEP),
 }
@@ -102,6 +102,28 @@ FAULTS["hopper"] |= SHARED_BY_THE_GPUS | {
     ),
     "dC": in_the_backward("ops/scan/kernels/hopper/grad_bc.py", "(gap - side >= ahead)", "(gap - 1 >= ahead)"),
     "unit": in_the_backward("ops/scan/kernels/units.py", "largest < inf", "largest < 0.0", "a_loss_scale"),
+}
+# Each of the layer's kernels must fail its own tests, and those of a whole model.
+IN_THE_LAYER = {
+    "conv1d": ("conv1d/kernels/forward.py", "slide(window, kernel, e, x)", "slide(window, kernel, e, total)"),
+    "conv1d_backward": ("conv1d/kernels/backward.py", "weights[last * count + e] * g)", "g)"),
+    "conv1d_step": ("conv1d/kernels/step.py", "weights[tap], inputs[tap]", "weights[tap], inputs[last]"),
+    "rmsnorm": ("rmsnorm/kernels/forward.py", "u[i] * scale * weight[i]", "u[i] * scale"),
+    "rmsnorm_backward": ("rmsnorm/kernels/backward.py", "g * weight[i] - u * pull", "g * weight[i]"),
+}
+for name, (file, right, wrong) in IN_THE_LAYER.items():
+    FAULTS["portable"][name] = Fault(f"ops/{file}", right, wrong, "once or steps", f"ops/{file.split('/')[0]}")
+    FAULTS["portable"][f"{name} in a model"] = Fault(
+        f"ops/{file}",
+        right,
+        wrong,
+        "Bamba and float32 and (parameter_gradients or greedy)",
+        "adapters/test_transformers.py",
+    )
+FAULTS["cpu"] |= {
+    "conv1d": Fault("ops/conv1d/cpu.py", "self.weight.T[::-1]", "self.weight.T", "forward", "ops/conv1d"),
+    "rmsnorm": Fault("ops/rmsnorm/cpu.py", "dnormed - groups.normed * pull", "dnormed", "derivative", "ops/rmsnorm"),
+    "mixer": Fault("ops/mixer/plan.py", "weight=weight, live=self.live", "weight=weight", "server", "ops/mixer"),
 }
 CASES = [(backend, name) for backend, faults in FAULTS.items() for name in faults]
 

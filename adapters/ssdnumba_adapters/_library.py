@@ -16,7 +16,7 @@ from torch import Tensor
 from ssdnumba.errors import ArgumentError, ArgumentTypeError, SSDError
 from ssdnumba.plan.operation import Operation
 from ssdnumba.runtime.call import run_call
-from ssdnumba.runtime.torch_views import foreign_subclass, refuse_tangent, torch_dtypes
+from ssdnumba.runtime.torch_views import foreign_subclass, refuse_tangent
 from ssdnumba.spec.args import Arg, Indices
 from ssdnumba.spec.op_spec import OpSpec
 
@@ -31,8 +31,6 @@ _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 # Without them every call is taken to be watched.
 _count_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 in_transform = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
-_DTYPES = torch_dtypes()
-_TORCH_DTYPES = {ours: theirs for theirs, ours in _DTYPES.items()}
 
 
 def is_unwatched(tensors: Sequence[Any]) -> bool:
@@ -77,9 +75,9 @@ def allocate(spec: OpSpec, named: Named) -> dict[str, Tensor]:
     leader, options = named[spec.leader], spec.read_options(named)
     tensors = {name: named[name] for name in spec.names if named.get(name) is not None}
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    dtypes = {name: _DTYPES.get(tensor.dtype, tensor.dtype) for name, tensor in tensors.items()}
-    results = spec.results_of(shapes, dtypes, spec.sizes_of(shapes, options), options)
-    return {name: leader.new_empty(shape, dtype=_TORCH_DTYPES[dtype]) for name, (shape, dtype) in results.items()}
+    dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+    results = spec.results_of(shapes, dtypes, spec.sizes_of(shapes, options), options, (torch.float32, torch.float64))
+    return {name: leader.new_empty(shape, dtype=dtype) for name, (shape, dtype) in results.items()}
 
 
 class Operator:

@@ -27,7 +27,7 @@ from ssdnumba.runtime.views import View, device_of, view_any
 from ssdnumba.spec.args import Indices, gradient_name
 from ssdnumba_adapters._binding import with_signature
 
-__all__ = ["ssd"]
+__all__ = ["conv1d", "mixer", "rmsnorm", "ssd"]
 
 Arrays = dict[str, Any]
 
@@ -148,3 +148,6 @@ def _twin(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 ssd = _twin(ssdnumba.ssd)
+conv1d = _twin(ssdnumba.conv1d)
+rmsnorm = _twin(ssdnumba.rmsnorm)
+mixer = _twin(ssdnumba.mixer)

@@ -6,10 +6,15 @@ from ssdnumba_adapters._autograd import refuse_second_derivative
 from ssdnumba_adapters._library import Operator
 from ssdnumba_adapters._twin import twin
 
-__all__ = ["ssd", "ssd_step"]
+__all__ = ["conv1d", "conv1d_step", "mixer", "mixer_step", "rmsnorm", "ssd", "ssd_step"]
 
 ssd = twin(ssdnumba.ssd)
 ssd_step = twin(ssdnumba.ssd_step)
+conv1d = twin(ssdnumba.conv1d)
+conv1d_step = twin(ssdnumba.conv1d_step)
+rmsnorm = twin(ssdnumba.rmsnorm)
+mixer = twin(ssdnumba.mixer)
+mixer_step = twin(ssdnumba.mixer_step)
 
 # Passes that the other adapters use, and an operator that saved programs name.
 final_states = Operator("ssd_states", STATES).with_derivative()

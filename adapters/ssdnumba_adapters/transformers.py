@@ -1,15 +1,13 @@
 """Makes the Mamba-2 layers of `transformers` use ssdnumba, whether a model is made before or after `enable()`.
 
-Each family's layer looks up its scan, step and convolution among its module's globals at every
-call, so rebinding those is enough. The layer keeps its own norm, which differs between families.
+A layer gets a `forward` that makes one call of ours. Where that cannot serve, the layer's own code runs. It
+looks up its scan, step and convolution among its module's globals at every call, so those are rebound too.
 """
 
-import functools
 import importlib
 import inspect
-import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -17,19 +15,22 @@ import torch
 from torch import Tensor
 
 from ssdnumba.errors import PlatformError
+from ssdnumba_adapters._causal_conv1d import causal_conv1d_fn
 from ssdnumba_adapters._documents import marking_documents, numbered, remembering_markers
+from ssdnumba_adapters._layer import ACTIVATIONS, UNLIMITED, WIDTHS, fused_forward
+from ssdnumba_adapters._patches import Patcher, Patches
 from ssdnumba_adapters.mamba_ssm import mamba_chunk_scan_combined
 from ssdnumba_adapters.torch import ssd_step
 
 __all__ = ["disable", "enable"]
 
-FAMILIES = {
-    "mamba2": "Mamba2",
-    "bamba": "Bamba",
-    "granitemoehybrid": "GraniteMoeHybrid",
-    "falcon_h1": "FalconH1",
-    "zamba2": "Zamba2",
-    "nemotron_h": "NemotronH",
+FAMILIES = {  # the prefix of its models' names, and its layer
+    "mamba2": ("Mamba2", "Mamba2Mixer"),
+    "bamba": ("Bamba", "BambaMixer"),
+    "granitemoehybrid": ("GraniteMoeHybrid", "GraniteMoeHybridMambaLayer"),
+    "falcon_h1": ("FalconH1", "FalconH1Mixer"),
+    "zamba2": ("Zamba2", "Zamba2MambaMixer"),
+    "nemotron_h": ("NemotronH", "NemotronHMamba2Mixer"),
 }
 # What the layers pass by position.
 _LEADING_PARAMETERS = {
@@ -40,11 +41,7 @@ _LEADING_PARAMETERS = {
 }
 _SCAN_KEYWORDS = ("D", "z", "dt_bias", "initial_states", "dt_softplus", "dt_limit", "return_final_states")
 
-_INHERITED = object()
-
-Patches = dict[tuple[Any, str], Any]  # by module or class, and attribute
-
-_originals: Patches = {}
+_patcher = Patcher()
 
 
 def _scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, chunk_size: int, **keywords: Any) -> Any:
@@ -71,17 +68,16 @@ def _step(
     z: Tensor | None = None,
     **_: Any,
 ) -> Any:
-    unlimited = -math.inf, math.inf
     if not (
         torch.is_grad_enabled()
         and any(t is not None and t.requires_grad for t in (state, x, dt, A, B, C, D, dt_bias, z))
     ):
-        return ssd_step(state, x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=unlimited)
+        return ssd_step(state, x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=UNLIMITED)
     # The step has no gradient, so scan one token. The layers expand dt, A and dt_bias from one value for each head.
     y, final = mamba_chunk_scan_combined(
         x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None], 1, D,
         z=None if z is None else z[:, None], dt_bias=None if dt_bias is None else dt_bias[:, 0],
-        initial_states=state.clone(), dt_softplus=dt_softplus, dt_limit=unlimited, return_final_states=True,
+        initial_states=state.clone(), dt_softplus=dt_softplus, dt_limit=UNLIMITED, return_final_states=True,
     )  # fmt: skip
     state.copy_(final)
     return torch.squeeze(y, 1)
@@ -92,39 +88,31 @@ def _not_fused(*_: Any, **__: Any) -> None:
 
 
 def _convolve(
-    original: Callable[..., Tensor],
-    has_causal_conv1d: bool,
     hidden_states: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
     seq_idx: Tensor | None = None,
-    **keywords: Any,
-) -> Tensor:
-    """The fallback's causal convolution over (batch, channel, token), but no tap reaches into another sequence."""
-    if seq_idx is None:
-        return original(hidden_states, weight, bias, activation=activation, **keywords)
+    **_: Any,
+) -> Any:
+    """Over (batch, channel, token). The first tokens may come from a cache, and then `seq_idx` is shorter."""
     from transformers.activations import ACT2FN
 
-    tokens, width = hidden_states.shape[-1], weight.shape[-1]
-    sequence = numbered(seq_idx.to(hidden_states.device), tokens)[:, None]
-    if has_causal_conv1d and hidden_states.is_cuda and hidden_states.stride(1) == 1:
-        seq_idx = sequence[:, 0].int().expand(len(hidden_states), -1).contiguous()
-        return original(hidden_states, weight, bias, activation=activation, seq_idx=seq_idx, **keywords)
+    batch, tokens, width = len(hidden_states), hidden_states.shape[-1], weight.shape[-1]
+    if seq_idx is not None:
+        seq_idx = numbered(seq_idx.to(hidden_states.device), tokens).expand(batch, -1)
+    if width in WIDTHS and activation in ACTIVATIONS:
+        return causal_conv1d_fn(hidden_states, weight, bias, seq_idx, activation=activation)
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"no kernel has width {width} and {activation}, so torch does this convolution", stacklevel=2)
     dtype = torch.promote_types(hidden_states.dtype, torch.float32)
+    sequence = (hidden_states.new_zeros(1, tokens) if seq_idx is None else seq_idx)[:, None]
     padded, padded_sequence = (torch.nn.functional.pad(tensor, (width - 1, 0)) for tensor in (hidden_states, sequence))
     total = hidden_states.new_zeros((), dtype=dtype) if bias is None else bias[:, None].to(dtype)
     for tap in range(width):
         is_ours = padded_sequence[..., tap : tap + tokens] == sequence
         total = total + torch.where(is_ours, padded[..., tap : tap + tokens], 0) * weight[:, tap, None].to(dtype)
     return (total if activation is None else ACT2FN[activation](total)).to(hidden_states.dtype)
-
-
-def _has_causal_conv1d() -> bool:
-    try:
-        return hasattr(importlib.import_module("causal_conv1d"), "causal_conv1d_fn")
-    except Exception:  # built for another torch, say. transformers then falls back in silence
-        return False
 
 
 def _names_inside(code: CodeType) -> Iterator[str]:
@@ -146,7 +134,7 @@ def _check_layout(module: ModuleType) -> None:
             raise PlatformError(f"{name} does not start with ({', '.join(leading)})")
 
 
-def _patches_for(family: str, prefix: str) -> Patches:
+def _patches_for(family: str, prefix: str, layer_name: str) -> Patches:
     module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     _check_layout(module)
     stack, head = getattr(module, f"{prefix}Model"), getattr(module, f"{prefix}ForCausalLM")
@@ -154,8 +142,13 @@ def _patches_for(family: str, prefix: str) -> Patches:
         (module, "mamba2_chunk_scan"): _scan,
         (module, "mamba2_selective_state_update"): _step,
         (module, "mamba2_split_conv1d_scan_combined"): _not_fused,
-        (module, "causal_conv1d_fn"): functools.partial(_convolve, module.causal_conv1d_fn, _has_causal_conv1d()),
+        (module, "causal_conv1d_fn"): _convolve,
     }
+    try:
+        layer = getattr(module, layer_name)
+        patches[layer, "forward"] = fused_forward(module, layer)
+    except (AttributeError, PlatformError) as error:
+        warnings.warn(f"ssdnumba does not know the layer of {family} ({error}), so its norm is torch's", stacklevel=3)
     # PEFT calls `forward` itself, and accelerate may have bound the old one to a model already.
     for name in ("forward", "__call__"):
         patches[stack, name] = marking_documents(getattr(stack, name), stack.forward)
@@ -176,25 +169,18 @@ def enable() -> None:
     disable()
     patches: Patches = {}
     problems = []
-    for family, prefix in FAMILIES.items():
+    for family, names in FAMILIES.items():
         try:
-            patches |= _patches_for(family, prefix)
+            patches |= _patches_for(family, *names)
         except (ImportError, AttributeError, OSError, PlatformError) as error:
             problems.append(f"transformers {version} has a layout of {family} that ssdnumba does not know: {error}")
     if not patches:
         raise PlatformError("\n".join(problems))
     for problem in problems:
         warnings.warn(f"{problem}. That family runs without ssdnumba, and its packed documents may mix", stacklevel=2)
-    for (owner, name), replacement in patches.items():
-        _originals[owner, name] = vars(owner).get(name, _INHERITED)
-        setattr(owner, name, replacement)
+    _patcher.apply(patches)
 
 
 def disable() -> None:
     """Put back what `enable()` replaced."""
-    while _originals:
-        (owner, name), original = _originals.popitem()
-        if original is _INHERITED:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+    _patcher.restore()

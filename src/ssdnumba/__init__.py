@@ -1,10 +1,16 @@
-"""Mamba-2's SSD scan for NVIDIA Hopper, other GPUs and the CPU, on any DLPack tensor."""
+"""Mamba-2's kernels for NVIDIA Hopper, other GPUs and the CPU, on any DLPack tensor."""
 
 from ssdnumba import reference
 from ssdnumba.errors import ArgumentError, ArgumentTypeError, PlatformError, SSDError
 from ssdnumba.introspection import explain, precompile
+from ssdnumba.ops.conv1d.api import conv1d, conv1d_backward, conv1d_step
+from ssdnumba.ops.conv1d.spec import Conv1dGradients
 from ssdnumba.ops.cumsum.api import cumsum
 from ssdnumba.ops.decode.api import ssd_step
+from ssdnumba.ops.mixer.api import mixer, mixer_backward, mixer_step
+from ssdnumba.ops.mixer.spec import MixerGradients
+from ssdnumba.ops.rmsnorm.api import rmsnorm, rmsnorm_backward
+from ssdnumba.ops.rmsnorm.spec import RMSNormGradients
 from ssdnumba.ops.scan.api import ssd, ssd_backward, ssd_chunked
 from ssdnumba.ops.scan.spec import Gradients
 from ssdnumba.runtime.plan import Plan
@@ -14,14 +20,25 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
+    "Conv1dGradients",
     "Gradients",
+    "MixerGradients",
     "Plan",
     "PlatformError",
+    "RMSNormGradients",
     "SSDError",
+    "conv1d",
+    "conv1d_backward",
+    "conv1d_step",
     "cumsum",
     "explain",
+    "mixer",
+    "mixer_backward",
+    "mixer_step",
     "precompile",
     "reference",
+    "rmsnorm",
+    "rmsnorm_backward",
     "ssd",
     "ssd_backward",
     "ssd_chunked",

@@ -31,6 +31,14 @@ BOUNDS = {
 }
 
 
+MIXER_BOUNDS = {  # each over a whole tensor
+    BFLOAT16: Bounds(8e-3, 2e-2, 2e-2),
+    FLOAT16: Bounds(2e-3, 5e-3, 5e-3),
+    FLOAT32: Bounds(5e-5, 1e-3, 1e-3),
+    FLOAT64: BOUNDS[FLOAT64],
+}
+
+
 def worst_error(
     got: NDArray[Any], want: NDArray[Any], head_axis: int | None, scale: NDArray[Any] | None = None
 ) -> float:

@@ -57,12 +57,14 @@ def _read_dtype(dtype: Any) -> DType:
 
 
 def kernels_of_models(
-    headdim: Any, dstate: Any, dtype: Any, backward: bool, chunked: bool, capability: tuple[int, int]
+    headdim: Any, dstate: Any, dtype: Any, backward: bool, chunked: bool, capability: tuple[int, int], width: Any = 4
 ) -> list[Kernel]:
-    for name, sizes in (("headdim", headdim), ("dstate", dstate)):
+    for name, sizes in (("headdim", headdim), ("dstate", dstate), ("width", width)):
         if not all(isinstance(size, int) and size > 0 for size in _each(sizes)):
             raise ArgumentError(f"{name} is {sizes!r}; positive integers are needed")
-    models = itertools.product(map(_read_dtype, _each(dtype)), _each(headdim), _each(dstate), [backward], [chunked])
+    models = itertools.product(
+        map(_read_dtype, _each(dtype)), _each(headdim), _each(dstate), [backward], [chunked], _each(width)
+    )
     return list(dict.fromkeys(k for model in models for k in kernels_for(Model(*model), capability)))
 
 
@@ -71,6 +73,7 @@ def precompile(
     dstate: int | Sequence[int] = 128,
     dtype: Any = "bfloat16",
     *,
+    width: int | Sequence[int] = 4,
     backward: bool = False,
     chunked: bool = False,
     arch: str | None = None,
@@ -83,6 +86,7 @@ def precompile(
 
     Args:
         headdim: one size or several. So are `dstate` and `dtype`, which may be a name or any framework's.
+        width: the convolution's.
         backward: also the kernels for training.
         chunked: also those of `ssd_chunked`.
         arch: such as "sm_90", to fill the cache without a GPU. By default the kernels are built for the GPU
@@ -90,7 +94,7 @@ def precompile(
         jobs: processes. By default, one for each core.
     """
     capability = gpu_at(device).capability if arch is None else read_architecture(arch)
-    kernels = kernels_of_models(headdim, dstate, dtype, backward, chunked, capability)
+    kernels = kernels_of_models(headdim, dstate, dtype, backward, chunked, capability, width)
     if arch is not None:
         cache.check_writable()
     for _ in cache.cubins_for(kernels, capability, jobs, logging.INFO):

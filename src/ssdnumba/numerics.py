@@ -15,6 +15,11 @@ def sigmoid(values: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-values)))
 
 
+def silu_slope(values: Array) -> Array:
+    opening = sigmoid(values)
+    return np.asarray(opening * (1 + values * (1 - opening)))
+
+
 def activate_dt(dt: Array, bias: Array | None, softplus: bool, limits: tuple[float, float]) -> tuple[Array, Array]:
     """dt before and after the clip, in float64."""
     raw = dt.astype(FLOAT64) + (0 if bias is None else bias.astype(FLOAT64))

@@ -32,6 +32,28 @@ def mamba_inputs(
     }
 
 
+def mixer_inputs(
+    batch: int,
+    seqlen: int,
+    nheads: int,
+    headdim: int,
+    ngroups: int,
+    dstate: int,
+    dtype: DType,
+    width: int = 4,
+    seed: int = 0,
+) -> Sample:
+    """For `mixer`, with the scan's parameters as in `mamba_inputs`."""
+    random, scan = np.random.default_rng(seed), mamba_inputs(0, 0, nheads, headdim, ngroups, dstate, dtype, seed)
+    inner, channels = nheads * headdim, nheads * headdim + 2 * ngroups * dstate
+    return {name: scan[name] for name in ("A", "D", "dt_bias")} | {
+        "zxbcdt": random.standard_normal((batch, seqlen, inner + channels + nheads), np.float32).astype(dtype),
+        "conv_weight": random.normal(0, 0.5, (channels, width)).astype(dtype),
+        "conv_bias": random.normal(0, 0.5, channels).astype(dtype),
+        "norm_weight": random.normal(1, 0.3, inner).astype(dtype),
+    }
+
+
 def cutlass_inputs(
     batch: int,
     nchunks: int,

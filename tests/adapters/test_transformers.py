@@ -13,9 +13,12 @@ from transformers.models.bamba import modeling_bamba
 from transformers.models.mamba2 import modeling_mamba2
 
 from ssdnumba import PlatformError
-from ssdnumba.ops.decode.plan import SSD_STEP
-from ssdnumba.ops.scan.plan import SSD, SSD_BACKWARD
+from ssdnumba.ops.conv1d.plan import CONV1D
+from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD, MIXER_STEP
+from ssdnumba.ops.scan.plan import SSD
+from ssdnumba.plan.builder import Builder
 from ssdnumba.runtime import call
+from ssdnumba_adapters import _layer
 from ssdnumba_adapters import transformers as adapter
 
 COMMON = {"vocab_size": 64, "hidden_size": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
@@ -75,9 +78,9 @@ def mixers(model):
     return [module for module in model.modules() if hasattr(module, "A_log")]
 
 
-def make_model(family, device="cpu", dtype=torch.float32):
+def make_model(family, device="cpu", dtype=torch.float32, **changes):
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**CONFIGS[family])
+    config = getattr(transformers, f"{family}Config")(**CONFIGS[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for mixer in mixers(model):  # with the default weights a wrong scan hardly moves the logits
         for name, parameter in mixer.named_parameters():
@@ -132,7 +135,7 @@ def test_logits_and_parameter_gradients(family, device, dtype, padded):
     want_logits, want = train()
     with enabled() as counts:
         logits, gradients = train()
-    assert counts == {SSD: len(mixers(model)), SSD_BACKWARD: len(mixers(model))}
+    assert counts == {MIXER: len(mixers(model)), MIXER_BACKWARD: len(mixers(model))}
     assert distance(logits, want_logits) <= TOLERANCE[dtype]
     assert gradients.keys() == want.keys()
     if dtype == torch.float32:
@@ -162,7 +165,7 @@ def test_greedy_generation(family, device, dtype, padded):
     want = generate(make_model(family, device, dtype).float())
     with enabled() as counts:
         got = generate(model := make_model(family, device, dtype))
-    assert counts == {SSD: len(mixers(model)), SSD_STEP: 5 * len(mixers(model))}
+    assert counts == {MIXER: len(mixers(model)), MIXER_STEP: 5 * len(mixers(model))}
     for step, (logits, expected) in enumerate(zip(got.logits, want.logits, strict=True)):
         assert distance(logits, expected) <= TOLERANCE[dtype]
         if not torch.equal(got.sequences[:, 20 + step], want.sequences[:, 20 + step]):
@@ -286,21 +289,119 @@ def test_markers_make_the_host_wait_for_nothing():
 
 
 @every_family
-def test_these_models_notice_a_wrong_scan(family):
-    model, batch, right = make_model(family), batch_of("cpu", False), adapter.mamba_chunk_scan_combined
+def test_these_models_notice_any_one_wrong_part(family, monkeypatch):
+    """Each function that a plan calls on the CPU gives one result too large by a tenth, in turn."""
+    parts, broken, real = set(), None, Builder.call_on_host
+
+    def call_on_host(builder, function, operands, *constants):
+        def maybe_wrong(*arguments):
+            function(*arguments)
+            parts.add(function)
+            if function is broken:
+                arguments[-1]["dx" if "dx" in operands else "out"][..., ::2] *= 1.1
+
+        real(builder, maybe_wrong if operands.keys() & {"dx", "out"} else function, operands, *constants)
+
+    monkeypatch.setattr(Builder, "call_on_host", call_on_host)
+    monkeypatch.setattr(call, "_prepare", call._prepare.__wrapped__)
+    checks = test_logits_and_parameter_gradients, test_greedy_generation
+    for check in checks:
+        check(family, "cpu", torch.float32, padded=False)
+    assert len(parts) >= 6
+    for broken in list(parts):
+        with pytest.raises(AssertionError):
+            checks["step" in broken.__name__ or "decode" in broken.__module__](
+                family, "cpu", torch.float32, padded=False
+            )
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("FalconH1", {"mamba_rms_norm": True, "mamba_norm_before_gate": False}),
+        ("FalconH1", {"mamba_rms_norm": True, "mamba_norm_before_gate": True}),
+        ("FalconH1", {"ssm_in_multiplier": 0.7, "ssm_multipliers": [0.5, 0.8, 1.1, 1.4, 0.3]}),
+        ("Mamba2", {"conv_kernel": 2, "use_conv_bias": False, "use_bias": True, "time_step_limit": (0.5, 0.9)}),
+        ("Mamba2", {"conv_kernel": 5}),
+        ("Mamba2", {"hidden_act": "gelu"}),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:no kernel has width")
+def test_other_configurations(family, changes):
+    model, batch = make_model(family, **changes), batch_of("cpu", True)
     with torch.no_grad():
         want = model(**batch).logits
-        with (
-            enabled(),
-            mock.patch.object(
-                adapter, "mamba_chunk_scan_combined", lambda x, dt, A, B, C, *r, **k: right(x, dt, A, C, B, *r, **k)
-            ),
-        ):
-            assert distance(model(**batch).logits, want) > 2 * TOLERANCE[torch.bfloat16]
+        with enabled() as counts:
+            assert distance(model(**batch).logits, want) <= TOLERANCE[torch.float32]
+    assert counts[SSD if len(changes) == 1 else MIXER] == 2
+
+
+class Lora(torch.nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.weight, self.bias = base, base.weight, base.bias
+        self.change = torch.nn.Parameter(torch.randn_like(base.weight) / 8)
+
+    def forward(self, x):
+        return self.base(x) + x @ self.change.T
+
+
+@every_family
+@pytest.mark.parametrize("hooked", ["out_proj", "norm"])
+def test_hooks_and_adapters_still_run(family, hooked):
+    model = make_model(family, **{"mamba_rms_norm": True} if family == "FalconH1" else {})
+    layer, hidden = mixers(model)[0].train(), torch.randn(2, 20, 32)
+    layer.in_proj, layer.out_proj = Lora(layer.in_proj), Lora(layer.out_proj)
+    getattr(layer, hooked).register_forward_hook(lambda module, inputs, output: 2 * output)
+
+    def train():
+        return torch.autograd.grad(layer(hidden).square().sum(), [layer.in_proj.change, layer.out_proj.change])
+
+    want = train()
+    with enabled() as counts:
+        assert max(map(distance, train(), want)) <= TOLERANCE[torch.float32]
+    assert all(counts[operation] == 1 for operation in ([CONV1D, SSD] if hooked == "norm" else [MIXER]))
+
+
+@pytest.mark.parametrize("family", ["Mamba2", "Bamba"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compiled_training_and_decoding_with_a_static_cache(family, device):
+    torch.compiler.reset()
+    model, ids = make_model(family, device), batch_of(device, False, 12)["input_ids"]
+    want, weight = model(ids, use_cache=False).logits, mixers(model)[0].conv1d.weight
+    compiled = torch.compile(model, backend="inductor" if device == "cuda" else "aot_eager", fullgraph=not HAS_KERNELS)
+    cache = {cache_name(family): transformers.StaticCache(model.config, max_cache_len=12), "use_cache": True}
+    with enabled() as counts:
+        got = compiled(ids, use_cache=False).logits
+        gradients = (torch.autograd.grad(logits.square().sum(), weight)[0] for logits in (got, want))
+        assert distance(*gradients) <= 5 * TOLERANCE[torch.float32]
+        with torch.no_grad():
+            parts = [model(ids[:, :9], **cache).logits]
+            for at in range(9, 12):
+                parts.append(
+                    compiled(
+                        ids[:, at : at + 1].clone(), position_ids=torch.tensor([[at]], device=device), **cache
+                    ).logits
+                )
+    assert counts[MIXER_STEP] == 3 * len(mixers(model))
+    assert distance(torch.cat(parts, 1), want.detach()) <= TOLERANCE[torch.float32]
+
+
+def test_a_layer_with_unknown_arithmetic_keeps_its_own_code(monkeypatch):
+    monkeypatch.setattr(_layer, "_OF_A_LAYER", _layer._OF_A_LAYER - {"mup_vector"})
+    with pytest.warns(UserWarning, match="falcon_h1.*mup_vector"), enabled() as counts:
+        make_model("FalconH1")(**batch_of("cpu", False))
+    assert counts == {CONV1D: 2, SSD: 2}
 
 
 def test_disable_restores_everything_however_often_it_was_enabled():
-    owners = modeling_mamba2, modeling_mamba2.Mamba2Model, modeling_mamba2.Mamba2ForCausalLM
+    owners = (
+        modeling_mamba2,
+        modeling_mamba2.Mamba2Mixer,
+        modeling_mamba2.Mamba2Model,
+        modeling_mamba2.Mamba2ForCausalLM,
+    )
     before = [dict(vars(owner)) for owner in owners]
     adapter.enable()
     adapter.enable()
@@ -317,7 +418,7 @@ def test_a_family_that_changed_is_left_alone_and_disables_no_other(value, monkey
     with pytest.warns(UserWarning, match=r"layout of bamba.*mamba2_chunk_scan"), enabled() as counts:
         assert vars(modeling_bamba) == before
         make_model("Mamba2")(**batch_of("cpu", False))
-    assert counts[SSD] == 2
+    assert counts[MIXER] == 2
 
 
 def test_it_is_an_error_if_no_family_is_known(monkeypatch):

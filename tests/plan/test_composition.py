@@ -16,8 +16,8 @@ from tests.ops.scan.hard_inputs import sample
 def plan_twice(builder, call):
     """Scans the scan's output."""
     between = builder.scratch(call.operands["x"].shape, call.operands["x"].dtype)
-    SSD.plan_into(builder, call.options, **call.operands | {"out": between})
-    return SSD.plan_into(builder, call.options, **call.operands | {"x": between})
+    SSD.plan_into(builder, call.options._asdict(), **call.operands | {"out": between})
+    return SSD.plan_into(builder, call.options._asdict(), **call.operands | {"x": between})
 
 
 TWICE = Operation(OpSpec("twice", spec.INPUTS, (spec.OUT,), spec.Options, spec.FORWARD.derived), plan_twice)

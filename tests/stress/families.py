@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ssdnumba import cumsum, ssd, ssd_backward, ssd_chunked, ssd_step
+from ssdnumba import cumsum, mixer, mixer_backward, mixer_step, ssd, ssd_backward, ssd_chunked, ssd_step
 from ssdnumba.cli.devices import to_gpu, to_numpy
 from ssdnumba.dtypes import BFLOAT16, FLOAT32
 from ssdnumba.ops.scan.kernels.arguments import DELIVER, REPLAY, RESUME, STREAM_K
 from ssdnumba.ops.scan.plan import JOIN, STATES, TOTAL_DECAY
-from ssdnumba.samples import cutlass_inputs
+from ssdnumba.samples import cutlass_inputs, mixer_inputs
 from tests.harness import forced_schedule
 from tests.ops.scan.hard_inputs import OFFSETS, sample
 from tests.ops.scan.test_segments import result
@@ -66,4 +66,19 @@ def segments():
         call(result(STATES), sample(400))
 
 
-FAMILIES = (hopper_forward, hopper_backward, portable, chunked_and_repack, step_and_cumsum, segments)
+def mixers():
+    for dtype, nheads, headdim in ((BFLOAT16, 8, 64), (FLOAT32, 3, 7)):
+        inputs, sizes = mixer_inputs(1, 230, nheads, headdim, 1, 16, dtype), {"headdim": headdim}
+        conv_states, states = (
+            np.ones((5, len(inputs["conv_weight"]), 3), dtype),
+            np.ones((5, nheads, headdim, 16), FLOAT32),
+        )
+        packed = inputs | {"cu_seqlens": OFFSETS, "initial_conv_state": conv_states}
+        call(mixer, packed, **sizes)
+        for given in (inputs, packed):
+            call(mixer_backward, given | {"dy": inputs["zxbcdt"][..., : nheads * headdim]}, **sizes)
+        step = {"zxbcdt": inputs["zxbcdt"][0, :3], "state_indices": np.array([4, -1, 0])}
+        call(mixer_step, inputs | step | {"conv_state": conv_states, "state": states}, **sizes)
+
+
+FAMILIES = (mixers, hopper_forward, hopper_backward, portable, chunked_and_repack, step_and_cumsum, segments)

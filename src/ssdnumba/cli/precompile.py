@@ -21,6 +21,7 @@ def _capability(text: str) -> tuple[int, int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--headdim", type=positive, nargs="+", default=[64], help="default 64")
     parser.add_argument("--dstate", type=positive, nargs="+", default=[128], help="default 128")
+    parser.add_argument("--width", type=positive, nargs="+", default=[4], help="of the convolution; default 4")
     parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=["bfloat16"], help="default bfloat16")
     parser.add_argument("--arch", type=_capability, default="sm_90", help="default sm_90, the H100")
     parser.add_argument("--chunked", action="store_true", help="also the kernels of ssd_chunked")
@@ -30,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(flags: argparse.Namespace) -> int:
     cache.check_writable()
-    kernels = kernels_of_models(flags.headdim, flags.dstate, flags.dtype, flags.backward, flags.chunked, flags.arch)
+    kernels = kernels_of_models(
+        flags.headdim, flags.dstate, flags.dtype, flags.backward, flags.chunked, flags.arch, flags.width
+    )
     built = list(
         track(
             cache.cubins_for(kernels, flags.arch, flags.jobs, logging.INFO), "compiling", len(kernels), transient=True

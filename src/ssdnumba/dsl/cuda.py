@@ -22,7 +22,7 @@ def _special(register: str) -> int:
     return SpecialRegister(instruction(f"mov.u32 <result>, {register};", pure=True)(read))
 
 
-threadIdx, blockIdx, gridDim = _Dim3("tid"), _Dim3("ctaid"), _Dim3("nctaid")
+threadIdx, blockIdx, blockDim, gridDim = _Dim3("tid"), _Dim3("ctaid"), _Dim3("ntid"), _Dim3("nctaid")
 laneid = _special("%laneid")
 
 
@@ -32,6 +32,10 @@ def syncthreads() -> None: ...
 
 @instruction("bar.warp.sync 0xffffffff;")
 def syncwarp() -> None: ...
+
+
+@instruction("{ .reg .pred p; setp.ne.b32 p, <predicate>, 0; vote.sync.ballot.b32 <result>, p, <mask>; }")
+def ballot_sync(mask: int, predicate: int) -> int: ...
 
 
 @instruction("fma.rn.f32 <result>, <a>, <b>, <c>;", pure=True)

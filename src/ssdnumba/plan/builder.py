@@ -49,10 +49,12 @@ class Builder:
         yield
         self._bytes_in_use = before
 
-    def launch(self, purpose: str, kernel: Kernel, blocks: int, arguments: tuple[object, ...]) -> None:
+    def launch(
+        self, purpose: str, kernel: Kernel, blocks: int, arguments: tuple[object, ...], threads: int = 0
+    ) -> None:
         check_countable(blocks, "blocks")
         if blocks:
-            self.launches.append(Launch(purpose, kernel, blocks, arguments))
+            self.launches.append(Launch(purpose, kernel, blocks, arguments, threads))
 
     def call_on_host(self, function: Callable[..., None], operands: Operands, *constants: Any) -> None:
         """`function(*constants, arrays)`, with the operands as NumPy arrays by name."""

@@ -19,6 +19,7 @@ class Model(NamedTuple):
     dstate: int
     backward: bool = False
     chunked: bool = False
+    width: int = 4  # of the convolution
 
 
 class Example(NamedTuple):

@@ -1,12 +1,13 @@
 """A tensor inside a plan: a strided window of a named buffer."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ssdnumba.dsl.language import ELEMENTS, Address
-from ssdnumba.dsl.tiles.tensor import ABSENT, Tensor
+from ssdnumba.dsl.tiles.tensor import ABSENT, SCALAR, Tensor, Vector
 from ssdnumba.dtypes import DType
-from ssdnumba.layout import ALIGNMENT, Layout
+from ssdnumba.layout import ALIGNMENT, Layout, dense_strides
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,26 @@ class Operand:
         misalignment = (self.misalignment + offset) % ALIGNMENT
         return Operand(self.address.moved(offset), self.shape[1:], self.strides[1:], self.dtype, misalignment)
 
+    def split(self, *sizes: int) -> list["Operand"]:
+        """Along the last axis."""
+        parts, offset = [], 0
+        for size in sizes:
+            misalignment = (self.misalignment + offset) % ALIGNMENT
+            parts.append(
+                Operand(self.address.moved(offset), (*self.shape[:-1], size), self.strides, self.dtype, misalignment)
+            )
+            offset += size * self.strides[-1] * self.dtype.itemsize
+        return parts
+
+    def unflattened(self, outer: int, inner: int) -> "Operand":
+        """With the last axis as two."""
+        strides = (*self.strides[:-1], inner * self.strides[-1], self.strides[-1])
+        return replace(self, shape=(*self.shape[:-1], outer, inner), strides=strides)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.byte_strides == replace(self, strides=dense_strides(self.shape)).byte_strides
+
     def flipped(self) -> "Operand":
         """With the first axis in reverse."""
         last = self.indexed(self.shape[0] - 1)
@@ -80,3 +101,21 @@ def tensor_of(operand: Operand | None) -> Tensor:
     first, second, third, fourth = (*operand.byte_strides, 0, 0, 0, 0)[:4]
     code = ELEMENTS[operand.dtype].code if operand.dtype in ELEMENTS else operand.dtype.itemsize
     return Tensor(operand.address, code, (first, second, third, fourth))
+
+
+def with_fewer_axes(operands: Operands) -> Operands:
+    """Tensors of one shape, with their leading axes merged wherever the strides of all allow it."""
+    for axis in reversed(range(len(next(iter(operands.values())).shape) - 2)):
+        merged = {name: each for name, operand in operands.items() if (each := operand.merged(axis))}
+        operands = merged if len(merged) == len(operands) else operands
+    return operands
+
+
+def common_vector(operands: Iterable[Operand], count: int, run: int) -> Vector:
+    """`count` neighbours along the last axis, if all these tensors can move them so in runs of `run`."""
+    first, *others = operands
+    size = count * first.dtype.itemsize
+    fits = all(
+        each.dtype == first.dtype and each.is_vectorisable(len(each.shape) - 1, size) for each in (first, *others)
+    )
+    return Vector(ELEMENTS[first.dtype], count) if fits and run % count == 0 else SCALAR

@@ -1,6 +1,6 @@
 """An operation is a specification and a planner. Planners compose through `Operation.plan_into`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +33,10 @@ class Verdict(NamedTuple):
     problem: Any = None
 
 
+def can_start_early(builder: Builder) -> bool:
+    return builder.gpu.capability >= HOPPER
+
+
 def on_any_gpu(builder: Builder, call: Call) -> Verdict:
     """For an operation whose kernels need nothing of Hopper's."""
     if builder.on_cpu:
@@ -44,7 +48,7 @@ def on_any_gpu(builder: Builder, call: Call) -> Verdict:
 @dataclass(eq=False)
 class Operation:
     spec: OpSpec
-    planner: Callable[[Builder, Call], Verdict]
+    planner: Callable[..., Verdict]  # takes a `Builder` and a `Call`
     backward: "Operation | None" = None  # it takes the same inputs, and the outputs' gradients
 
     def plan(self, layouts: Layouts, options: Any, gpu: Gpu | None, overwritten: tuple[str, ...] = ()) -> Plan:
@@ -73,12 +77,20 @@ class Operation:
             tuple(builder.host_calls),
         )
 
-    def plan_into(self, builder: Builder, options: Any, **operands: Operand | None) -> Verdict:
-        """As a part of another plan, which gives the outputs that it wants. This one's workspace is then free again."""
-        given = {name: operand for name, operand in operands.items() if operand is not None}
-        sizes = self.spec.sizes_of({name: operand.shape for name, operand in given.items()}, options)
+    def plan_into(
+        self, builder: Builder, options: Mapping[str, Any], *more: Any, **operands: Operand | None
+    ) -> Verdict:
+        """As a part of another plan, which gives the outputs that it wants. This one's workspace is then free again.
+
+        It takes the options that it knows, by name. `more` goes to its planner.
+        """
+        given, ours = (
+            {name: operand for name, operand in operands.items() if operand is not None},
+            self.spec.read_options(options),
+        )
+        sizes = self.spec.sizes_of({name: operand.shape for name, operand in given.items()}, ours)
         with builder.scope():
-            return self.planner(builder, Call(given, sizes, options))
+            return self.planner(builder, Call(given, sizes, ours), *more)
 
     def backward_kernels(self, layouts: Layouts, options: Any, gpu: Gpu) -> list[Kernel]:
         """Those that a dense gradient of the first output would need, so that they can be built with the forward's."""

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 Array = NDArray[np.float64]
 
 
-def _float64(tensor: Any) -> Array:
+def float64_of(tensor: Any) -> Array:
     if hasattr(tensor, "detach"):  # NumPy cannot read torch's bfloat16
         tensor = tensor.detach().cpu().double()
     return np.asarray(tensor).astype(np.float64)
@@ -51,6 +51,13 @@ def ssd_chunked(
     return np.moveaxis(y, 1, -1).reshape(np.shape(x)), state
 
 
+def sequences_of(batch: int, seqlen: int, cu_seqlens: ArrayLike | None) -> list[tuple[int, int, int]]:
+    """Each one's batch row, start and stop."""
+    if cu_seqlens is None:
+        return [(row, 0, seqlen) for row in range(batch)]
+    return [(0, start, stop) for start, stop in pairwise(float64_of(cu_seqlens).astype(int))]
+
+
 def silu(values: Array) -> Array:
     return values * np.exp(-np.logaddexp(0, -values))
 
@@ -84,18 +91,15 @@ class Scan(NamedTuple):
         initial_state: ArrayLike | None = None,
         cu_seqlens: ArrayLike | None = None,
     ) -> "Scan":
-        x, B, dt = _float64(x), _float64(B), _float64(dt) + (0 if dt_bias is None else _float64(dt_bias))
+        x, B, dt = float64_of(x), float64_of(B), float64_of(dt) + (0 if dt_bias is None else float64_of(dt_bias))
         dt = np.clip(np.logaddexp(0, dt) if dt_softplus else dt, *dt_limit)
         batch, seqlen, nheads, headdim = x.shape
-        if cu_seqlens is None:
-            sequences = [(row, 0, seqlen) for row in range(batch)]
-        else:
-            sequences = [(0, start, stop) for start, stop in pairwise(_float64(cu_seqlens).astype(int))]
-        skip = np.zeros((nheads, 1)) if D is None else _float64(D).reshape(nheads, -1)
-        gate = np.ones(x.shape) if z is None else silu(_float64(z))
+        sequences = sequences_of(batch, seqlen, cu_seqlens)
+        skip = np.zeros((nheads, 1)) if D is None else float64_of(D).reshape(nheads, -1)
+        gate = np.ones(x.shape) if z is None else silu(float64_of(z))
         shape = len(sequences), nheads, headdim, B.shape[3]
-        states = np.zeros(shape) if initial_state is None else _float64(initial_state)
-        return cls(x, dt, B, _float64(C), skip, gate, states, dt * _float64(A), sequences)
+        states = np.zeros(shape) if initial_state is None else float64_of(initial_state)
+        return cls(x, dt, B, float64_of(C), skip, gate, states, dt * float64_of(A), sequences)
 
     @classmethod
     def of_chunks(
@@ -110,7 +114,7 @@ class Scan(NamedTuple):
         initial_state: ArrayLike | None = None,
     ) -> "Scan":
         def by_token(tensor: ArrayLike) -> Array:
-            *outer, nchunks, chunk = (array := _float64(tensor)).shape
+            *outer, nchunks, chunk = (array := float64_of(tensor)).shape
             return np.moveaxis(array.reshape(*outer, nchunks * chunk), -1, 1)
 
         scan = cls.of(

@@ -16,10 +16,11 @@ class Launch:
     kernel: Kernel
     blocks: int
     arguments: tuple[Any, ...]  # the named tuple in the kernel's signature
+    threads: int = 0  # of a block, if fewer than the kernel's most
 
     def __str__(self) -> str:
         kernel = self.kernel
-        size = f"grid {self.blocks} x {kernel.threads} threads, {kernel.shared_bytes} B shared"
+        size = f"grid {self.blocks} x {self.threads or kernel.threads} threads, {kernel.shared_bytes} B shared"
         return f"kernel {kernel.name}: {self.purpose} ({size})"
 
 

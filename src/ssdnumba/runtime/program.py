@@ -63,7 +63,7 @@ def _encode(tensor_map: TensorMap) -> bytes:
 def _configure(launch: Launch) -> Any:
     cuda, kernel = api(), launch.kernel
     configuration = cuda.CUlaunchConfig()
-    configuration.gridDimX, configuration.blockDimX = launch.blocks, kernel.threads
+    configuration.gridDimX, configuration.blockDimX = launch.blocks, launch.threads or kernel.threads
     configuration.gridDimY = configuration.gridDimZ = configuration.blockDimY = configuration.blockDimZ = 1
     configuration.sharedMemBytes = kernel.shared_bytes
     if kernel.starts_early:

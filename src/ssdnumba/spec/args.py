@@ -1,9 +1,8 @@
 """The tensors of an operation."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-
-from ssdnumba.dtypes import DType
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Output(Arg):
 
     optional: bool = True
     written: bool = True
-    dtype: Callable[[DType], DType] | None = None  # from that of `like`, or of the leading tensor
+    dtype: Literal["same", "accumulation", "float32"] = "same"  # after that of `like`, or of the leading tensor
     any_float: bool = False  # whether the caller's may have another dtype
     may_be: str = ""  # the input that it may overwrite row for row, with no copy
     flag: str = ""  # the option that asks for it

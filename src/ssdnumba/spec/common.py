@@ -3,10 +3,14 @@
 from typing import Any
 
 from ssdnumba.errors import ArgumentError
-from ssdnumba.spec.args import Indices, Offsets
-from ssdnumba.spec.op_spec import Shapes, Sizes
+from ssdnumba.spec.args import Arg, Indices, Offsets
+from ssdnumba.spec.op_spec import Derivation, Shapes, Sizes
 
 CU_SEQLENS = Offsets("cu_seqlens", "nseqs+1")
+# The adapters' markers of documents and of padding. The state is forgotten before a token whose reset is not 0,
+# which is a very negative log decay. The convolution gives 0 for a token whose mask is 0.
+MARKS = Arg("resets", "batch seqlen", optional=True), Arg("mask", "batch seqlen", optional=True)
+READ_ROWS, WRITTEN_ROWS = ("initial_state_indices", "state_indices"), ("state_indices",)
 POOL_INDICES = Indices("state_indices", "nseqs"), Indices("initial_state_indices", "nseqs")
 
 
@@ -29,3 +33,25 @@ def check_heads(sizes: Sizes, _: Any) -> None:
         raise ArgumentError(
             f"there are {sizes['nheads']} heads, which the {sizes['ngroups']} groups of B and C do not divide"
         )
+
+
+def check_width(sizes: Sizes, _: Any) -> None:
+    if not 2 <= sizes["width"] <= 4:
+        raise ArgumentError(f"the convolution's weight has width {sizes['width']}; 2 to 4 is needed")
+
+
+def state_length(name: str) -> Derivation:
+    """The derivation of the last axis of a convolution's state."""
+
+    def derive(sizes: Sizes, shapes: Shapes, _: Any) -> Any:
+        shape, least = shapes.get(name), sizes["width"] - 1
+        if shape is not None and len(shape) == 3 and shape[2] < least:
+            raise ArgumentError(f"{name} has shape {tuple(shape)}; a length of at least width - 1 = {least} is needed")
+        return least if shape is None else None
+
+    return derive
+
+
+def check_groups(channels: int, group_size: int | None) -> None:
+    if group_size is not None and channels % group_size:
+        raise ArgumentError(f"group_size is {group_size}, which does not divide the {channels} channels")

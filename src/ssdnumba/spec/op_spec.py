@@ -4,7 +4,7 @@ import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from ssdnumba.dtypes import CPU_FLOATS, GPU_FLOATS, INTEGERS, DType
+from ssdnumba.dtypes import CPU_FLOATS, FLOAT32, FLOAT64, GPU_FLOATS, INTEGERS, DType
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.layout import HOST, Layouts, device_name
 from ssdnumba.spec.args import Arg, Indices, Offsets, Output
@@ -102,15 +102,18 @@ class OpSpec:
                 raise ArgumentError(f"{arg.rows[0]} is given, so {name} is needed: the pool that it points into")
         return sizes
 
-    def results_of(self, shapes: Shapes, dtypes: Mapping[str, DType], sizes: Sizes, options: Any) -> Results:
-        """The outputs that must be allocated."""
+    def results_of(
+        self, shapes: Shapes, dtypes: Mapping[str, Any], sizes: Sizes, options: Any, wide: Any = (FLOAT32, FLOAT64)
+    ) -> Results:
+        """The outputs that must be allocated. `wide` is float32 and float64, as `dtypes` spells them."""
         results: Results = {}
         for out in self.outputs:
             if (model := out.like or self.leader) not in shapes:
                 continue
-            dtype = dtypes[model] if out.dtype is None else out.dtype(dtypes[model])
+            keeps = out.dtype == "same" or (out.dtype == "accumulation" and dtypes[model] == wide[1])
+            dtype = dtypes[model] if keeps else wide[0]
             if out.name in shapes and not out.any_float and dtypes[out.name] != dtype:
-                needed = f"{model}'s dtype, {dtype}," if out.dtype is None else dtype
+                needed = f"{model}'s dtype, {dtype}," if out.dtype == "same" else dtype
                 raise ArgumentTypeError(f"{out.name} has dtype {dtypes[out.name]}; {needed} is needed")
             if out.name not in shapes and (not out.flag or getattr(options, out.flag)):
                 results[out.name] = (

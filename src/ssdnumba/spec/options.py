@@ -1,6 +1,7 @@
 """The kinds of arguments that are not tensors. An operation's options are a named tuple of these."""
 
 import math
+import operator
 from typing import Annotated, Any
 
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
@@ -29,6 +30,36 @@ def _limits(name: str, value: Any) -> tuple[float, float]:
     return lower, upper
 
 
+def _activation(name: str, value: Any) -> str | None:
+    if value not in (None, "silu", "swish"):
+        raise ArgumentError(f"{name} is {value!r}; 'silu' (or 'swish'), or None, is needed")
+    return None if value is None else "silu"
+
+
+def _size(name: str, value: Any) -> int:
+    try:
+        size = operator.index(value)
+    except TypeError as error:
+        raise ArgumentTypeError(f"{name} is {value!r}; an integer is needed") from error
+    if size < 1:
+        raise ArgumentError(f"{name} is {size}; at least 1 is needed")
+    return size
+
+
+def _epsilon(name: str, value: Any) -> float:
+    try:
+        epsilon = float(value)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"{name} is {value!r}; a number is needed") from error
+    if not epsilon >= 0:
+        raise ArgumentError(f"{name} is {epsilon}; at least 0 is needed")
+    return epsilon
+
+
+Activation = Annotated[str | None, _activation]
+Size = Annotated[int, _size]
+OptionalSize = Annotated[int | None, lambda name, value: None if value is None else _size(name, value)]
+Epsilon = Annotated[float, _epsilon]
 Flag = Annotated[bool, _flag]
 Backend = Annotated[str | None, _backend]
 Limits = Annotated[tuple[float, float], _limits]

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ssdnumba import ArgumentError, Gradients, ssd, ssd_backward
+from ssdnumba.accuracy import ORDINARY_OUTPUTS
 from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ssdnumba.ops.scan.kernels.arguments import REPLAY, RESUME, STREAM_K
 from tests.harness import STYLES, assert_same_bits, both_devices, every_backend, forced_schedule, gpu_backends, run
@@ -131,9 +132,13 @@ def test_dt_at_its_clip(backend):
 
 
 @every_backend
-def test_every_gradient(backend):
-    inputs = sample(200, nheads=8, headdim=16, dstate=32)
-    check(backend, inputs | {"z": inputs["x"][:, ::-1].copy()})
+@pytest.mark.parametrize("seqlen", [200, 2048])
+def test_every_gradient(backend, seqlen):
+    """A head's gradient of dt has one output for each token. Over 200 its L2 error is 1.1e-2."""
+    inputs = sample(seqlen, nheads=8, headdim=16, dstate=32)
+    inputs = with_output_gradients(inputs | {"z": inputs["x"][:, ::-1].copy()})
+    gradients = run(ssd_backward, backend, inputs, dt_softplus=True)
+    assert_gradients_match(gradients, inputs, is_ordinary=seqlen >= ORDINARY_OUTPUTS, dt_softplus=True)
 
 
 @every_backend

@@ -2,7 +2,7 @@
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.cuda import ALL_LANES
-from ssdnumba.dsl.language import Count, device
+from ssdnumba.dsl.language import Count, Kernel, device
 from ssdnumba.dsl.ptx.inline import instruction
 
 
@@ -37,6 +37,14 @@ def let_next_kernel_start() -> None:
 
 @instruction("griddepcontrol.wait;")
 def wait_for_earlier_kernels() -> None: ...
+
+
+@device
+def join_earlier_kernels(kernel: Kernel) -> None:
+    """For a kernel that has nothing to do before it touches memory."""
+    if kernel.starts_early:
+        let_next_kernel_start()
+        wait_for_earlier_kernels()
 
 
 @instruction("setmaxnreg.dec.sync.aligned.u32 <limit.count>;")

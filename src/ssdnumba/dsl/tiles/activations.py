@@ -32,6 +32,12 @@ def silu(value: float) -> float:
 
 
 @device
+def silu_slope(value: float, opening: float) -> float:
+    """`opening` is the sigmoid of the value."""
+    return opening * (1.0 + value * (1.0 - opening))
+
+
+@device
 def activate_dt(dt_params: DtParams, biased: float) -> float:
     soft = softplus(biased)  # before the choice, so that it is a select and several tokens overlap
     return at_most(at_least(soft if dt_params.softplus else biased, dt_params.lower), dt_params.upper)

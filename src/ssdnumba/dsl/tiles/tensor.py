@@ -1,8 +1,9 @@
 """Tensors in global memory, as kernels receive them. The host fills them in without Numba."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.dsl.language import Long, Pointer, device
+from ssdnumba.dsl.language import F32, Count, Element, Long, Pointer, Static, device
 
 
 class Tensor(NamedTuple):
@@ -23,6 +24,25 @@ class Tensor(NamedTuple):
 
 
 ABSENT = Tensor(0, 0, (0, 0, 0, 0))
+
+
+@dataclass(frozen=True)
+class Vector(Static):
+    """Neighbours that a thread moves with one access, of 8 or 16 bytes."""
+
+    element: Element
+    count: int
+
+    @property
+    def words(self) -> int:
+        return self.count * self.element.size // 4
+
+    @property
+    def values(self) -> Count:
+        return Count(self.count)
+
+
+SCALAR = Vector(F32, 1)  # one element, of whatever dtype and stride its tensor has
 
 
 class Matrix(NamedTuple):

@@ -11,20 +11,12 @@ from ssdnumba.ops.cumsum.kernels.config import Cumsum, CumsumArguments
 from ssdnumba.ops.cumsum.spec import SUMS
 from ssdnumba.plan.builder import Builder, check_countable
 from ssdnumba.plan.catalogue import Example, Model, example
-from ssdnumba.plan.operand import Operand, tensor_of
+from ssdnumba.plan.operand import Operand, tensor_of, with_fewer_axes
 from ssdnumba.plan.operation import Call, Operation, Verdict, on_any_gpu
 
 RANK = 4
 WARPS_PER_SM = 32
 SHORTEST_SEGMENT = 2048  # below this a second launch costs more than it saves
-
-
-def _fewer_axes(source: Operand, target: Operand) -> tuple[Operand, Operand]:
-    for axis in reversed(range(len(source.shape) - 2)):
-        merged_source, merged_target = source.merged(axis), target.merged(axis)
-        if merged_source and merged_target:
-            source, target = merged_source, merged_target
-    return source, target
 
 
 def _sum_rows(builder: Builder, source: Operand, target: Operand) -> None:
@@ -53,7 +45,7 @@ def plan_cumsum(builder: Builder, call: Call) -> Verdict:
     if builder.on_cpu:
         builder.call_on_host(running_sums, call.operands)
     elif call.operands["a"].size:
-        _sum_rows(builder, *_fewer_axes(call.operands["a"], call.operands["out"]))
+        _sum_rows(builder, *with_fewer_axes(call.operands).values())
     return on_any_gpu(builder, call)
 
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from ssdnumba.dtypes import FLOAT32
 from ssdnumba.spec.args import Arg, Output
 from ssdnumba.spec.op_spec import OpSpec
 
@@ -11,6 +10,4 @@ class NoOptions(NamedTuple):
     pass
 
 
-SUMS = OpSpec(
-    "cumsum", (Arg("a", "... length"),), (Output("out", like="a", dtype=lambda _: FLOAT32),), NoOptions, leader="a"
-)
+SUMS = OpSpec("cumsum", (Arg("a", "... length"),), (Output("out", like="a", dtype="float32"),), NoOptions, leader="a")

@@ -13,7 +13,7 @@ from ssdnumba.ops.scan.plan import choose_backend, dt_params_of
 from ssdnumba.plan.builder import Builder, check_countable
 from ssdnumba.plan.catalogue import Example, Model, example, misaligned
 from ssdnumba.plan.operand import tensor_of
-from ssdnumba.plan.operation import HOPPER, Call, Operation, Verdict
+from ssdnumba.plan.operation import Call, Operation, Verdict, can_start_early
 
 
 def plan_step(builder: Builder, call: Call) -> Verdict:
@@ -25,7 +25,7 @@ def plan_step(builder: Builder, call: Call) -> Verdict:
     dt_params = dt_params_of(operands, call.options)
     whole_vectors = dstate * state.dtype.itemsize % ALIGNMENT == 0
     vectors = whole_vectors and state.is_vectorisable(3) and dt_params.A.strides[2] == 0
-    kernel = Decode(ELEMENTS[state.dtype], vectors, starts_early=builder.gpu.capability >= HOPPER)
+    kernel = Decode(ELEMENTS[state.dtype], vectors, starts_early=can_start_early(builder))
     bc_in_pairs = vectors and all(
         bc.dtype.itemsize == 2 and bc.is_vectorisable(2, 4) for bc in (operands["B"], operands["C"])
     )

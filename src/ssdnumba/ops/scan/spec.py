@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ssdnumba.dtypes import DType, accumulation_dtype
 from ssdnumba.plan.operation import Call
 from ssdnumba.spec.args import Arg, Output, gradients_of
-from ssdnumba.spec.common import CU_SEQLENS, POOL_INDICES, check_heads, count_sequences
+from ssdnumba.spec.common import CU_SEQLENS, POOL_INDICES, READ_ROWS, WRITTEN_ROWS, check_heads, count_sequences
 from ssdnumba.spec.op_spec import OpSpec, Shape
 from ssdnumba.spec.options import NO_LIMIT, Backend, Flag, Limits
 
@@ -56,12 +56,12 @@ INPUTS = (
     SKIP,
     Arg("z", like="x", optional=True, autocast=True),
     Arg("dt_bias", "nheads", optional=True),
-    Arg("initial_state", STATE_AXES, optional=True, rows=("initial_state_indices", "state_indices")),
+    Arg("initial_state", STATE_AXES, optional=True, rows=READ_ROWS),
     CU_SEQLENS,
     Arg("log_decay", like="dt", optional=True),  # added to dt A. The mamba-ssm adapter resets states with it
 )
 OUT = Output("out", like="x")
-FINAL_STATE = Output("final_state", STATE_AXES, dtype=accumulation_dtype, any_float=True, may_be="initial_state")
+FINAL_STATE = Output("final_state", STATE_AXES, dtype="accumulation", any_float=True, may_be="initial_state")
 DY = Arg("dy", like="x")
 
 _scan = partial(OpSpec, options=Options, derived={"nseqs": count_sequences}, check=check_heads)
@@ -69,7 +69,7 @@ _scan = partial(OpSpec, options=Options, derived={"nseqs": count_sequences}, che
 FORWARD = _scan(
     "ssd",
     (*INPUTS, *POOL_INDICES),
-    (OUT, replace(FINAL_STATE, rows=("state_indices",), flag="return_final_state")),
+    (OUT, replace(FINAL_STATE, rows=WRITTEN_ROWS, flag="return_final_state")),
     options=ForwardOptions,
 )
 BACKWARD = _scan(
@@ -96,9 +96,9 @@ CHUNKED = _scan(
 # The passes of context parallelism, over a segment of the tokens.
 STATES = _scan("ssd_states", INPUTS, (FINAL_STATE,))
 STATE_GRADIENT = _scan(
-    "ssd_state_gradient", (DY, *INPUTS), (Output("dinitial_state", STATE_AXES, dtype=accumulation_dtype),)
+    "ssd_state_gradient", (DY, *INPUTS), (Output("dinitial_state", STATE_AXES, dtype="accumulation"),)
 )
-TOTAL_DECAY = _scan("total_decay", INPUTS, (Output("log", "batch nheads", dtype=accumulation_dtype),))
+TOTAL_DECAY = _scan("total_decay", INPUTS, (Output("log", "batch nheads", dtype="accumulation"),))
 JOIN = OpSpec(
     "join",
     (

@@ -3,7 +3,7 @@
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import Count, unrolled
 from ssdnumba.dsl.ptx.registers import floats
-from ssdnumba.dsl.tiles.activations import sigmoid
+from ssdnumba.dsl.tiles.activations import sigmoid, silu_slope
 from ssdnumba.dsl.tiles.elements import load_element, store_element
 from ssdnumba.dsl.tiles.sequences import offset_of
 from ssdnumba.dsl.tiles.sizes import ceil_div
@@ -27,6 +27,6 @@ def ungate(kernel: Ungate, args: UngateArguments) -> None:
     for i in unrolled(VALUES.count):
         index, open_ = first + i * kernel.threads, sigmoid(z[i])
         head, channel, wanted = index // args.headdim, index % args.headdim, index < args.row_values
-        slope = open_ * (1.0 + z[i] * (1.0 - open_))
+        slope = silu_slope(z[i], open_)
         store_element(args.g.at(batch, token, head, channel), args.g.dtype, wanted, dy[i] * z[i] * open_)
         store_element(args.dz.at(batch, token, head, channel), args.dz.dtype, wanted, dy[i] * slope * ungated[i])

@@ -1,5 +1,6 @@
 """Plans `ssd_backward`: two chunk scans that keep their states, then work that is parallel over the intervals."""
 
+from collections.abc import Callable
 from functools import partial
 
 from ssdnumba.dsl.language import ELEMENTS
@@ -7,6 +8,7 @@ from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, WARP, ceil_div, round_up
 from ssdnumba.dsl.tiles.tensor import ABSENT
 from ssdnumba.dtypes import FLOAT16, FLOAT32
 from ssdnumba.ops.scan.cpu.backward import backward, state_gradient
+from ssdnumba.ops.scan.cpu.forward import forward
 from ssdnumba.ops.scan.kernels.arguments import GradBCJob, Intervals, Side, Sums
 from ssdnumba.ops.scan.kernels.config import (
     GradDt,
@@ -26,6 +28,9 @@ from ssdnumba.plan.operation import Call, Verdict
 from ssdnumba.plan.row_sums import add_rows
 from ssdnumba.plan.sequences import sequences_of
 from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, tensor_map
+
+# Plans the gradient of what follows the scan: from y, which it gets, into the second operand.
+Epilogue = Callable[[Operand, Operand], None]
 
 SHORTEST_SPLIT = 4  # head tiles; below this a block spends most of its time starting and ending
 
@@ -65,14 +70,19 @@ class _Backward:
         )
         check_countable(self.interval_count + problem.nseqs, "intervals")
 
-    def plan(self) -> None:
+    def plan(self, epilogue: Epilogue | None) -> None:
         builder, problem, operands = self.builder, self.problem, self.operands
         if self.on_hopper:
-            for name in ("x", "B", "C") if "z" in operands else ("x", "B", "C", "dy"):
+            for name in ("x", "B", "C") if "z" in operands or epilogue else ("x", "B", "C", "dy"):
                 operands[name] = hopper.readable(builder, name, operands[name], problem.dtype, CHANNEL_AXIS)
         S, E = self._saved_states(self.intervals.has_initial), self._saved_states(self.intervals.has_final)
         g = operands["dy"]
-        if "z" in operands:
+        if epilogue is not None:
+            with builder.scope():
+                y = builder.scratch(g.shape, g.dtype)
+                self._chunk_scan(operands | {"saved": S, "out": y}, reverse=False)
+                epilogue(y, g)
+        elif "z" in operands:
             g = builder.scratch(g.shape, self.tile_dtype)
             self._chunk_scan(_without(operands, "z") | {"saved": S, "out": g}, reverse=False)
             self._ungate(g)
@@ -161,12 +171,17 @@ class _Backward:
         )
 
 
-def plan_backward(builder: Builder, call: Call) -> Verdict:
+def plan_backward(builder: Builder, call: Call, epilogue: Epilogue | None = None) -> Verdict:
+    """With an epilogue, `dy` is dense scratch that it fills. The pass that recomputes the states gives it y."""
     problem, verdict = Problem.of(call), choose_backend(builder, call)
     if builder.on_cpu:
+        if epilogue is not None:
+            y = builder.scratch(call.operands["x"].shape, problem.dtype)
+            builder.call_on_host(forward, call.operands | {"out": y}, problem)
+            epilogue(y, call.operands["dy"])
         builder.call_on_host(backward, call.operands, problem)
     else:
-        _Backward(builder, problem, call.operands, verdict.backend).plan()
+        _Backward(builder, problem, call.operands, verdict.backend).plan(epilogue)
     return verdict._replace(problem=problem)
 
 

@@ -1,0 +1,135 @@
+"""Everything between a layer's projections, and its convolution and norm alone."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+import ssdnumba
+from benchmarks import oracle
+from benchmarks.cases import Case, Tensors
+from benchmarks.report import Measurement, Row
+from benchmarks.timing import device_microseconds, floor_microseconds, peak_mebibytes
+from ssdnumba.accuracy import MIXER_BOUNDS
+from ssdnumba.dtypes import BFLOAT16
+from ssdnumba_adapters.mamba_ssm import mamba_split_conv1d_scan_combined
+
+BOUNDS = MIXER_BOUNDS[BFLOAT16]
+# Microseconds of mamba-ssm and causal-conv1d, forward and then backward or training. They were measured
+# separately on an H100; docs/performance.md names the commits.
+PEERS = {
+    "mamba2-370m": {"mixer": (929, 3971), "conv1d": (124, 308), "rmsnorm": (136, 378)},
+    "mamba2-2.7b": {"mixer": (1077, 4471), "conv1d": (162, 294), "rmsnorm": (193, 434)},
+    "nemotron-h-8b": {"mixer": (1791, 8124), "conv1d": (293, 527), "rmsnorm": (279, 1104)},
+}
+PEERS_STEPS = {1: (2.3, 2.1), 16: (4.3, 2.2), 64: (10.6, 2.8), 256: (34.1, 4.4)}  # by batch: convolution, norm
+STEP_BYTES = 2**27  # of states in turn, so that none is still in L2
+
+
+def _check(name: str, exact: Callable[..., Any], tensors: Tensors, dy: Any, y: Any, gradients: Any) -> None:
+    """A row at a time, since float64 takes much memory. The first tensor and z have rows."""
+    by_row, found = {next(iter(tensors)), "z"}, {key: [] for key in tensors}
+    for row in range(len(dy)):
+        rows = {key: each[row : row + 1] if key in by_row else each for key, each in tensors.items()}
+        leaves = {key: each.detach().double().requires_grad_() for key, each in rows.items()}
+        want = exact(leaves)
+        oracle.require_close(name, y[row].detach(), want[0].detach(), None, BOUNDS.outputs)
+        for key, each in zip(
+            leaves, torch.autograd.grad(want[0], list(leaves.values()), dy[row].double()), strict=True
+        ):
+            found[key].append(each)
+    for key, parts in found.items():
+        want = torch.cat(parts) if key in by_row else sum(parts)
+        oracle.require_close(f"the gradient of {name}'s {key}", gradients[key], want, None, BOUNDS.gradients)
+
+
+def _fused(case: Case) -> Row:
+    def forward(t: Tensors) -> Any:
+        return mamba_split_conv1d_scan_combined(
+            t["zxbcdt"], t["conv_weight"], t["conv_bias"], t["dt_bias"], t["A"], t["D"], 256, rmsnorm_eps=1e-5,
+            rmsnorm_weight=t["norm_weight"], headdim=case.headdim, ngroups=case.ngroups, norm_before_gate=False,
+        )  # fmt: skip
+
+    def train(tensors: Tensors) -> Any:
+        leaves = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
+        y = forward(leaves)
+        return y, dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))
+
+    sets = [case.mixer_inputs(seed) for seed in range(2)]
+    dy = torch.randn_like(forward(sets[0]))
+    exact = partial(oracle.mixer, headdim=case.headdim, ngroups=case.ngroups)
+    _check("the mixer", exact, {"zxbcdt": None} | sets[0], dy, *train(sets[0]))
+    times = [device_microseconds([partial(call, each) for each in sets]) for call in (forward, train)]
+    row: Row = {"case": case.name}
+    for name, ours, theirs in zip(("forward", "training"), times, PEERS[case.name]["mixer"], strict=True):
+        row |= {f"{name} us": ours, f"{name}, times mamba-ssm's speed": theirs / ours}
+    return row | {"peak MiB": peak_mebibytes(partial(train, sets[0]))}
+
+
+def _part(case: Case, name: str) -> Row:
+    """On slices of the projection."""
+    inner, sets = case.nheads * case.headdim, []
+    for seed in range(2):
+        given = case.mixer_inputs(seed)
+        z, xBC, _ = given["zxbcdt"].tensor_split([inner, -case.nheads], -1)
+        of_conv = {"x": xBC, "weight": given["conv_weight"], "bias": given["conv_bias"]}
+        sets.append(
+            of_conv
+            if name == "conv1d"
+            else {"x": xBC[..., :inner].contiguous(), "z": z, "weight": given["norm_weight"]}
+        )
+    options = {"activation": "silu"} if name == "conv1d" else {"group_size": inner // case.ngroups}
+    forward, backward = (partial(getattr(ssdnumba, each), **options) for each in (name, f"{name}_backward"))
+    dy, y = torch.randn_like(sets[0]["x"]).contiguous(), forward(**sets[0])
+    exact = oracle.conv1d if name == "conv1d" else partial(oracle.rmsnorm, **options)
+    _check(name, lambda t: exact(**t), sets[0], dy, y[0] if name == "conv1d" else y, backward(dy, **sets[0])._asdict())
+    row: Row = {"case": case.name, "part": name}
+    passes = ("forward", forward, 1), ("backward", partial(backward, dy), 2)
+    for (label, call, times_moved), theirs in zip(passes, PEERS[case.name][name], strict=True):
+        took = device_microseconds([partial(call, **each) for each in sets])
+        floor = floor_microseconds([dy, *[*sets[0].values()] * times_moved])
+        row |= {f"{label} us": took, f"{label}, share of floor": floor / took, f"{label}, peer us": theirs}
+    return row
+
+
+def _step(batch: int) -> Row:
+    case = Case("step", batch, 1, 128, 8)
+    given, inner, rows = case.mixer_inputs(0), case.nheads * case.headdim, torch.randperm(batch, device="cuda")
+    zxbcdt, weight, bias = given.pop("zxbcdt")[:, 0], given["conv_weight"], given["conv_bias"]
+    z, xBC, _ = zxbcdt.tensor_split([inner, -case.nheads], -1)
+    count = min(32, max(2, STEP_BYTES // (3 * xBC.nbytes)))
+    states = [xBC.new_zeros(batch, 3, xBC.shape[1]).mT for _ in range(count)]
+    convolve = partial(ssdnumba.conv1d_step, x=xBC, weight=weight, bias=bias, activation="silu", state_indices=rows)
+    want = oracle.conv1d(xBC[:, None], weight, bias)[:, 0]
+    oracle.require_close("the step", convolve(states[0]), want, None, BOUNDS.outputs)
+    y, scan_states = torch.randn_like(z), torch.zeros(2, batch, case.nheads, case.headdim, case.dstate, device="cuda")
+    normalise = partial(ssdnumba.rmsnorm, y, given["norm_weight"], z=z, group_size=inner // case.ngroups)
+    oracle.require_close(
+        "the norm", normalise(), oracle.rmsnorm(y, given["norm_weight"], z, inner // case.ngroups), None, BOUNDS.outputs
+    )
+    whole = partial(
+        ssdnumba.mixer_step, zxbcdt=zxbcdt, **given, headdim=case.headdim, ngroups=case.ngroups, state_indices=rows
+    )
+    return {
+        "batch": batch,
+        "conv1d_step us": device_microseconds([partial(convolve, state) for state in states], calls_per_graph=32),
+        "its peer": PEERS_STEPS[batch][0],
+        "rmsnorm us": device_microseconds([normalise], calls_per_graph=32),
+        "the norm's peer": PEERS_STEPS[batch][1],
+        "mixer_step us": device_microseconds(
+            [partial(whole, *pair) for pair in zip(states, scan_states, strict=False)]
+        ),
+    }
+
+
+def fused(cases: list[Case]) -> list[Measurement]:
+    return [partial(_fused, case) for case in cases if case.name in PEERS]
+
+
+def parts(cases: list[Case]) -> list[Measurement]:
+    return [partial(_part, case, name) for name in ("conv1d", "rmsnorm") for case in cases if case.name in PEERS]
+
+
+def step(_: list[Case]) -> list[Measurement]:
+    return [partial(_step, batch) for batch in PEERS_STEPS]

@@ -1,0 +1,86 @@
+"""The convolution on NumPy, one sequence at a time."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from ssdnumba.dtypes import FLOAT64, accumulation_dtype
+from ssdnumba.numerics import Array, Arrays, sigmoid, silu_slope
+
+
+class _Sequence:
+    """Its inputs in one array, behind the initial state and enough zeros for any window or final state."""
+
+    def __init__(self, arrays: Arrays, where: tuple[int, slice], initial_row: int, final_length: int) -> None:
+        dtype, x = accumulation_dtype(arrays["x"].dtype), arrays["x"][where]
+        self.weight, self.tokens = arrays["weight"].astype(dtype), len(x)
+        state = arrays["initial_state"][initial_row].T if "initial_state" in arrays and initial_row >= 0 else x[:0]
+        self.start = max(len(state), final_length, self.weight.shape[1] - 1)
+        self.inputs = np.concatenate(
+            [np.zeros((self.start - len(state), x.shape[1]), dtype), state.astype(dtype), x.astype(dtype)]
+        )
+        resets = arrays["resets"][where] != 0 if "resets" in arrays else np.zeros(len(x), bool)
+        self.documents = np.pad(resets.cumsum(), (self.start, 0))[:, None]
+        self.kept = arrays["mask"][where][:, None] != 0 if "mask" in arrays else True
+        self.total = sum(inputs * weight for _, _, inputs, weight in self.taps()) + arrays.get(
+            "bias", np.zeros(())
+        ).astype(dtype)
+
+    def taps(self) -> Iterator[tuple[slice, Array, Array, Array]]:
+        """For each tap: the inputs that it reads, which are in the token's document, their values, its weight."""
+        for distance, weight in enumerate(self.weight.T[::-1]):
+            read = slice(self.start - distance, self.start - distance + self.tokens)
+            reaches = self.documents[read] == self.documents[self.start :]
+            yield read, reaches, np.where(reaches, self.inputs[read], 0), weight
+
+    def in_last_document(self, values: Array) -> Array:
+        """Of the last tokens' values, with zeros for the other documents."""
+        return np.where(self.documents[-len(values) :] == self.documents[-1], values, 0)
+
+
+def _places(arrays: Arrays) -> list[tuple[int, slice]]:
+    if "cu_seqlens" in arrays:
+        return [(0, slice(*bounds)) for bounds in pairwise(arrays["cu_seqlens"].tolist())]
+    return [(row, slice(None)) for row in range(len(arrays["x"]))]
+
+
+def forward(silu: bool, arrays: Arrays) -> None:
+    places, final = _places(arrays), arrays.get("final_state")
+    final_rows, length = arrays.get("state_indices", np.arange(len(places))), 0 if final is None else final.shape[2]
+    live = arrays.get("live", np.empty(arrays["x"].shape[:2]))
+    arrays["out"][...] = live[...] = 0
+    for where, row, initial_row in zip(
+        places, final_rows, arrays.get("initial_state_indices", final_rows), strict=True
+    ):
+        if row >= 0:
+            sequence, live[where] = _Sequence(arrays, where, initial_row, length), 1
+            arrays["out"][where] = np.where(sequence.kept, sequence.total * (sigmoid(sequence.total) if silu else 1), 0)
+            if final is not None:
+                final[row] = sequence.in_last_document(sequence.inputs[-length:]).T
+
+
+def backward(silu: bool, arrays: Arrays) -> None:
+    dfinal, dweight = arrays.get("dfinal_state"), np.zeros(arrays["weight"].shape)
+    dbias, arrays["dx"][...] = np.zeros(len(dweight)), 0
+    for index, where in enumerate(_places(arrays)):
+        sequence = _Sequence(arrays, where, index, 0 if dfinal is None else dfinal.shape[2])
+        dinputs, dy = np.zeros_like(sequence.inputs), arrays["dy"][where].astype(sequence.inputs.dtype)
+        g = np.where(sequence.kept, dy * (silu_slope(sequence.total) if silu else 1), 0)
+        for distance, (read, reaches, inputs, weight) in enumerate(sequence.taps()):
+            dinputs[read] += np.where(reaches, g * weight, 0)
+            dweight[:, -1 - distance] += (g * inputs).sum(0, dtype=FLOAT64)
+        dbias += g.sum(0, dtype=FLOAT64)
+        if dfinal is not None:
+            dinputs[-dfinal.shape[2] :] += sequence.in_last_document(dfinal[index].T.astype(dinputs.dtype))
+        arrays["dx"][where] = dinputs[sequence.start :]
+        if (dinitial := arrays.get("dinitial_state")) is not None:
+            dinitial[index] = dinputs[sequence.start - dinitial.shape[2] : sequence.start].T
+    arrays["dweight"][...] = dweight
+    if "dbias" in arrays:
+        arrays["dbias"][...] = dbias
+
+
+def step(silu: bool, arrays: Arrays) -> None:
+    one_token = {name: arrays[name][:, None] for name in ("x", "out", "live") if name in arrays}
+    forward(silu, arrays | one_token | {"initial_state": arrays["state"], "final_state": arrays["state"]})

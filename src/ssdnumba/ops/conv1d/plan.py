@@ -1,0 +1,126 @@
+"""Plans the convolution. Another planner may add the operand `live`, which gets 0 for each token of padding."""
+
+import itertools
+from collections.abc import Iterator
+
+from ssdnumba.dsl.tiles.sizes import WARP, ceil_div, round_up
+from ssdnumba.dtypes import FLOAT32
+from ssdnumba.ops.conv1d import cpu, spec
+from ssdnumba.ops.conv1d.kernels.config import (
+    BATCH,
+    BackwardArguments,
+    Conv,
+    ConvBackward,
+    ConvForward,
+    ConvInputs,
+    ConvStep,
+    ForwardArguments,
+    StepArguments,
+)
+from ssdnumba.plan.builder import Builder, check_countable
+from ssdnumba.plan.catalogue import Example, Model, example, misaligned
+from ssdnumba.plan.copies import repacked
+from ssdnumba.plan.operand import Operand, Operands, common_vector, tensor_of
+from ssdnumba.plan.operation import Call, Operation, Verdict, can_start_early, on_any_gpu
+from ssdnumba.plan.row_sums import add_rows
+from ssdnumba.plan.sequences import sequences_of
+
+FORWARD_BYTES, BACKWARD_COUNT = 16, 4  # of a lane's vector. The backward has 16 registers for each of its channels
+SHORTEST_RUN, LONGEST_RUN = 16, 512
+FORWARD_WAVES, BACKWARD_WAVES = 4, 2  # of warps over the GPU: more even out the end, and each pays a window and a sum
+
+
+def _by_channel(builder: Builder, operands: Operands, name: str) -> Operand:
+    """Lanes run along the channels, so a time-fastest tensor would use 2 of each 32 bytes that they read."""
+    operand = operands[name]
+    per_token, per_channel = operand.byte_strides[1:]
+    if 0 < abs(per_token) < abs(per_channel) and operand.size:
+        return repacked(builder, name, operand, operand.dtype, axis=2)
+    return operand
+
+
+def _inputs(builder: Builder, call: Call, x: Operand, kernel: Conv, waves: int) -> ConvInputs:
+    sizes, operands, (batch, seqlen, channels) = call.sizes, call.operands, x.shape
+    warps_per_run = ceil_div(channels, WARP * kernel.vector.count)
+    warps = waves * builder.gpu.multiprocessors * kernel.blocks_per_sm * kernel.threads // WARP
+    runs_in_a_row = max(1, warps // max(1, batch * warps_per_run))
+    length = min(LONGEST_RUN, max(SHORTEST_RUN, round_up(ceil_div(seqlen, runs_in_a_row), BATCH)))
+    # Packed sequences, and the padding after them, may each end in a partial run.
+    runs = (
+        seqlen // length + sizes["nseqs"] + 1 if "cu_seqlens" in operands else batch * max(1, ceil_div(seqlen, length))
+    )
+    check_countable(runs * warps_per_run, "warps")
+    weight, bias, initial, resets, mask = (
+        tensor_of(operands.get(name)) for name in ("weight", "bias", "initial_state", "resets", "mask")
+    )
+    return ConvInputs(
+        tensor_of(x), weight, bias, initial, resets, mask, sequences_of(operands, sizes["nseqs"], seqlen),
+        int(call.options.activation is not None), channels, sizes["initial_length"], sizes["final_length"],
+        length, runs, warps_per_run,
+    )  # fmt: skip
+
+
+def _launch(builder: Builder, kernel: Conv, arguments: ForwardArguments | BackwardArguments) -> None:
+    inputs = arguments.inputs
+    purpose = f"runs of {inputs.run_length} tokens, {kernel.vector.count} channels to a thread"
+    builder.launch(purpose, kernel, ceil_div(inputs.runs * inputs.warps_per_run, kernel.threads // WARP), arguments)
+
+
+def plan_forward(builder: Builder, call: Call) -> Verdict:
+    operands = call.operands
+    if builder.on_cpu:
+        builder.call_on_host(cpu.forward, operands, call.options.activation is not None)
+        return on_any_gpu(builder, call)
+    x, is_plain = _by_channel(builder, operands, "x"), not operands.keys() & {"resets", "mask"}
+    vector = common_vector((x, operands["out"]), FORWARD_BYTES // x.dtype.itemsize, x.shape[2])
+    kernel = ConvForward(vector, call.sizes["width"], is_plain, can_start_early(builder))
+    y, final, live = (tensor_of(operands.get(name)) for name in ("out", "final_state", "live"))
+    _launch(builder, kernel, ForwardArguments(_inputs(builder, call, x, kernel, FORWARD_WAVES), y, final, live))
+    return on_any_gpu(builder, call)
+
+
+def plan_backward(builder: Builder, call: Call) -> Verdict:
+    operands = call.operands
+    if builder.on_cpu:
+        builder.call_on_host(cpu.backward, operands, call.options.activation is not None)
+        return on_any_gpu(builder, call)
+    x, dy = _by_channel(builder, operands, "x"), _by_channel(builder, operands, "dy")
+    is_plain = not operands.keys() & {"resets", "mask", "initial_state", "dfinal_state"}
+    kernel = ConvBackward(
+        common_vector((x, dy, operands["dx"]), BACKWARD_COUNT, x.shape[2]), call.sizes["width"], is_plain
+    )
+    inputs = _inputs(builder, call, x, kernel, BACKWARD_WAVES)
+    dweight = builder.scratch((inputs.runs, *operands["weight"].shape), FLOAT32)
+    dbias = builder.scratch((inputs.runs, inputs.channels), FLOAT32)
+    tensors = dy, operands.get("dfinal_state"), operands["dx"], operands.get("dinitial_state"), dweight, dbias
+    _launch(builder, kernel, BackwardArguments(inputs, *map(tensor_of, tensors)))
+    add_rows(builder, {"dweight": dweight} | ({"dbias": dbias} if "bias" in operands else {}), operands, inputs.runs)
+    return on_any_gpu(builder, call)
+
+
+def plan_step(builder: Builder, call: Call) -> Verdict:
+    operands, silu = call.operands, call.options.activation is not None
+    if builder.on_cpu:
+        builder.call_on_host(cpu.step, operands, silu)
+        return on_any_gpu(builder, call)
+    (pool, channels, length), kernel = operands["state"].shape, ConvStep(call.sizes["width"], can_start_early(builder))
+    tensors = (
+        tensor_of(operands.get(name)) for name in ("state", "x", "weight", "bias", "out", "live", "state_indices")
+    )
+    arguments = StepArguments._make((*tensors, pool, int(silu), channels, length))
+    builder.launch(
+        "one channel to a thread", kernel, call.sizes["batch"] * ceil_div(channels, kernel.threads), arguments
+    )
+    return on_any_gpu(builder, call)
+
+
+CONV1D_BACKWARD = Operation(spec.BACKWARD, plan_backward)
+CONV1D = Operation(spec.FORWARD, plan_forward, CONV1D_BACKWARD)
+CONV1D_STEP = Operation(spec.STEP, plan_step)
+
+
+def conv1d_examples(model: Model) -> Iterator[Example]:
+    sizes = {"batch": 1, "seqlen": 8, "channels": 8, "width": model.width, "length": model.width}
+    yield example(CONV1D_STEP, sizes, model.dtype)
+    for operation, marks in itertools.product((CONV1D, *[CONV1D_BACKWARD] * model.backward), ({}, {"mask": FLOAT32})):
+        yield from (call := example(operation, sizes, model.dtype, marks), misaligned(call))

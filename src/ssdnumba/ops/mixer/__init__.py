@@ -1,0 +1,1 @@
+"""Everything between a Mamba-2 layer's two projections."""

@@ -1,0 +1,137 @@
+"""Composes the mixer from the plans of the convolution, the scan and the norm, on any device."""
+
+import math
+from dataclasses import replace
+
+from ssdnumba.dtypes import FLOAT32
+from ssdnumba.errors import ArgumentError
+from ssdnumba.ops.conv1d.plan import CONV1D, CONV1D_BACKWARD, CONV1D_STEP
+from ssdnumba.ops.decode.plan import SSD_STEP
+from ssdnumba.ops.mixer import spec
+from ssdnumba.ops.rmsnorm.plan import RMSNORM, RMSNORM_BACKWARD
+from ssdnumba.ops.scan.plan import SSD, SSD_BACKWARD
+from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.operand import Operand
+from ssdnumba.plan.operation import Call, Operation, Verdict
+
+Given = dict[str, Operand | None]
+
+
+class _Mixer:
+    """The projection's parts, and what the three operations are told alike."""
+
+    def __init__(self, builder: Builder, call: Call) -> None:
+        self.builder, self.operands, self.sizes = builder, call.operands, call.sizes
+        self.z, self.xBC, self.dt = self.parts_of(call.operands["zxbcdt"])
+        group_size = call.options.group_size or call.sizes["inner"] // call.sizes["ngroups"]
+        self.options = call.options._asdict() | {"dt_softplus": True, "group_size": group_size}
+        # The convolution finds the padding, so that the norm does not read its z.
+        has_padding = call.operands.keys() & {"cu_seqlens", "state_indices"}
+        self.live = builder.scratch(self.z.shape[:-1], FLOAT32) if has_padding else None
+        self.convolved = self.like(self.xBC)
+
+    def named(self, *same: str, **renamed: str) -> Given:
+        """Our operands, by a part's names for them."""
+        return {
+            theirs: self.operands.get(ours) for theirs, ours in (dict(zip(same, same, strict=True)) | renamed).items()
+        }
+
+    def like(self, operand: Operand) -> Operand:
+        return self.builder.scratch(operand.shape, operand.dtype)
+
+    def parts_of(self, row: Operand) -> list[Operand]:
+        return row.split(self.sizes["inner"], self.sizes["channels"], self.sizes["nheads"])
+
+    def by_head(self, operand: Operand) -> Operand:
+        return operand.unflattened(self.sizes["nheads"], self.sizes["headdim"])
+
+    def xBC_of(self, channels: Operand, prefix: str = "") -> Given:
+        groups = self.sizes["ngroups"], self.sizes["dstate"]
+        x, B, C = channels.split(self.sizes["inner"], math.prod(groups), math.prod(groups))
+        return {
+            f"{prefix}x": self.by_head(x),
+            f"{prefix}B": B.unflattened(*groups),
+            f"{prefix}C": C.unflattened(*groups),
+        }
+
+    @property
+    def convolution(self) -> Given:
+        given = self.named(
+            "cu_seqlens", "resets", "mask", weight="conv_weight", bias="conv_bias", initial_state="initial_conv_state"
+        )
+        return given | {"x": self.xBC}
+
+    @property
+    def scan(self) -> Given:
+        resets = self.operands.get("resets")
+        log_decay = resets and replace(resets, shape=self.dt.shape, strides=(*resets.strides, 0))
+        given = self.named("A", "D", "dt_bias", "initial_state", "cu_seqlens")
+        return given | self.xBC_of(self.convolved) | {"dt": self.dt, "log_decay": log_decay}
+
+    def scan_and_normalise(self, scan: Operation, states: Given) -> Verdict:
+        out, weight = self.operands["out"], self.operands.get("norm_weight")
+        if weight is None:
+            return scan.plan_into(
+                self.builder, self.options, **self.scan | states, z=self.by_head(self.z), out=self.by_head(out)
+            )
+        y = self.like(out)
+        verdict = scan.plan_into(self.builder, self.options, **self.scan | states, out=self.by_head(y))
+        RMSNORM.plan_into(self.builder, self.options, x=y, z=self.z, weight=weight, live=self.live, out=out)
+        return verdict
+
+    def check_pools(self, first: str, second: str) -> None:
+        """One index serves both, and on the GPU a row past either pool would count as padding in only one."""
+        pools = [self.operands[name].shape[0] for name in (first, second) if name in self.operands]
+        if "state_indices" in self.operands and len(set(pools)) > 1:
+            raise ArgumentError(
+                f"{first} has {pools[0]} rows and {second} has {pools[1]}; pools of one size are needed"
+            )
+
+
+def plan_forward(builder: Builder, call: Call) -> Verdict:
+    mixer = _Mixer(builder, call)
+    mixer.check_pools("final_conv_state", "final_state")
+    rows = mixer.named("state_indices", "initial_state_indices")
+    given = mixer.convolution | rows | mixer.named(final_state="final_conv_state")
+    CONV1D.plan_into(builder, mixer.options, **given, out=mixer.convolved, live=mixer.live)
+    return mixer.scan_and_normalise(SSD, rows | mixer.named("final_state"))
+
+
+def plan_step(builder: Builder, call: Call) -> Verdict:
+    mixer = _Mixer(builder, call)
+    mixer.check_pools("conv_state", "state")
+    given = mixer.convolution | mixer.named("state_indices", state="conv_state")
+    CONV1D_STEP.plan_into(builder, mixer.options, **given, out=mixer.convolved, live=mixer.live)
+    return mixer.scan_and_normalise(SSD_STEP, mixer.named("state", "state_indices"))
+
+
+def plan_backward(builder: Builder, call: Call) -> Verdict:
+    """It recomputes the convolution and y. Each part writes its gradient straight into the projection's layout."""
+    mixer = _Mixer(builder, call)
+    dz, dxBC, ddt = mixer.parts_of(call.operands["dzxbcdt"])
+    CONV1D.plan_into(builder, mixer.options, **mixer.convolution, out=mixer.convolved, live=mixer.live)
+    dconvolved, dscanned = mixer.like(mixer.xBC), mixer.by_head(mixer.like(mixer.z))
+
+    def through_norm(y: Operand, dy: Operand) -> None:
+        given = mixer.named("dy", weight="norm_weight", dweight="dnorm_weight") | {"x": y.merged(2), "dx": dy.merged(2)}
+        RMSNORM_BACKWARD.plan_into(builder, mixer.options, **given, z=mixer.z, dz=dz, live=mixer.live)
+
+    given = (
+        mixer.scan
+        | mixer.named("dfinal_state", "dA", "dD", "ddt_bias", "dinitial_state")
+        | mixer.xBC_of(dconvolved, "d")
+    )
+    verdict = SSD_BACKWARD.plan_into(builder, mixer.options, through_norm, **given, dy=dscanned, ddt=ddt)
+    gradients = mixer.named(
+        dfinal_state="dfinal_conv_state",
+        dweight="dconv_weight",
+        dbias="dconv_bias",
+        dinitial_state="dinitial_conv_state",
+    )
+    CONV1D_BACKWARD.plan_into(builder, mixer.options, **mixer.convolution | gradients, dy=dconvolved, dx=dxBC)
+    return verdict
+
+
+MIXER_BACKWARD = Operation(spec.BACKWARD, plan_backward)
+MIXER = Operation(spec.FORWARD, plan_forward, MIXER_BACKWARD)
+MIXER_STEP = Operation(spec.STEP, plan_step)

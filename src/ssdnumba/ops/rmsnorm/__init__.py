@@ -1,0 +1,1 @@
+"""The gated, grouped RMS norm."""
