@@ -161,10 +161,16 @@ def test_greedy_generation(family, device, dtype, padded):
             return_dict_in_generate=True,
         )
 
-    # The same weights in float32: in bfloat16 the fallback's own step is up to 10% off that.
-    want = generate(make_model(family, device, dtype).float())
+    # Against the same weights in float32, on the same projections. Zamba2's small groups magnify the rounding of
+    # those alone to 6% of a step's logits, and the layer's own bfloat16 step is up to 10% off.
+    model, exact, projections = make_model(family, device, dtype), make_model(family, device, dtype).float(), []
+    for ours, theirs in zip(mixers(model), mixers(exact), strict=True):
+        ours.in_proj.register_forward_hook(lambda module, inputs, output: projections.append(output))
+        if dtype != torch.float32:
+            theirs.in_proj.register_forward_hook(lambda *_: projections.pop(0).float())
     with enabled() as counts:
-        got = generate(model := make_model(family, device, dtype))
+        got = generate(model)
+    want = generate(exact)
     assert counts == {MIXER: len(mixers(model)), MIXER_STEP: 5 * len(mixers(model))}
     for step, (logits, expected) in enumerate(zip(got.logits, want.logits, strict=True)):
         assert distance(logits, expected) <= TOLERANCE[dtype]

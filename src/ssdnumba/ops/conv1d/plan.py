@@ -25,9 +25,8 @@ from ssdnumba.plan.operation import Call, Operation, Verdict, can_start_early, o
 from ssdnumba.plan.row_sums import add_rows
 from ssdnumba.plan.sequences import sequences_of
 
-FORWARD_BYTES, BACKWARD_COUNT = 16, 4  # of a lane's vector. The backward has 16 registers for each of its channels
-SHORTEST_RUN, LONGEST_RUN = 16, 512
-FORWARD_WAVES, BACKWARD_WAVES = 4, 2  # of warps over the GPU: more even out the end, and each pays a window and a sum
+VECTOR = 4  # channels to a lane. Each takes about 16 registers, so more would leave fewer loads in flight
+SHORTEST_RUN, LONGEST_RUN = 16, 1024
 
 
 def _by_channel(builder: Builder, operands: Operands, name: str) -> Operand:
@@ -39,12 +38,14 @@ def _by_channel(builder: Builder, operands: Operands, name: str) -> Operand:
     return operand
 
 
-def _inputs(builder: Builder, call: Call, x: Operand, kernel: Conv, waves: int) -> ConvInputs:
+def _inputs(builder: Builder, call: Call, x: Operand, kernel: Conv) -> ConvInputs:
     sizes, operands, (batch, seqlen, channels) = call.sizes, call.operands, x.shape
     warps_per_run = ceil_div(channels, WARP * kernel.vector.count)
-    warps = waves * builder.gpu.multiprocessors * kernel.blocks_per_sm * kernel.threads // WARP
+    # One wave of warps: each run pays for a window, and in the backward for a share of the weights' gradient.
+    warps = builder.gpu.multiprocessors * kernel.blocks_per_sm * kernel.threads // WARP
     runs_in_a_row = max(1, warps // max(1, batch * warps_per_run))
-    length = min(LONGEST_RUN, max(SHORTEST_RUN, round_up(ceil_div(seqlen, runs_in_a_row), BATCH)))
+    length = max(SHORTEST_RUN, round_up(ceil_div(seqlen, runs_in_a_row), BATCH))
+    length = length if length <= LONGEST_RUN else LONGEST_RUN // 2  # several waves, whose last is then short
     # Packed sequences, and the padding after them, may each end in a partial run.
     runs = (
         seqlen // length + sizes["nseqs"] + 1 if "cu_seqlens" in operands else batch * max(1, ceil_div(seqlen, length))
@@ -72,10 +73,10 @@ def plan_forward(builder: Builder, call: Call) -> Verdict:
         builder.call_on_host(cpu.forward, operands, call.options.activation is not None)
         return on_any_gpu(builder, call)
     x, is_plain = _by_channel(builder, operands, "x"), not operands.keys() & {"resets", "mask"}
-    vector = common_vector((x, operands["out"]), FORWARD_BYTES // x.dtype.itemsize, x.shape[2])
+    vector = common_vector((x, operands["out"]), VECTOR, x.shape[2])
     kernel = ConvForward(vector, call.sizes["width"], is_plain, can_start_early(builder))
     y, final, live = (tensor_of(operands.get(name)) for name in ("out", "final_state", "live"))
-    _launch(builder, kernel, ForwardArguments(_inputs(builder, call, x, kernel, FORWARD_WAVES), y, final, live))
+    _launch(builder, kernel, ForwardArguments(_inputs(builder, call, x, kernel), y, final, live))
     return on_any_gpu(builder, call)
 
 
@@ -86,10 +87,8 @@ def plan_backward(builder: Builder, call: Call) -> Verdict:
         return on_any_gpu(builder, call)
     x, dy = _by_channel(builder, operands, "x"), _by_channel(builder, operands, "dy")
     is_plain = not operands.keys() & {"resets", "mask", "initial_state", "dfinal_state"}
-    kernel = ConvBackward(
-        common_vector((x, dy, operands["dx"]), BACKWARD_COUNT, x.shape[2]), call.sizes["width"], is_plain
-    )
-    inputs = _inputs(builder, call, x, kernel, BACKWARD_WAVES)
+    kernel = ConvBackward(common_vector((x, dy, operands["dx"]), VECTOR, x.shape[2]), call.sizes["width"], is_plain)
+    inputs = _inputs(builder, call, x, kernel)
     dweight = builder.scratch((inputs.runs, *operands["weight"].shape), FLOAT32)
     dbias = builder.scratch((inputs.runs, inputs.channels), FLOAT32)
     tensors = dy, operands.get("dfinal_state"), operands["dx"], operands.get("dinitial_state"), dweight, dbias

@@ -4,8 +4,10 @@ Another planner may add the operand `live`, whose rows with 0 are padding, and l
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from ssdnumba.dsl.tiles.sizes import WARP, ceil_div, round_up
 from ssdnumba.dsl.tiles.tensor import Vector
@@ -14,6 +16,7 @@ from ssdnumba.layout import ALIGNMENT
 from ssdnumba.ops.rmsnorm import cpu, spec
 from ssdnumba.ops.rmsnorm.kernels.config import (
     GATE_FIRST,
+    MOST_THREADS,
     NO_GATE,
     NORM_FIRST,
     BackwardArguments,
@@ -23,16 +26,14 @@ from ssdnumba.ops.rmsnorm.kernels.config import (
     NormForward,
     NormInputs,
 )
-from ssdnumba.plan.builder import INDEX_LIMIT, Builder, check_countable
+from ssdnumba.plan.builder import Builder, check_countable
 from ssdnumba.plan.catalogue import Example, Model, example, misaligned
 from ssdnumba.plan.copies import copy
 from ssdnumba.plan.operand import Operands, common_vector, tensor_of, with_fewer_axes
 from ssdnumba.plan.operation import Call, Operation, Verdict, can_start_early, on_any_gpu
 from ssdnumba.plan.row_sums import add_rows
 
-FORWARD_ROWS = 8  # of a block, which loads the weights once
-FORWARD_WARPS_PER_SM = 64  # fewer rows to a block until there are this many warps
-BACKWARD_WARPS_PER_SM = 16  # that its registers allow. Every block stays to the end, and leaves one share of dweight
+WIDEST_WHOLE_GROUP = 8192  # that one block's registers hold, in 16 bits and without a bias
 _READ, _WRITTEN = ("x", "z", "dy"), ("out", "dx", "dz")
 
 
@@ -47,39 +48,48 @@ def _as_rows(builder: Builder, operands: Operands) -> Iterator[Operands]:
         dense = {name: builder.scratch(each.shape, each.dtype) for name, each in given.items() if not each.is_dense}
     for name in (name for name in _READ if name in dense):
         copy(builder, f"copy of {name} from strides {given[name].strides}", given[name], dense[name])
-    yield {name: operand.with_rank(3) for name, operand in with_fewer_axes(given | dense).items()}
+    check_countable(math.prod(given["x"].shape[:-1]), "rows")
+    rows = {name: operand.with_rank(3) for name, operand in with_fewer_axes(given | dense).items()}
+    order = (1, 0, 2) if rows["x"].shape[0] > rows["x"].shape[1] else (0, 1, 2)  # a block walks along the second axis
+    yield {name: operand.permuted(*order) for name, operand in rows.items()}
     for name in (name for name in _WRITTEN if name in dense):
         copy(builder, f"copy of {name} to strides {given[name].strides}", dense[name], given[name])
 
 
-def _variant(call: Call, rows: Operands) -> tuple[Vector, int, bool]:
+def _variant(call: Call, rows: Operands) -> tuple[Vector, int, bool, bool]:
     tensors = [operand for name, operand in rows.items() if name != "live"]
-    vector = common_vector(
-        tensors, ALIGNMENT // rows["x"].dtype.itemsize, call.options.group_size or call.sizes["channels"]
-    )
+    group_size, biased = call.options.group_size or call.sizes["channels"], "bias" in call.operands
+    vector = common_vector(tensors, ALIGNMENT // rows["x"].dtype.itemsize, group_size)
     gate = NO_GATE if "z" not in rows else NORM_FIRST if call.options.norm_before_gate else GATE_FIRST
-    return vector, gate, "bias" in call.operands
+    return vector, gate, biased, biased or vector.count < 8 or group_size > WIDEST_WHOLE_GROUP
 
 
-def _inputs(call: Call, rows: Operands, kernel: Norm, warps: int, most_rows: int) -> tuple[NormInputs, int]:
-    """With the threads of a block. It aims at `warps` warps over the GPU."""
+class _Grid(NamedTuple):
+    inputs: NormInputs
+    runs: int  # of rows, each of which has a block for each part of each group
+    threads: int
+
+    def launch(self, builder: Builder, kernel: Norm, arguments: ForwardArguments | BackwardArguments) -> None:
+        purpose = f"groups of {self.inputs.group_size} channels, {kernel.vector.count} at a time"
+        builder.launch(purpose, kernel, self.runs * self.inputs.groups * self.inputs.parts, arguments, self.threads)
+
+
+def _grid(builder: Builder, call: Call, rows: Operands, kernel: Norm) -> _Grid:
     outer, inner, channels = rows["x"].shape
-    check_countable(outer * inner, "rows")
-    group_size = call.options.group_size or channels
-    parts = ceil_div(group_size, kernel.threads * kernel.values.count)
+    group_size, rows_per_block = call.options.group_size or channels, 1
+    groups, parts = channels // group_size, ceil_div(group_size, MOST_THREADS * kernel.values.count)
     threads = round_up(ceil_div(group_size, parts * kernel.values.count), WARP)
-    runs = max(1, warps // (threads // WARP * parts * (channels // group_size)))
+    if isinstance(kernel, NormBackward):  # one wave of blocks, since each leaves a share of dweight
+        runs = builder.gpu.multiprocessors * (kernel.threads // threads) // (groups * parts)
+        rows_per_block = max(1, ceil_div(inner, max(1, runs // max(1, outer))))
+    parameters = [call.operands[name] for name in ("weight", "bias") if name in call.operands]
+    are_vectors = bool(parameters) and all(
+        p.dtype in (rows["x"].dtype, FLOAT32) and p.is_vectorisable(0) for p in parameters
+    )
     tensors = rows["x"], rows.get("z"), call.operands.get("weight"), call.operands.get("bias"), rows.get("live")
-    rows_per_block = max(1, min(most_rows, ceil_div(outer * inner, runs)))
-    sizes = inner, outer * inner, rows_per_block, group_size, channels // group_size, parts
-    return NormInputs._make((*map(tensor_of, tensors), call.options.eps, *sizes)), threads
-
-
-def _launch(builder: Builder, kernel: Norm, threads: int, arguments: ForwardArguments | BackwardArguments) -> None:
-    inputs = arguments.inputs
-    blocks = ceil_div(inputs.rows, inputs.rows_per_block) * inputs.groups * inputs.parts
-    purpose = f"groups of {inputs.group_size} channels, {kernel.vector.count} at a time"
-    builder.launch(purpose, kernel, blocks, arguments, threads)
+    sizes = inner, ceil_div(inner, rows_per_block), rows_per_block, group_size, groups, parts
+    inputs = NormInputs._make((*map(tensor_of, tensors), call.options.eps, int(are_vectors), *sizes))
+    return _Grid(inputs, outer * inputs.runs_in_a_line, threads)
 
 
 def plan_forward(builder: Builder, call: Call) -> Verdict:
@@ -88,28 +98,23 @@ def plan_forward(builder: Builder, call: Call) -> Verdict:
     elif call.operands["x"].size:
         with _as_rows(builder, call.operands) as rows:
             kernel = NormForward(*_variant(call, rows), can_start_early(builder))
-            inputs, threads = _inputs(
-                call, rows, kernel, builder.gpu.multiprocessors * FORWARD_WARPS_PER_SM, FORWARD_ROWS
-            )
-            _launch(builder, kernel, threads, ForwardArguments(inputs, tensor_of(rows["out"])))
+            grid = _grid(builder, call, rows, kernel)
+            grid.launch(builder, kernel, ForwardArguments(grid.inputs, tensor_of(rows["out"])))
     return on_any_gpu(builder, call)
 
 
 def plan_backward(builder: Builder, call: Call) -> Verdict:
     if builder.on_cpu:
         builder.call_on_host(cpu.backward, call.operands, call.options)
-    elif call.sizes["channels"]:
+    elif channels := call.sizes["channels"]:
         with _as_rows(builder, call.operands) as rows:
             kernel = NormBackward(*_variant(call, rows))
-            block_warps = _inputs(call, rows, kernel, 1, 1)[1] // WARP
-            warps = builder.gpu.multiprocessors * (BACKWARD_WARPS_PER_SM // block_warps * block_warps)
-            inputs, threads = _inputs(call, rows, kernel, warps, INDEX_LIMIT)
-            runs = ceil_div(inputs.rows, inputs.rows_per_block)
-            shares = {name: builder.scratch((runs, call.sizes["channels"]), FLOAT32) for name in ("dweight", "dbias")}
+            grid = _grid(builder, call, rows, kernel)
+            shares = {name: builder.scratch((grid.runs, channels), FLOAT32) for name in ("dweight", "dbias")}
             tensors = rows["dy"], rows["dx"], rows.get("dz"), *shares.values()
-            _launch(builder, kernel, threads, BackwardArguments(inputs, *map(tensor_of, tensors)))
+            grid.launch(builder, kernel, BackwardArguments(grid.inputs, *map(tensor_of, tensors)))
         if wanted := {name: share for name, share in shares.items() if name in call.operands}:
-            add_rows(builder, wanted, call.operands, runs)
+            add_rows(builder, wanted, call.operands, grid.runs)
     return on_any_gpu(builder, call)
 
 
@@ -119,12 +124,7 @@ RMSNORM = Operation(spec.FORWARD, plan_forward, RMSNORM_BACKWARD)
 
 def rmsnorm_examples(model: Model) -> Iterator[Example]:
     operations = RMSNORM, *[RMSNORM_BACKWARD] * model.backward
-    for operation, z, bias, order in itertools.product(operations, ((), ("z",)), ((), ("bias",)), (False, True)):
-        call = example(
-            operation,
-            {"...": 1, "channels": 8},
-            model.dtype,
-            dict.fromkeys(z + bias, model.dtype),
-            norm_before_gate=order,
-        )
-        yield from (call, misaligned(call))
+    optional, widths = ((), ("z",), ("bias",), ("z", "bias")), (8, 2 * WIDEST_WHOLE_GROUP)
+    for operation, names, channels, order in itertools.product(operations, optional, widths, (False, True)):
+        sizes, dtypes = {"...": 1, "channels": channels}, dict.fromkeys(names, model.dtype)
+        yield from (call := example(operation, sizes, model.dtype, dtypes, norm_before_gate=order), misaligned(call))

@@ -40,9 +40,7 @@ class ConvForward(Conv):
 
     entry = "ssdnumba.ops.conv1d.kernels.forward:conv1d_forward"
 
-    @property
-    def blocks_per_sm(self) -> int:
-        return 3 if self.vector.count == 8 else 5
+    blocks_per_sm = 5
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,9 @@ from ssdnumba.ops.rmsnorm.kernels.groups import (
     column_of,
     fetch_part,
     fetched,
+    is_live,
     load_parameter,
     own_part_last,
-    row_at,
     share_with_block,
     store_part,
     sum_over_block,
@@ -42,8 +42,8 @@ class Raw(NamedTuple):
 
 
 def rmsnorm_backward(kernel: NormBackward, args: BackwardArguments) -> None:
-    inputs, task, count = args.inputs, task_of_block(args.inputs), kernel.vector.count
-    raw, opening = Raw(floats(kernel.words), floats(kernel.words), floats(kernel.words)), floats(kernel.values)
+    inputs, task, count = args.inputs, task_of_block(kernel, args.inputs), kernel.vector.count
+    raw = Raw(floats(kernel.words), floats(kernel.words), floats(kernel.words))
     weight, bias, dweight, dbias = (
         floats(kernel.values),
         floats(kernel.values),
@@ -51,48 +51,48 @@ def rmsnorm_backward(kernel: NormBackward, args: BackwardArguments) -> None:
         floats(kernel.values),
     )
     dx, dz, share = floats(kernel.vector.values), floats(kernel.vector.values), 1.0 / inputs.group_size
-    _load_weight(weight, kernel, inputs, task)
+    _load_weight(weight, kernel, inputs, task, task.part)
     if kernel.biased:
-        load_parameter(bias, kernel, inputs, inputs.bias, task)
+        load_parameter(bias, kernel, inputs, inputs.bias, task, task.part)
     clear(dweight)
     clear(dbias)
-    for index in range(task.first_row, task.stop_row):
-        row, squares, products = row_at(inputs, index), 0.0, 0.0
-        for turn in range(inputs.parts):
-            part = own_part_last(inputs, task, turn)
-            fetch_part(raw.x, kernel, inputs, inputs.x, task, row, part)
-            fetch_part(raw.dy, kernel, inputs, args.dy, task, row, part)
+    for row in range(task.rows):
+        live, squares, products = is_live(inputs, task, row), 0.0, 0.0
+        for turn in range(inputs.parts):  # as a loop even for one part, or ptxas keeps its values and spills
+            part = own_part_last(kernel, inputs, task, turn)
+            fetch_part(raw.x, kernel, inputs, inputs.x, task, row, part, live)
+            fetch_part(raw.dy, kernel, inputs, args.dy, task, row, part, live)
             if kernel.gate != NO_GATE:
-                fetch_part(raw.z, kernel, inputs, inputs.z, task, row, part)
-            if inputs.parts > 1:
-                _load_weight(weight, kernel, inputs, Task(task.run, 0, 0, task.channel, part))
+                fetch_part(raw.z, kernel, inputs, inputs.z, task, row, part, live)
+            if kernel.split and inputs.parts > 1:
+                _load_weight(weight, kernel, inputs, task, part)
             for i in unrolled(len(weight)):
-                opening[i] = 0.0 if kernel.gate == NO_GATE else sigmoid(fetched(raw.z, kernel, inputs.z, i))
-                u, g = _inside_the_gate(kernel, args, raw, opening, i)
+                u, g = _inside_the_gate(kernel, args, raw, i)
                 squares, products = cuda.fma(u, u, squares), cuda.fma(g * weight[i], u, products)
-        share_with_block(squares, index, 0)
-        share_with_block(products, index, 1)
+        share_with_block(squares, row, 0)
+        share_with_block(products, row, 1)
         cuda.syncthreads()
-        normalises = inputs.weight.present() & row.is_live
-        scale = cuda.selp(normalises, rsqrt(sum_over_block(index, 0) * share + inputs.eps), 1.0)
-        pull = cuda.selp(normalises, sum_over_block(index, 1) * share * scale * scale, 0.0)
-        pin(raw.x)  # unpacking again costs less than the registers to keep the values
+        normalises = inputs.weight.present() & live
+        scale = cuda.selp(normalises, rsqrt(sum_over_block(row, 0) * share + inputs.eps), 1.0)
+        pull = cuda.selp(normalises, sum_over_block(row, 1) * share * scale * scale, 0.0)
+        pin(raw.x)  # unpacking and gating again cost less than the registers to keep the values
         pin(raw.z)
         pin(raw.dy)
         for vector in unrolled(kernel.vectors):
             for e in unrolled(count):
                 i = vector * count + e
-                u, g = _inside_the_gate(kernel, args, raw, opening, i)
+                u, g = _inside_the_gate(kernel, args, raw, i)
                 z, du = fetched(raw.z, kernel, inputs.z, i), scale * (g * weight[i] - u * pull)
+                opening = sigmoid(z)
                 dweight[i], dbias[i] = cuda.fma(g, u * scale, dweight[i]), dbias[i] + g
                 if kernel.gate == GATE_FIRST:
                     dx[e], dz[e] = (
-                        du * z * opening[i],
-                        du * fetched(raw.x, kernel, inputs.x, i) * silu_slope(z, opening[i]),
+                        du * z * opening,
+                        du * fetched(raw.x, kernel, inputs.x, i) * silu_slope(z, opening),
                     )
                 else:
                     y = u * scale * weight[i] + (bias[i] if kernel.biased else 0.0)
-                    dx[e], dz[e] = du, fetched(raw.dy, kernel, args.dy, i) * y * silu_slope(z, opening[i])
+                    dx[e], dz[e] = du, fetched(raw.dy, kernel, args.dy, i) * y * silu_slope(z, opening)
             store_part(args.dx, kernel, inputs, task, row, vector, dx)
             if kernel.gate != NO_GATE:
                 store_part(args.dz, kernel, inputs, task, row, vector, dz)
@@ -105,15 +105,16 @@ def rmsnorm_backward(kernel: NormBackward, args: BackwardArguments) -> None:
 
 
 @device
-def _load_weight(weight: Floats, kernel: NormBackward, inputs: NormInputs, task: Task) -> None:
-    load_parameter(weight, kernel, inputs, inputs.weight, task)
+def _load_weight(weight: Floats, kernel: NormBackward, inputs: NormInputs, task: Task, part: int) -> None:
+    load_parameter(weight, kernel, inputs, inputs.weight, task, part)
     for i in unrolled(len(weight)):
         weight[i] = cuda.selp(inputs.weight.present(), weight[i], 1.0)
 
 
 @device
-def _inside_the_gate(kernel: NormBackward, args: BackwardArguments, raw: Raw, opening: Floats, i: int) -> FloatPair:
+def _inside_the_gate(kernel: NormBackward, args: BackwardArguments, raw: Raw, i: int) -> FloatPair:
     """u and g."""
     x, dy = fetched(raw.x, kernel, args.inputs.x, i), fetched(raw.dy, kernel, args.dy, i)
-    gate = fetched(raw.z, kernel, args.inputs.z, i) * opening[i]
+    z = fetched(raw.z, kernel, args.inputs.z, i)
+    gate = z * sigmoid(z)
     return x * gate if kernel.gate == GATE_FIRST else x, dy * gate if kernel.gate == NORM_FIRST else dy

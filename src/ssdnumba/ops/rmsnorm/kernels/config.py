@@ -7,24 +7,25 @@ from ssdnumba.dsl.language import Count, Kernel
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import Tensor, Vector
 
+MOST_THREADS = 16 * WARP
 NO_GATE, GATE_FIRST, NORM_FIRST = range(3)
 
 
 @dataclass(frozen=True)
 class Norm(Kernel):
-    """A block takes one group of one row at a time, and keeps it in registers. It has as many warps as that needs."""
+    """A block takes one group of a row at a time, and keeps it in registers. It has as many warps as that needs."""
 
     vector: Vector
     gate: int
     biased: bool
+    split: bool  # a group may have several parts
 
-    threads = 16 * WARP
     shared_bytes = 2 * 8 * WARP  # two floats for each warp, for two rows in turn
 
     @property
     def values(self) -> Count:
         """In each thread."""
-        return Count(4 if self.vector.count == 1 else 16 if self.vector.count == 8 and not self.biased else 8)
+        return Count(4 if self.vector.count == 1 else 8 if self.split else 16)
 
     @property
     def vectors(self) -> int:
@@ -41,10 +42,20 @@ class NormForward(Norm):
 
     entry = "ssdnumba.ops.rmsnorm.kernels.forward:rmsnorm_forward"
 
+    @property
+    def threads(self) -> int:
+        """It only caps the registers, so that the blocks of wide groups share an SM."""
+        return MOST_THREADS if self.split else 2 * MOST_THREADS
+
 
 @dataclass(frozen=True)
 class NormBackward(Norm):
     entry = "ssdnumba.ops.rmsnorm.kernels.backward:rmsnorm_backward"
+
+    @property
+    def threads(self) -> int:
+        """As in the forward. Two blocks then fit for the 5,120 channels of a large model."""
+        return MOST_THREADS if self.split else 20 * WARP
 
 
 class NormInputs(NamedTuple):
@@ -54,8 +65,9 @@ class NormInputs(NamedTuple):
     bias: Tensor
     live: Tensor  # (outer, inner), float32: a row that has 0 is padding, and is not read
     eps: float
+    parameters_are_vectors: int  # the weight and the bias are dense and aligned, in x's type or float32
     inner: int
-    rows: int
+    runs_in_a_line: int  # of `inner` rows
     rows_per_block: int
     group_size: int
     groups: int

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import device, unrolled
-from ssdnumba.dsl.ptx.memory import global_float, prefetch, set_shared_float, shared_float, shared_memory
-from ssdnumba.dsl.ptx.registers import Floats
+from ssdnumba.dsl.language import F32, Pointer, device, unrolled
+from ssdnumba.dsl.ptx.memory import global_float, global_float_quad_if, set_shared_float, shared_float, shared_memory
+from ssdnumba.dsl.ptx.registers import Floats, floats
 from ssdnumba.dsl.tiles.elements import load_or_zero
+from ssdnumba.dsl.tiles.quads import set_quad
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.dsl.tiles.vectors import fetch_vector, store_values, value_of
@@ -16,36 +17,37 @@ from ssdnumba.ops.rmsnorm.kernels.config import Norm, NormInputs
 
 class Task(NamedTuple):
     run: int  # of rows
-    first_row: int
-    stop_row: int
+    outer: int
+    inner: int  # of its first row
+    rows: int
     channel: int  # the group's first
     part: int
 
 
-class Row(NamedTuple):
-    outer: int
-    inner: int
-    is_live: bool
+@device
+def parts_of(kernel: Norm, inputs: NormInputs) -> int:
+    return inputs.parts if kernel.split else 1
 
 
 @device
-def task_of_block(inputs: NormInputs) -> Task:
-    rest, part = cuda.blockIdx.x // inputs.parts, cuda.blockIdx.x % inputs.parts
+def task_of_block(kernel: Norm, inputs: NormInputs) -> Task:
+    rest, part = cuda.blockIdx.x // parts_of(kernel, inputs), cuda.blockIdx.x % parts_of(kernel, inputs)
     run, group = rest // inputs.groups, rest % inputs.groups
-    first = run * inputs.rows_per_block
-    return Task(run, first, first + min(inputs.rows_per_block, inputs.rows - first), group * inputs.group_size, part)
+    outer, first = run // inputs.runs_in_a_line, run % inputs.runs_in_a_line * inputs.rows_per_block
+    return Task(run, outer, first, min(inputs.rows_per_block, inputs.inner - first), group * inputs.group_size, part)
 
 
 @device
-def row_at(inputs: NormInputs, index: int) -> Row:
-    outer, inner = index // inputs.inner, index % inputs.inner
-    is_live = not inputs.live.present() or global_float(inputs.live.at(outer, inner, 0, 0)) != 0.0
-    return Row(outer, inner, is_live)
+def is_live(inputs: NormInputs, task: Task, row: int) -> bool:
+    live = inputs.live
+    return not live.present() or global_float(live.at(task.outer, task.inner + row, 0, 0)) != 0.0
 
 
 @device
-def own_part_last(inputs: NormInputs, task: Task, index: int) -> int:
+def own_part_last(kernel: Norm, inputs: NormInputs, task: Task, index: int) -> int:
     """So that it is still in registers after the sums."""
+    if not kernel.split:
+        return 0
     part = task.part + 1 + index
     return part if part < inputs.parts else part - inputs.parts
 
@@ -57,22 +59,49 @@ def column_of(kernel: Norm, part: int, index: int) -> int:
 
 
 @device
-def load_parameter(values: Floats, kernel: Norm, inputs: NormInputs, tensor: Tensor, task: Task) -> None:
-    for i in unrolled(len(values)):
-        column = column_of(kernel, task.part, i // kernel.vector.count) + i % kernel.vector.count
-        values[i] = load_or_zero(tensor, task.channel + column, 0, column < inputs.group_size)
+def load_parameter(values: Floats, kernel: Norm, inputs: NormInputs, tensor: Tensor, task: Task, part: int) -> None:
+    count, are_vectors = kernel.vector.count, kernel.vector.count > 1 and inputs.parameters_are_vectors != 0
+    if are_vectors and tensor.dtype == F32.code:
+        for quad in unrolled(len(values) // 4):
+            column = column_of(kernel, part, 4 * quad // count) + 4 * quad % count
+            set_quad(
+                values,
+                quad,
+                global_float_quad_if(column < inputs.group_size, tensor.at(task.channel + column, 0, 0, 0)),
+            )
+    elif are_vectors:
+        raw = floats(kernel.words)
+        for index in unrolled(kernel.vectors):
+            column = column_of(kernel, part, index)
+            address = tensor.at(task.channel + column, 0, 0, 0)
+            fetch_vector(raw, index, kernel.vector, address, tensor.dtype, column < inputs.group_size)
+        for i in unrolled(len(values)):
+            values[i] = fetched(raw, kernel, tensor, i)
+    else:
+        for i in unrolled(len(values)):
+            column = column_of(kernel, part, i // count) + i % count
+            values[i] = load_or_zero(tensor, task.channel + column, 0, column < inputs.group_size)
 
 
 @device
-def fetch_part(raw: Floats, kernel: Norm, inputs: NormInputs, tensor: Tensor, task: Task, row: Row, part: int) -> None:
-    """It also asks L2 for the next row, so that memory stays busy while the block meets."""
-    has_next = row.inner + 1 < inputs.inner and row.outer * inputs.inner + row.inner + 1 < task.stop_row
+def _address(kernel: Norm, tensor: Tensor, task: Task, row: int, part: int, index: int) -> Pointer:
+    """Only `row` changes in the loop, so the rest is computed once."""
+    first = tensor.at(task.outer, task.inner, task.channel + column_of(kernel, part, 0), 0) + row * tensor.strides[1]
+    return first + index * cuda.blockDim.x * (
+        tensor.strides[2] if kernel.vector.count == 1 else 4 * kernel.vector.words
+    )
+
+
+@device
+def fetch_part(
+    raw: Floats, kernel: Norm, inputs: NormInputs, tensor: Tensor, task: Task, row: int, part: int, wanted: bool
+) -> None:
     for index in unrolled(kernel.vectors):
-        column = column_of(kernel, part, index)
-        address, exists = tensor.at(row.outer, row.inner, task.channel + column, 0), column < inputs.group_size
-        fetch_vector(raw, index, kernel.vector, address, tensor.dtype, exists & row.is_live)
-        if exists and has_next:
-            prefetch(address + tensor.strides[1])
+        address, exists = (
+            _address(kernel, tensor, task, row, part, index),
+            column_of(kernel, part, index) < inputs.group_size,
+        )
+        fetch_vector(raw, index, kernel.vector, address, tensor.dtype, exists & wanted)
 
 
 @device
@@ -82,18 +111,18 @@ def fetched(raw: Floats, kernel: Norm, tensor: Tensor, i: int) -> float:
 
 @device
 def store_part(
-    tensor: Tensor, kernel: Norm, inputs: NormInputs, task: Task, row: Row, index: int, values: Floats
+    tensor: Tensor, kernel: Norm, inputs: NormInputs, task: Task, row: int, index: int, values: Floats
 ) -> None:
     column = column_of(kernel, task.part, index)
-    address = tensor.at(row.outer, row.inner, task.channel + column, 0)
+    address = _address(kernel, tensor, task, row, task.part, index)
     store_values(address, kernel.vector, tensor.dtype, column < inputs.group_size, values)
 
 
 @device
 def sum_over_block(row: int, which: int) -> float:
     """Call `share_with_block` for each sum, meet, and then call this."""
-    address = _place(row, which, cuda.laneid)
-    return sum_lanes(shared_float(address) if cuda.laneid < cuda.blockDim.x // WARP else 0.0, 0, 4)
+    address = _place(row, which, cuda.laneid % 16)
+    return sum_lanes(shared_float(address) if cuda.laneid % 16 < cuda.blockDim.x // WARP else 0.0, 0, 3)
 
 
 @device
