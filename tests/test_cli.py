@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 
@@ -47,6 +49,7 @@ def test_run_takes_the_flags_of_cutlass(capsys):
 def test_run_fails_on_a_mismatch(wrong, monkeypatch, capsys):
     right = run.ssd
 
+    @functools.wraps(right)
     def broken(**arguments):
         y, state = right(**arguments)
         y[:, :, -1] *= wrong

@@ -9,6 +9,7 @@ from ssdnumba.dsl import compiler
 from ssdnumba.dsl.language import BF16, F16, F32
 from ssdnumba.dtypes import BFLOAT16, FLOAT16
 from ssdnumba.ops.decode.kernels.config import Decode
+from ssdnumba.ops.rmsnorm.kernels.config import NORM_FIRST, Norm
 from ssdnumba.ops.scan.kernels.config import GradDt
 from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, GradBC
 from ssdnumba.ops.scan.kernels.portable.config import Portable, PortableChunkScan, PortableGradBC
@@ -42,7 +43,11 @@ SOME_CHUNK_SCANS = [
     ChunkScan(BF16, 128, 2, reverse=True, saves_states=True),
     ChunkScan(F16, 128, 1, reverse=True, saves_states=True),
 ]
-SOME_VARIANTS = SOME_CHUNK_SCANS + [v for v in EVERY_VARIANT if not isinstance(v, ChunkScan) and "'f16'" not in repr(v)]
+OTHER_KERNELS = [v for v in EVERY_VARIANT if not isinstance(v, ChunkScan) and "'f16'" not in repr(v)]
+# Of the norms that split a group, those that need the most registers.
+SOME_VARIANTS = SOME_CHUNK_SCANS + [
+    v for v in OTHER_KERNELS if not (isinstance(v, Norm) and v.split) or (v.biased and v.gate == NORM_FIRST)
+]
 
 
 def short_name(value):

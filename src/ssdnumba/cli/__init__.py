@@ -10,7 +10,7 @@ from ssdnumba.errors import SSDError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="ssdnumba", description="Mamba-2's SSD scan.")
+    parser = argparse.ArgumentParser(prog="ssdnumba", description="Mamba-2's kernels.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, module in (("run", run), ("info", info), ("precompile", precompile)):

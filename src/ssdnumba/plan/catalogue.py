@@ -63,6 +63,15 @@ def misaligned(call: Example) -> Example:
     return call._replace(layouts=layouts)
 
 
+def time_fastest(call: Example, *names: str) -> Example:
+    layouts = dict(call.layouts)
+    for name in layouts.keys() & {*names}:
+        batch, seqlen, *others = layouts[name].shape
+        per_row, *strides, _ = dense_strides((batch, *others, seqlen))
+        layouts[name] = layouts[name]._replace(strides=(per_row, 1, *strides))
+    return call._replace(layouts=layouts)
+
+
 def kernels_for(model: Model, capability: tuple[int, int]) -> list[Kernel]:
     gpu = Gpu("any", capability, multiprocessors=132)
     calls = (call for examples in _EXAMPLES for call in examples(model))

@@ -8,7 +8,12 @@ from hypothesis import strategies as st
 from ssdnumba import ArgumentError, explain, mixer, mixer_backward, mixer_step, reference
 from ssdnumba.accuracy import MIXER_BOUNDS, worst_error
 from ssdnumba.cli.devices import to_gpu
-from ssdnumba.dtypes import BFLOAT16, FLOAT32, FLOAT64
+from ssdnumba.dtypes import BFLOAT16, FLOAT32, FLOAT64, GPU_FLOATS
+from ssdnumba.layout import Layout, dense_strides
+from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD
+from ssdnumba.plan.catalogue import Model, kernels_for
+from ssdnumba.plan.operation import HOPPER
+from ssdnumba.runtime.driver import Gpu
 from ssdnumba.samples import mixer_inputs
 from tests.harness import STYLES, assert_is_the_derivative, assert_same_bits, every_backend, in_float64, run
 from tests.ops.scan.strategies import float_types
@@ -129,6 +134,27 @@ def test_the_same_bits_each_time(backend):
     inputs["dy"] = inputs["zxbcdt"][..., :64].copy()
     for first, second in zip(*(run(mixer_backward, backend, inputs, **SIZES)[:7] for _ in range(2)), strict=True):
         assert_same_bits(first, second)
+
+
+@given(calls(GPU_FLOATS), st.sampled_from([1, 100, 9000]), st.booleans())
+def test_precompile_has_every_kernel(call, seqlen, has_marks):
+    inputs, _, options = call
+    dtype, (channels, width), nheads = inputs["zxbcdt"].dtype, inputs["conv_weight"].shape, len(inputs["A"])
+    batch, inner = len(inputs["zxbcdt"]), nheads * options["headdim"]
+    shapes = {name: array.shape for name, array in inputs.items()} | {
+        "zxbcdt": (batch, seqlen, inner + channels + nheads)
+    }
+    shapes |= {"resets": (batch, seqlen)} if has_marks else {}
+    built = kernels_for(
+        Model(dtype, options["headdim"], (channels - inner) // 2 // options["ngroups"], True, width=width), HOPPER
+    )
+    for operation, more in ((MIXER, {}), (MIXER_BACKWARD, {"dy": (batch, seqlen, inner)})):
+        layouts = {
+            name: Layout(shape, dense_strides(shape), inputs.get(name, inputs["zxbcdt"]).dtype, 0, 0, True)
+            for name, shape in (shapes | more).items()
+        }
+        plan = operation.plan(layouts, operation.spec.read_options(options), Gpu("any", HOPPER, 132))
+        assert not set(plan.kernels) - set(built)
 
 
 @pytest.mark.hopper

@@ -18,7 +18,7 @@ from ssdnumba.ops.conv1d.kernels.config import (
     StepArguments,
 )
 from ssdnumba.plan.builder import Builder, check_countable
-from ssdnumba.plan.catalogue import Example, Model, example, misaligned
+from ssdnumba.plan.catalogue import Example, Model, example, misaligned, time_fastest
 from ssdnumba.plan.copies import repacked
 from ssdnumba.plan.operand import Operand, Operands, common_vector, tensor_of
 from ssdnumba.plan.operation import Call, Operation, Verdict, can_start_early, on_any_gpu
@@ -121,5 +121,6 @@ CONV1D_STEP = Operation(spec.STEP, plan_step)
 def conv1d_examples(model: Model) -> Iterator[Example]:
     sizes = {"batch": 1, "seqlen": 8, "channels": 8, "width": model.width, "length": model.width}
     yield example(CONV1D_STEP, sizes, model.dtype)
+    yield time_fastest(example(CONV1D, sizes, model.dtype), "x")
     for operation, marks in itertools.product((CONV1D, *[CONV1D_BACKWARD] * model.backward), ({}, {"mask": FLOAT32})):
         yield from (call := example(operation, sizes, model.dtype, marks), misaligned(call))

@@ -5,18 +5,10 @@ from collections.abc import Iterator
 
 from ssdnumba.dtypes import FLOAT32
 from ssdnumba.ops.scan.plan import JOIN, SSD, SSD_BACKWARD, SSD_CHUNKED, STATE_GRADIENT, STATES, TOTAL_DECAY
-from ssdnumba.plan.catalogue import Example, Model, example, misaligned
+from ssdnumba.plan.catalogue import Example, Model, example, misaligned, time_fastest
 
 # Batch and tokens: nothing, one head tile to a block, two, and a sequence long enough for summaries.
 _WORKLOADS = (1, 0), (1, 64), (1024, 64), (1, 2**18)
-
-
-def _time_fastest(call: Example) -> Example:
-    layouts = dict(call.layouts)
-    for name in layouts.keys() & {"x", "B", "C", "z"}:
-        _, seqlen, heads, width = layouts[name].shape
-        layouts[name] = layouts[name]._replace(strides=(heads * width * seqlen, 1, width * seqlen, seqlen))
-    return call._replace(layouts=layouts)
 
 
 def scan_examples(model: Model) -> Iterator[Example]:
@@ -31,7 +23,7 @@ def scan_examples(model: Model) -> Iterator[Example]:
             "chunk": seqlen,
         } | model._asdict()
         forward = example(SSD, sizes, dtype, others)
-        yield from (forward, misaligned(forward), _time_fastest(forward))
+        yield from (forward, misaligned(forward), time_fastest(forward, "x", "B", "C", "z"))
         yield from (example(operation, sizes, dtype, others) for operation in (STATES, TOTAL_DECAY))
         if model.backward:
             yield example(SSD_BACKWARD, sizes, dtype, others)

@@ -54,8 +54,8 @@ class NormBackward(Norm):
 
     @property
     def threads(self) -> int:
-        """As in the forward. Two blocks then fit for the 5,120 channels of a large model."""
-        return MOST_THREADS if self.split else 20 * WARP
+        """As in the forward. Two blocks then fit for 5,120 channels. The other variants would spill."""
+        return MOST_THREADS if self.split or self.gate == NORM_FIRST else 20 * WARP
 
 
 class NormInputs(NamedTuple):
