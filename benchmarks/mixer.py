@@ -1,5 +1,6 @@
 """Everything between a layer's projections, and its convolution and norm alone."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -42,6 +43,7 @@ def _check(name: str, exact: Callable[..., Any], tensors: Tensors, dy: Any, y: A
     for key, parts in found.items():
         want = torch.cat(parts) if key in by_row else sum(parts)
         oracle.require_close(f"the gradient of {name}'s {key}", gradients[key], want, None, BOUNDS.gradients)
+    time.sleep(1)  # that work leaves the card at its power limit, with slower clocks
 
 
 def _fused(case: Case) -> Row:

@@ -95,7 +95,7 @@ FAULTS["portable"] |= {
 }
 FAULTS["hopper"] |= SHARED_BY_THE_GPUS | {
     "dx": in_the_backward(
-        "ops/scan/kernels/hopper/scores.py", "output_dt if kernel.reverse else (", "steps if kernel.reverse else ("
+        "ops/scan/kernels/hopper/scores.py", "output_dt if kernel.reverse else (", "dt if kernel.reverse else ("
     ),
     "dB": in_the_backward(
         "ops/scan/kernels/hopper/grad_bc.py", "cuda.fma(value, weight[i], weights[at])", "value + weights[at]"
@@ -151,7 +151,8 @@ def test_the_fault_is_caught(backend, name, tmp_path):
         "-k",
         fault.caught_by,
     )
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "SSDNUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    path = os.pathsep.join([str(tmp_path), str(ROOT / "adapters")])
+    environment = os.environ | {"PYTHONPATH": path, "SSDNUMBA_CACHE_DIR": str(tmp_path / "cache")}
     printed = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True).stdout
     assert "1 failed" in printed, printed
     assert "AssertionError" in printed, printed  # a wrong result, and not a copy that fails to run

@@ -125,4 +125,4 @@ def twin(function: Function) -> Function:
     adapted = _Twin(OPERATIONS[function])
     if adapted.differentiable is not None:
         DIFFERENTIABLE[function.__name__] = adapted.differentiable
-    return typing.cast(Function, with_signature(function, adapted, "ssdnumba_adapters.torch"))
+    return typing.cast(Function, with_signature(function, adapted.__call__, "ssdnumba_adapters.torch"))

@@ -19,7 +19,7 @@ from ssdnumba.runtime.loader import load, loaded
 from ssdnumba.runtime.overlaps import Overlaps
 from ssdnumba.runtime.plan import Plan
 from ssdnumba.runtime.program import Program
-from ssdnumba.runtime.torch_framework import Torch
+from ssdnumba.runtime.torch_framework import Torch, shortcuts
 from ssdnumba.runtime.views import Description, as_numpy, device_of, is_instance, layout_of
 from ssdnumba.spec.indices import check_indices
 from ssdnumba.spec.op_spec import OpSpec
@@ -32,6 +32,14 @@ class Plannable(typing.Protocol):
 
     def plan(self, layouts: Layouts, options: Any, gpu: Gpu | None, overwritten: tuple[str, ...] = ()) -> Plan: ...
     def backward_kernels(self, layouts: Layouts, options: Any, gpu: Gpu) -> list[Kernel]: ...
+
+
+class _Descriptions(tuple[Description, ...]):
+    __slots__ = ()
+
+    def __hash__(self) -> int:
+        """Of the first shape alone. All are compared anyway, and hashing them too costs a microsecond."""
+        return hash(self[0][0]) if self else 0
 
 
 class _Prepared:
@@ -63,7 +71,7 @@ def _framework_of(name: str, arguments: Tensors) -> Framework:
     x: Any = arguments.get(name)
     stream = arguments.get("stream")
     handle = None if stream is None else stream_handle(stream)
-    if is_instance(x, "torch", "Tensor"):
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
         return Torch(x, x.get_device() if x.is_cuda else device_of(name, x), handle)
     if isinstance(x, np.ndarray):
         return Framework(HOST, 0)
@@ -85,7 +93,7 @@ def _read(framework: Framework, operation: Plannable, arguments: Tensors, option
         if isinstance(indices := arguments.get(name), list | tuple | range):
             arguments = arguments | {name: np.array(indices) if indices else np.empty(0, INT64)}
     descriptions, pointers = framework.read(spec.names, arguments)
-    key: Any = operation, tuple(pointers), tuple(descriptions), options
+    key: Any = operation, tuple(pointers), _Descriptions(descriptions), options
     prepared = _prepare(*key, ())
     if prepared.written and (overwritten := prepared.overlaps.overwritten_inputs(pointers)):
         prepared = _prepare(*key, overwritten)
@@ -103,7 +111,7 @@ def _run(operation: Plannable, arguments: Tensors, expects_backward: bool) -> An
     spec = operation.spec
     options = spec.read_options(arguments)
     results = run_in(_framework_of(spec.leader, arguments), operation, arguments, options, expects_backward)
-    return spec.returned(arguments | results, options)
+    return spec.returned(results if len(results) == len(spec.outputs) else arguments | results, options)
 
 
 _hidden: dict[Any, Any] = {}
@@ -125,7 +133,11 @@ def plan_call(operation: Plannable, arguments: Tensors) -> Plan:
 
 def run_call(operation: Plannable, arguments: Tensors, expects_backward: bool = False) -> Any:
     """`arguments` has the tensors, the options and the stream by name. Returns what the public function does."""
-    return outside_torch_compile(_run)(operation, arguments, expects_backward)
+    if "torch._dynamo" in sys.modules and (
+        sys.modules["torch"].compiler.is_compiling() or shortcuts().compile_hook() is not None
+    ):
+        return outside_torch_compile(_run)(operation, arguments, expects_backward)
+    return _run(operation, arguments, expects_backward)
 
 
 def run_in(
@@ -147,8 +159,9 @@ def run_in(
         _workspace, pointers[WORKSPACE] = framework.workspace(plan.workspace_bytes)
     if prepared.written and (torch := sys.modules.get("torch")):
         # Autograd then notices if it had saved the old values.
-        written = [tensors[name] for name in prepared.written if isinstance(tensors[name], torch.Tensor)]
-        torch.autograd.graph.increment_version(written)
+        for name in prepared.written:
+            if isinstance(tensor := tensors[name], torch.Tensor):
+                torch.autograd.graph.increment_version(tensor)
     if prepared.program is not None:
         try:
             prepared.program.run(pointers, framework.stream)

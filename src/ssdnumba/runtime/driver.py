@@ -76,10 +76,6 @@ def primary_context(device: int) -> Any:
     return checked(api().cuDevicePrimaryCtxRetain(device))
 
 
-def is_current(device: int) -> bool:
-    return int(api().cuCtxGetCurrent()[1]) == int(primary_context(device))
-
-
 @contextmanager
 def on_device(device: int) -> Iterator[None]:
     """A new thread has no context, and the caller's may be another device's."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from ssdnumba.dsl.language import NO_MAP, Address, Long, Pointer, TensorMap
 from ssdnumba.errors import ArgumentError
-from ssdnumba.runtime.driver import api, checked, is_capturing, is_current, on_device
+from ssdnumba.runtime.driver import api, checked, is_capturing, on_device, primary_context
 from ssdnumba.runtime.frameworks import Pointers
 from ssdnumba.runtime.launches import AnyLaunch, Clear, Launch, Upload
 from ssdnumba.runtime.loader import load, loaded
@@ -140,14 +140,14 @@ class Program:
     """Making one compiles or loads every kernel, so a failure there comes before any write."""
 
     def __init__(self, launches: Sequence[AnyLaunch], device: int) -> None:
-        self._device = device
+        self._device, self._context = device, int(primary_context(device))
         self._lock = threading.Lock()  # the packed parameters are shared until the driver has copied them
         load([launch.kernel for launch in launches if isinstance(launch, Launch)], device)
         with on_device(device):
             self._launches = [_prepare(launch, device) for launch in launches]
 
     def run(self, pointers: Pointers, stream: int) -> None:
-        if is_current(self._device):
+        if int(api().cuCtxGetCurrent()[1]) == self._context:
             with self._lock:
                 for launch in self._launches:
                     launch(pointers, stream)

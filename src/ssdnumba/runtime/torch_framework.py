@@ -17,10 +17,11 @@ _LOWEST_USUAL_ADDRESS = 1 << 40
 
 
 class Shortcuts(NamedTuple):
-    """Two private functions that each save about 3 us, or public ones where torch has dropped them."""
+    """Private functions that each save 2 to 3 us of a call, or public ones where torch has dropped them."""
 
     current_stream: Callable[[int], int]
     empty_on_current_device: Callable[[Any, Any, Any], Any]
+    compile_hook: Callable[[], Any]  # None if `torch.compile` is not watching frames
 
 
 def _private(path: str, public: Any) -> Any:
@@ -38,6 +39,7 @@ def shortcuts() -> Shortcuts:
         _private(
             "_dynamo.guards._empty_strided_cuda", lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device="cuda")
         ),
+        _private("_dynamo.eval_frame.get_eval_frame_callback", lambda: True),
     )
 
 
@@ -54,10 +56,15 @@ def torch_stream(handle: int, device: Any) -> Any:
 
 class Torch(Framework):
     def __init__(self, x: Any, device: int, stream: int | None) -> None:
-        current = shortcuts().current_stream(device) if device >= 0 else 0
-        self.device, self.stream = device, current if stream is None or device < 0 else stream
-        self.owners, self.borrows = [], False
-        self._torch, self._x, self._on_current_stream = sys.modules["torch"], x, self.stream == current
+        self._torch, self._x, self._shortcuts = sys.modules["torch"], x, shortcuts()
+        self.device, self.owners, self.borrows = device, [], False
+        self.stream = current = self._shortcuts.current_stream(device) if device >= 0 else 0
+        if stream is not None and device >= 0:
+            self.stream = stream
+        self._on_current_stream = self.stream == current
+        self._allocates_quickly = (
+            self._on_current_stream and device >= 0 and device == self._torch.cuda.current_device()
+        )
 
     def frees_in_stream_order(self, tensor: Any) -> bool:
         return isinstance(tensor, self._torch.Tensor)
@@ -96,10 +103,10 @@ class Torch(Framework):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         torch, (strides, torch_dtype) = self._torch, _in_torch_terms(shape, dtype)
-        if self.device < 0:
+        if self._allocates_quickly:
+            tensor = self._shortcuts.empty_on_current_device(shape, strides, torch_dtype)
+        elif self.device < 0:
             tensor = torch.empty(shape, dtype=torch_dtype, device="cpu" if self.device == HOST else "meta")
-        elif self._on_current_stream and self.device == torch.cuda.current_device():
-            tensor = shortcuts().empty_on_current_device(shape, strides, torch_dtype)
         else:
             with torch.cuda.stream(torch_stream(self.stream, self.device)):
                 tensor = torch.empty(shape, dtype=torch_dtype, device=self.device)

@@ -39,19 +39,25 @@ class OpSpec:
         self.indices = tuple(arg.name for arg in inputs if isinstance(arg, Indices))
         offsets = [arg.name for arg in inputs if isinstance(arg, Offsets)]
         self._give_sizes = list(dict.fromkeys([leader, *offsets, *(arg.name for arg in inputs if not arg.optional)]))
+        self._returned, self._has_default = [(out.name, out.flag) for out in outputs], set(options._field_defaults)
         hints = typing.get_type_hints(options, include_extras=True)
         self._readers = [
             (name, hint.__metadata__[0], options._field_defaults.get(name)) for name, hint in hints.items()
         ]
 
     def read_options(self, arguments: Mapping[str, Any]) -> Any:
-        return self.options(*[read(name, arguments.get(name, default)) for name, read, default in self._readers])
+        values = []
+        for name, read, default in self._readers:  # most are left alone, and a default needs no check
+            value = arguments.get(name, default)
+            values.append(value if value is default and name in self._has_default else read(name, value))
+        return self.options(*values)
 
     def returned(self, tensors: Mapping[str, Any], options: Any) -> Any:
         """What the public function returns."""
-        return self.returns(
-            *[None if out.flag and not getattr(options, out.flag) else tensors.get(out.name) for out in self.outputs]
-        )
+        results = []
+        for name, flag in self._returned:
+            results.append(None if flag and not getattr(options, flag) else tensors.get(name))
+        return self.returns(*results)
 
     def rows_of(self, pool: str, given: Collection[str]) -> str | None:
         """The indices that point into it."""

@@ -12,6 +12,7 @@ from ssdnumba.dsl.ptx.memory import FloatPair, set_global_float
 from ssdnumba.dsl.ptx.registers import Floats, floats, pin
 from ssdnumba.dsl.tiles.activations import sigmoid, silu_slope
 from ssdnumba.dsl.tiles.fragments import clear
+from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.ops.rmsnorm.kernels.config import (
     GATE_FIRST,
     NO_GATE,
@@ -91,17 +92,24 @@ def rmsnorm_backward(kernel: NormBackward, args: BackwardArguments) -> None:
                         du * fetched(raw.x, kernel, inputs.x, i) * silu_slope(z, opening),
                     )
                 else:
-                    y = u * scale * weight[i] + (bias[i] if kernel.biased else 0.0)
-                    dx[e], dz[e] = du, fetched(raw.dy, kernel, args.dy, i) * y * silu_slope(z, opening)
+                    y = cuda.fma(u * scale, weight[i], bias[i]) if kernel.biased else u * scale * weight[i]
+                    dx[e], dz[e] = du, y * (fetched(raw.dy, kernel, args.dy, i) * silu_slope(z, opening))
             store_part(args.dx, kernel, inputs, task, row, vector, dx)
             if kernel.gate != NO_GATE:
                 store_part(args.dz, kernel, inputs, task, row, vector, dz)
-    for i in unrolled(len(weight)):
-        column = column_of(kernel, task.part, i // count) + i % count
+    for vector in unrolled(kernel.vectors):
+        column = column_of(kernel, task.part, vector)
         if column < inputs.group_size:
-            set_global_float(args.dweight.at(task.run, task.channel + column, 0, 0), dweight[i])
+            _store_shares(args.dweight, kernel, task, column, dweight, vector)
             if kernel.biased:
-                set_global_float(args.dbias.at(task.run, task.channel + column, 0, 0), dbias[i])
+                _store_shares(args.dbias, kernel, task, column, dbias, vector)
+
+
+@device
+def _store_shares(target: Tensor, kernel: NormBackward, task: Task, column: int, shares: Floats, vector: int) -> None:
+    address = target.at(task.run, task.channel + column, 0, 0)
+    for e in unrolled(kernel.vector.count):
+        set_global_float(address + 4 * e, shares[vector * kernel.vector.count + e])
 
 
 @device

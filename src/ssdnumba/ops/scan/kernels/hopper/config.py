@@ -131,6 +131,8 @@ class ChunkScan(Rounding):
 
     @property
     def stages(self) -> int:
+        if (self.dstate, self.head_tiles) == (TILE, 2) and self.makes_output and not (self.gated or self.saves_states):
+            return 3  # a fourth fits, but measures 7% slower
         return min(MAX_STAGES, (PIPELINES_LIMIT - self.stages_offset) // self.stage_bytes)
 
     @property
