@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks import cpu, decode, forward, frameworks, layer, mixer, peers, plot, special, training
+from benchmarks import cliffs, cpu, decode, forward, frameworks, layer, mixer, peers, plot, special, training
 from benchmarks.cases import CASES
 from benchmarks.report import table_of
 from benchmarks.timing import copy_rate
@@ -18,11 +18,14 @@ SUITES = {
     "forward": forward.standard,
     "forms": forward.forms,
     "special": special.special,
+    "cliffs": cliffs.cliffs,
     "first-call": special.first_call,
     "sweep": forward.sweep,
     "training": training.training,
     "mamba-ssm-training": training.mamba_ssm_training,
     "decode": decode.decode,
+    "buffered-decode": decode.buffered,
+    "drift": decode.drift,
     "mixer": mixer.fused,
     "layer-parts": mixer.parts,
     "mixer-step": mixer.step,

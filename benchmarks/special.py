@@ -1,4 +1,4 @@
-"""Figures that stand alone: packed sequences, the repack, the portable backend, and the host's costs."""
+"""Figures that stand alone: packed sequences, the repack, and the host's costs."""
 
 import os
 import subprocess
@@ -12,7 +12,7 @@ import torch
 import ssdnumba
 from benchmarks import oracle
 from benchmarks.cases import CASES, Case
-from benchmarks.forward import input_sets, timed
+from benchmarks.forward import input_sets
 from benchmarks.report import Measurement, Row
 from benchmarks.timing import device_microseconds, floor_microseconds, host_microseconds
 from ssdnumba.runtime.launches import WORKSPACE
@@ -72,11 +72,6 @@ def _repack() -> Row:
     return figure("repack of a time-fastest x with 4095 tokens", share, "% of copy rate", ">= 70", f"{ours:.0f} us")
 
 
-def _portable(dtype: torch.dtype) -> Row:
-    ours = timed(input_sets(CASES["mamba2-370m"], dtype=dtype), backend="portable")[0]
-    return figure(f"portable backend, mamba2-370m, {dtype}", ours, "us", "<= 660" if dtype == torch.bfloat16 else "")
-
-
 def _host(name: str) -> Row:
     call = partial(ssdnumba.ssd, **CASES[name].inputs(0), dt_softplus=True)
     return figure(f"host time of an eager call, {name}", host_microseconds(call), "us", "<= 50")
@@ -95,7 +90,6 @@ def special(_: list[Case]) -> list[Measurement]:
     return [
         _packed,
         _repack,
-        *(partial(_portable, dtype) for dtype in (torch.bfloat16, torch.float32)),
         *(partial(_host, name) for name in ("mamba2-370m", "mamba2-2.7b", "long-context", "short-prompt")),
     ]
 

@@ -1,5 +1,6 @@
 """Forward plus backward, through the torch adapter."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from benchmarks.report import Measurement, Row
 from benchmarks.timing import device_microseconds, host_microseconds, peak_mebibytes
 from ssdnumba_adapters.torch import ssd
 
-REPEATS = 20
+REPEATS = 10
 
 # mamba-ssm 2.3 on an H100, measured separately: microseconds, and peak MiB beyond the inputs.
 MAMBA_SSM = {
@@ -35,8 +36,8 @@ def training_step(scan: Callable[[Tensors], Any], tensors: Tensors, dy: torch.Te
     return torch.autograd.grad(results[0], list(leaves.values()), dy)
 
 
-def ours(tensors: Tensors) -> Any:
-    return ssd(**tensors, dt_softplus=True)
+def ours(tensors: Tensors, save_states: bool = False) -> Any:
+    return ssd(**tensors, dt_softplus=True, save_states=save_states)
 
 
 def _input_sets(case: Case) -> list[tuple[Tensors, torch.Tensor]]:
@@ -48,15 +49,17 @@ def _measure(case: Case) -> Row:
     calls = [partial(training_step, ours, *arguments) for arguments in sets]
     gradients = calls[0]()
     error = oracle.check_gradients(*sets[0], gradients)
-    if not all(all(map(torch.equal, calls[0](), gradients)) for _ in range(REPEATS)):
+    saving = [partial(training_step, partial(ours, save_states=True), *arguments) for arguments in sets]
+    if not all(all(map(torch.equal, call(), gradients)) for call in [calls[0], saving[0]] * REPEATS):
         raise AssertionError(f"{case.name}: the gradients differ between runs")
+    time.sleep(1)  # that work leaves the card at its power limit, with slower clocks
     took, (their_time, their_memory) = device_microseconds(calls, replays=7), MAMBA_SSM[case.name]
     with torch.autograd.set_multithreading_enabled(False):  # without the two hand-overs to autograd's own thread
         one_thread = host_microseconds(calls[0], calls=20)
     return {
         "case": case.name,
         "ssdnumba us": took,
-        "target us": their_time / (3.5 if case.is_large else 2),
+        "save_states us": device_microseconds(saving, replays=7),
         "times mamba-ssm": their_time / took,
         "peak MiB": peak_mebibytes(calls[0]),
         "mamba-ssm MiB": their_memory,

@@ -23,8 +23,15 @@ every_backend = pytest.mark.parametrize("backend", ["cpu", PORTABLE, HOPPER])
 gpu_backends = pytest.mark.parametrize("backend", [PORTABLE, HOPPER])
 both_devices = pytest.mark.parametrize("backend", ["cpu", PORTABLE])
 
-INDEX_TENSORS = ("cu_seqlens", "state_indices", "initial_state_indices")
-WRITTEN_TENSORS = ("out", "final_state", "state", "final_conv_state", "conv_state", "log")
+INDEX_TENSORS = (
+    "cu_seqlens",
+    "state_indices",
+    "initial_state_indices",
+    "checkpoint_offsets",
+    "checkpoint_indices",
+    "accepted",
+)
+WRITTEN_TENSORS = ("out", "final_state", "state", "final_conv_state", "conv_state", "log", "buffer")
 STYLES = ("dense", "sliced", "odd rows", "offset", "time-fastest", "odd time-fastest", "reversed", "spread")
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in every float type
@@ -117,7 +124,7 @@ def run(function, backend, inputs, styles=None, **options):
         if id(array) in written:
             array[...] = now
     if not isinstance(results, tuple):
-        return values[id(results)]
+        return None if results is None else values[id(results)]
     found = [None if result is None else values[id(result)] for result in results]
     return type(results)(*found) if hasattr(results, "_fields") else tuple(found)
 
@@ -126,8 +133,8 @@ def run(function, backend, inputs, styles=None, **options):
 def forced_schedule(multiprocessors, pick):
     """Plan for a smaller GPU, so that small inputs get cuts. `pick` is an index or a test for the candidates."""
 
-    def choose(problem, _, *rest):
-        found = schedule.candidates(problem, multiprocessors, *rest)
+    def choose(problem, bundlings, *rest):
+        found = schedule.candidates(problem, [each._replace(resident=multiprocessors) for each in bundlings], *rest)
         return next(filter(pick, found)) if callable(pick) else found[pick % len(found)]
 
     call._prepare.cache_clear()

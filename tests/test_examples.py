@@ -37,7 +37,9 @@ def test_the_tensors_of_a_transformers_layer(device, backend):
 
 @on_each_device
 def test_serving(device):
-    assert f"decode steps on {device}" in run_example(device, "examples/serve.py")
+    printed = run_example(device, "examples/serve.py")
+    assert f"decode steps on {device}" in printed
+    assert re.search(r"\d{3} prompt tokens came from the cache, and \d{2,} drafts were accepted", printed)
 
 
 @on_each_device

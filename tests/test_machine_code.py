@@ -24,8 +24,8 @@ SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (1
 
 
 def every_variant(capability):
-    sizes = itertools.product((BFLOAT16, FLOAT16), (64, 128, 192, 256))
-    found = (kernels_for(Model(dtype, 64, dstate, backward=True, chunked=True), capability) for dtype, dstate in sizes)
+    sizes = itertools.product((BFLOAT16, FLOAT16), ((64, 64), (64, 128), (64, 192), (64, 256), (80, 128)))
+    found = (kernels_for(Model(dtype, *size, backward=True, chunked=True), capability) for dtype, size in sizes)
     return list(dict.fromkeys(itertools.chain(*found)))
 
 
@@ -37,6 +37,9 @@ SOME_CHUNK_SCANS = [
     ChunkScan(F16, 128, 2, time_fastest=True, gated=True),
     ChunkScan(BF16, 64, 2, time_fastest=True, time_fastest_output=True),
     ChunkScan(BF16, 256, 1, gated=True),
+    ChunkScan(BF16, 128, 2, gated=True, saves_states=True),
+    ChunkScan(F16, 128, 2, mixes_heads=True, takes_snapshots=True),
+    ChunkScan(BF16, 128, 2, mixes_heads=True, reverse=True, saves_states=True),
     ChunkScan(F16, 192, 1, saves_states=True),
     ChunkScan(F16, 256, 1, reverse=True, saves_states=True),
     ChunkScan(BF16, 128, 2, saves_states=True, makes_output=False),
@@ -57,9 +60,15 @@ def short_name(value):
 def expected_products(kernel):
     """The wgmma instructions in each main loop. One sums over 16 values."""
     if isinstance(kernel, GradBC):
-        return {4 * kernel.dstate_tiles + 2 * 2 * 4}  # the state, then two chunks of pairs over up to two head tiles
+        return {
+            2 * 4 * kernel.dstate_tiles,
+            2 * 2 * 4,
+        }  # the state for two chunks; their pairs over up to two head tiles
     over_dstate, over_chunk = kernel.dstate // 16, 4
-    return {over_chunk, over_dstate, over_dstate + 2 * over_chunk} if kernel.makes_output else {over_chunk}
+    if not kernel.makes_output:
+        return {over_chunk}
+    snapshot = {over_dstate} if kernel.takes_snapshots else set()
+    return {over_chunk, over_dstate, over_dstate + (1 if kernel.mixes_heads else 2) * over_chunk} | snapshot
 
 
 def check(kernel, capability, folder):
@@ -75,7 +84,7 @@ def check(kernel, capability, folder):
         assert not any(loop["LDL"] or loop["STL"] for loop in loops), "a main loop spills"
         assert not sass.touches_of_operands_in_flight(code)
     elif isinstance(kernel, Portable):
-        assert bool(sass.opcodes(code)["HMMA"]) == (kernel.element != F32)
+        assert sass.opcodes(code)["HMMA"]
     else:
         assert "0 bytes stack frame" in binary.log
 
@@ -85,7 +94,7 @@ MAIN_KERNELS = [
     *SOME_CHUNK_SCANS[-3:-1],
     GradBC(BF16, 128),
     PortableChunkScan(BF16),
-    GradDt(),
+    GradDt(starts_early=True),
     Decode(F32, True, True),
 ]
 

@@ -36,7 +36,10 @@ FAULTS = {
         "mask": Fault("ops/scan/kernels/portable/buffers.py", "int(not diagonal)", "0", MASK),
         "group": GPU_GROUP,
         "hand-over": Fault(
-            "ops/scan/kernels/portable/chunk_scan.py", "        _decay(state, decays)", "        clear(state)", MASK
+            "ops/scan/kernels/portable/chunk_scan.py",
+            "        _advance(state, kernel, decays)",
+            "        clear(state)",
+            MASK,
         ),
         "tail": Fault("ops/scan/kernels/decay.py", "lane_token() + i < count", "lane_token() + i <= count", MASK),
     },
@@ -63,7 +66,7 @@ SHARED_BY_THE_GPUS = {
     "dA": in_the_backward(DT, "cuda.fma(dt[i], da, dA)", "dA", "agrees_with_autograd"),
     "dD": in_the_backward(DT, "dD + sums.g_dot_x[i]", "dD"),
     "ddt_bias": in_the_backward(DT, "dbias + ddt", "dbias"),
-    "dz": in_the_backward("ops/scan/kernels/ungate.py", "silu_slope(z[i], open_)", "open_"),
+    "dz": in_the_backward("dsl/tiles/activations.py", "dy * silu_slope(z, opening)", "dy * opening"),
     "dinitial_state": in_the_backward("ops/scan/plan/backward.py", '"final_state": "dinitial_state", ', ""),
     "step": Fault("ops/decode/kernels/decode_step.py", "exp2(dt * A * LOG2E)", "exp2(dt * A)", *STEP),
 }
@@ -98,9 +101,9 @@ FAULTS["hopper"] |= SHARED_BY_THE_GPUS | {
         "ops/scan/kernels/hopper/scores.py", "output_dt if kernel.reverse else (", "dt if kernel.reverse else ("
     ),
     "dB": in_the_backward(
-        "ops/scan/kernels/hopper/grad_bc.py", "cuda.fma(value, weight[i], weights[at])", "value + weights[at]"
+        "ops/scan/kernels/hopper/grad_bc_pairs.py", "cuda.fma(value, weight[i], weights[at])", "value + weights[at]"
     ),
-    "dC": in_the_backward("ops/scan/kernels/hopper/grad_bc.py", "(gap - side >= ahead)", "(gap - 1 >= ahead)"),
+    "dC": in_the_backward("ops/scan/kernels/hopper/grad_bc_pairs.py", "(gap - side >= ahead)", "(gap - 1 >= ahead)"),
     "unit": in_the_backward("ops/scan/kernels/units.py", "largest < inf", "largest < 0.0", "a_loss_scale"),
 }
 # Each of the layer's kernels must fail its own tests, and those of a whole model.
@@ -125,6 +128,29 @@ FAULTS["cpu"] |= {
     "rmsnorm": Fault("ops/rmsnorm/cpu.py", "dnormed - groups.normed * pull", "dnormed", "derivative", "ops/rmsnorm"),
     "mixer": Fault("ops/mixer/plan.py", "weight=weight, live=self.live", "weight=weight", "server", "ops/mixer"),
 }
+DRAFTS, CHECKPOINTS = ("hard_patterns and fold", "ops/decode"), ("prefix", "ops/scan/test_checkpoints.py")
+ROLLBACK = "rejected_drafts", "ops/mixer"
+FAULTS["cpu"] |= {
+    "rejection": Fault("ops/decode/cpu.py", "accepted[index] - row.pending", "0", *DRAFTS),
+    "rollback": Fault("ops/conv1d/cpu.py", "[accepted[index] :][:length]", "[-length:]", *ROLLBACK),
+    "checkpoint": Fault("ops/scan/cpu/forward.py", "slice(chunk.start, end)", "chunk", *CHECKPOINTS),
+}
+FAULTS["portable"] |= {
+    "rejection": Fault(
+        "ops/decode/kernels/buffered_step.py", "count_or_all(args.accepted, batch, pending)", "pending", *DRAFTS
+    ),
+    "fold": Fault("ops/decode/kernels/held_state.py", "cuda.fma(low, decay, more[0])", "low + more[0]", *DRAFTS),
+    "rollback": Fault("ops/conv1d/kernels/drafts.py", "length if accepted < pending else 0", "0", *ROLLBACK),
+    "float32": Fault("dsl/tiles/padded.py", "bits & TF32_BITS", "bits", "strong_decay and float32"),
+}
+FAULTS["hopper"] |= {
+    "checkpoint": Fault("ops/scan/kernels/snapshots.py", "work.start + narrow(tokens)", "work.stop", *CHECKPOINTS),
+    "mixed heads": Fault(
+        "ops/scan/kernels/hopper/consumers.py", "heads.channel + head_tile * TILE", "head_tile * TILE",
+        "80-8 and plain", "ops/scan/test_mixed_heads.py",
+    ),
+}  # fmt: skip
+
 CASES = [(backend, name) for backend, faults in FAULTS.items() for name in faults]
 
 

@@ -1,6 +1,6 @@
 """Links an operation to its backward, for autograd, `torch.compile` and `torch.func`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ssdnumba.errors import ArgumentError, PlatformError
 from ssdnumba.plan.operation import Operation
-from ssdnumba.runtime.call import outside_torch_compile, run_call
+from ssdnumba.runtime.call import run_checked, untraced
 from ssdnumba.spec.args import gradient_name
 from ssdnumba_adapters._library import Named, Operator, in_transform, is_unwatched, naming_subclasses
 
@@ -39,7 +39,7 @@ def _function(name: str, forward: Any, backward: Any, setup_context: Any = None)
 
 
 class Differentiable:
-    """The forward saves only its inputs."""
+    """The forward saves its inputs, and the outputs that the operation keeps for its backward."""
 
     def __init__(self, operation: Operation) -> None:
         assert operation.backward is not None
@@ -47,8 +47,13 @@ class Differentiable:
         self.forward = Operator(name, operation).with_derivative(self._differentiate, self._save_inputs)
         # It returns a tuple, because `is_grads_batched` cannot take a list from an operator.
         self.backward = Operator(f"{name}_gradients", operation.backward).with_derivative(refuse_second_derivative)
-        self._cotangents = [gradient_name(out.name) for out in self.spec.outputs]
-        self._differentiable = [out.like for out in operation.backward.spec.outputs]
+        # By the outputs' places. One that the backward takes no gradient of has none.
+        named, taken = list(enumerate(out.name for out in self.spec.outputs)), operation.backward.spec.args
+        self._cotangents = [(place, gradient_name(name)) for place, name in named if gradient_name(name) in taken]
+        self._kept = [place for place, name in named if name in taken]
+        self._returned = [(out.name, out.flag) for out in self.spec.outputs if out.name not in taken]
+        self._saved = [*self.forward.tensors, *(self.spec.outputs[place].name for place in self._kept)]
+        self._gradients = [gradient_name(name) for name in self.forward.tensors]
         # Without the dispatcher, and without `setup_context`, which costs 30 us.
         self._unwatched = _function(name, self._run_unwatched, self._differentiate)
         # `torch.func` takes no derivative that is registered with an operator.
@@ -60,57 +65,54 @@ class Differentiable:
 
     def __call__(self, named: Named) -> Any:
         """By the shortest way that whatever watches can follow. Returns what the core function does."""
-        arguments = self.forward.in_order(named)
-        if is_unwatched(arguments[: len(self.forward.tensors)]):
-            found = self._unwatched(*arguments)
+        tensors = list(map(named.get, self.forward.tensors))
+        if is_unwatched(tensors):
+            found = self._unwatched(*tensors, self.spec.read_options(named))
         else:
             with naming_subclasses(named):
                 is_transformed = in_transform() and not torch.jit.is_tracing()
-                found = (outside_torch_compile(self._transformed) if is_transformed else self.forward.dispatch)(
-                    *arguments
-                )
-        if len(self.spec.outputs) == 1:
-            return found
-        return tuple(
-            [
-                None if out.flag and not named[out.flag] else each
-                for out, each in zip(self.spec.outputs, found, strict=True)
-            ]
-        )
+                run = untraced(self._transformed) if is_transformed else self.forward.dispatch
+                found = run(*self.forward.in_order(named))
+            if len(self.spec.outputs) > 1:
+                found = [
+                    None if flag and not named[flag] else found[place] for place, (_, flag) in enumerate(self._returned)
+                ]
+        return found if len(self.spec.outputs) == 1 else tuple(found[: len(self._returned)])
 
     def _run_unwatched(self, ctx: Any, *arguments: Any) -> Any:
-        results = self.forward.run(*arguments, expects_backward=any(ctx.needs_input_grad))
-        self._save_inputs(ctx, arguments, results)
-        return results
+        """The last argument is the options."""
+        tensors = dict(zip(self.forward.tensors, arguments, strict=False))
+        results = untraced(run_checked)(self.forward.operation, tensors, arguments[-1], True in ctx.needs_input_grad)
+        outputs = [results.get(out.name) for out in self.spec.outputs]
+        self._save(ctx, arguments, outputs, arguments[-1])
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     def _save_inputs(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        count, results = len(self.forward.tensors), output if isinstance(output, tuple) else (output,)
-        ctx.save_for_backward(*inputs[:count])
+        options = self.spec.read_options(self.forward.by_name(inputs))
+        self._save(ctx, inputs, output if isinstance(output, tuple) else (output,), options)
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], outputs: Sequence[Any], options: Any) -> None:
+        count = len(self.forward.tensors)
+        ctx.save_for_backward(*inputs[:count], *[outputs[place] for place in self._kept])
         ctx.set_materialize_grads(False)
-        ctx.options, ctx.y_shape, named = inputs[count:], results[0].shape, self.forward.by_name(inputs)
-        ctx.has_output = [not out.flag or named[out.flag] for out in self.spec.outputs]
-        if not all(ctx.has_output):
-            ctx.mark_non_differentiable(
-                *(each for each, is_real in zip(results, ctx.has_output, strict=True) if not is_real)
-            )
+        # Where the options ask for no final states, an operator's are empty stand-ins.
+        cotangents = self._cotangents if getattr(options, "return_final_state", True) else self._cotangents[:1]
+        ctx.call = options, outputs[0].shape, cotangents, len(inputs) - count
+        if constants := [output for output in outputs[len(cotangents) :] if output is not None]:
+            ctx.mark_non_differentiable(*constants)
 
     def _differentiate(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        named = self.forward.by_name((*tensors, *ctx.options))
-        named |= {
-            name: each
-            for name, each, is_real in zip(self._cotangents, gradients, ctx.has_output, strict=True)
-            if is_real
-        }
+        tensors, (options, y_shape, cotangents, other_inputs), backward = ctx.saved_tensors, ctx.call, self.backward
+        named = dict(zip(self._saved, tensors, strict=True))
+        for place, name in cotangents:
+            named[name] = gradients[place]
         if named["dy"] is None:
-            named["dy"] = named[self.spec.leader].new_zeros(()).expand(ctx.y_shape)
-        if not torch.is_grad_enabled() and is_unwatched((*gradients, *tensors)) and _have_memory(gradients):
-            found = run_call(self.backward.operation, named)
-        elif in_transform():
-            found = self._transformed_backward(*self.backward.in_order(named))
+            named["dy"] = named[self.spec.leader].new_zeros(()).expand(y_shape)
+        if not torch.is_grad_enabled() and is_unwatched(gradients + tensors) and _have_memory(gradients):
+            results = untraced(run_checked)(backward.operation, named, options)
         else:
-            found = self.backward(named)
-        by_input = dict(zip(self._differentiable, found, strict=True))
-        return *(None if named[name] is None else by_input.get(name) for name in self.forward.tensors), *[None] * len(
-            ctx.options
-        )
+            named |= options._asdict()
+            found = self._transformed_backward(*backward.in_order(named)) if in_transform() else backward(named)
+            outputs = zip(backward.operation.spec.outputs, found, strict=True)
+            results = {out.name: each for out, each in outputs if named[out.like] is not None}
+        return *map(results.get, self._gradients), *[None] * other_inputs

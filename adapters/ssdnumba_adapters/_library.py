@@ -16,7 +16,8 @@ from torch import Tensor
 from ssdnumba.errors import ArgumentError, ArgumentTypeError, SSDError
 from ssdnumba.plan.operation import Operation
 from ssdnumba.runtime.call import run_call
-from ssdnumba.runtime.torch_views import foreign_subclass, refuse_tangent
+from ssdnumba.runtime.driver import gpu_at
+from ssdnumba.runtime.torch_views import foreign_subclass, refuse_tangent, torch_dtypes
 from ssdnumba.spec.args import Arg, Indices
 from ssdnumba.spec.op_spec import OpSpec
 
@@ -70,13 +71,19 @@ def _each_in_turn(operator: Any, info: Any, axes: tuple[int | None, ...], *argum
     return type(found[0])(map(torch.stack, zip(*found, strict=True))), 0
 
 
-def allocate(spec: OpSpec, named: Named) -> dict[str, Tensor]:
+def allocate(operation: Operation, named: Named) -> dict[str, Tensor]:
     """The results of a call, by its specification."""
+    spec = operation.spec
     leader, options = named[spec.leader], spec.read_options(named)
     tensors = {name: named[name] for name in spec.names if named.get(name) is not None}
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
-    results = spec.results_of(shapes, dtypes, spec.sizes_of(shapes, options), options, (torch.float32, torch.float64))
+    sizes = spec.sizes_of(shapes, options)
+    results: dict[str, Any] = spec.results_of(shapes, dtypes, sizes, options, (torch.float32, torch.float64))
+    if operation.keeps:
+        gpu = gpu_at(leader.device.index) if leader.is_cuda else None
+        kept = operation.keeps(gpu, sizes, {name: torch_dtypes()[dtype] for name, dtype in dtypes.items()}, options)
+        results |= {name: (shape, getattr(torch, dtype.name)) for name, (shape, dtype) in kept.items()}
     return {name: leader.new_empty(shape, dtype=dtype) for name, (shape, dtype) in results.items()}
 
 
@@ -103,6 +110,10 @@ class Operator:
             parameters.append(
                 f"float {stem}_min, float {stem}_max" if is_pair else f"{_SCHEMA_TYPES[hints[option]]} {option}"
             )
+        self._trailing = [arg.name for arg in spec.inputs if arg.trailing and returns == "nothing"]
+        parameters += [
+            f"{_declare(spec.args[tensor], alias)}=None" for tensor, alias in zip(self._trailing, "zyx", strict=False)
+        ]
         results = {"nothing": "()", "list": "Tensor[]", "tuple": f"({', '.join(['Tensor'] * len(spec.outputs))})"}[
             returns
         ]
@@ -138,28 +149,29 @@ class Operator:
         arguments, options = [named.get(name) for name in self.tensors], self.operation.spec.read_options(named)
         for name, is_pair in self._options:
             arguments += getattr(options, name) if is_pair else [getattr(options, name)]
-        return arguments
+        return arguments + [named.get(name) for name in self._trailing]
 
     def by_name(self, arguments: Sequence[Any]) -> Named:
         values = iter(arguments)
         named = dict(zip(self.tensors, values, strict=False))
         for name, is_pair in self._options:
             named[name] = (next(values), next(values)) if is_pair else next(values)
-        return named | self._fixed
+        return named | dict(zip(self._trailing, values, strict=False)) | self._fixed
 
-    def run(self, *arguments: Any, expects_backward: bool = False) -> Any:
+    def run(self, *arguments: Any) -> Any:
         named = self.by_name(arguments)
-        found = run_call(self.operation, named, expects_backward)
+        found = run_call(self.operation, named)
         return self._in_schema_form(found if isinstance(found, tuple) else (found,), named)
 
     def _fake(self, *arguments: Any) -> Any:
         named, spec = self.by_name(arguments), self.operation.spec
         device = named[spec.leader].device
-        for name, tensor in zip(self.tensors, arguments, strict=False):
+        for name in (*self.tensors, *self._trailing):
+            tensor = named.get(name)
             # One meta tensor sends a call here, which must not then return real memory that nothing wrote.
             if tensor is not None and tensor.device != device and not (name in spec.indices and tensor.is_cpu):
                 raise ArgumentError(f"{name} is on the device {tensor.device}, but {spec.leader} is on {device}")
-        results = allocate(spec, named)
+        results = allocate(self.operation, named)
         return self._in_schema_form([results.get(out.name) for out in spec.outputs], named)
 
     def _in_schema_form(self, results: Sequence[Tensor | None], named: Named) -> Any:
@@ -176,8 +188,7 @@ def _declare(arg: Arg, alias: str) -> str:
 
 def _tensors_of(spec: OpSpec, writes: bool) -> list[str]:
     """Only an operator that writes takes pools."""
-    inputs = [arg.name for arg in spec.inputs if not arg.written]
-    if not any(arg.written for arg in spec.inputs):
-        rows = [arg.name for arg in spec.inputs if type(arg) is Indices]
-        inputs = rows * writes + [name for name in inputs if name not in rows]
-    return [name for name, arg in spec.args.items() if arg.written and writes] + inputs
+    inputs = [arg for arg in spec.inputs if not arg.written and not arg.trailing]
+    rows = [] if any(arg.written for arg in spec.inputs) else [arg for arg in inputs if type(arg) is Indices]
+    written = [arg for arg in spec.args.values() if arg.written and not arg.trailing]
+    return [arg.name for arg in (written + rows) * writes + [arg for arg in inputs if arg not in rows]]

@@ -62,11 +62,13 @@ class _Twin:
     def __init__(self, operation: Operation) -> None:
         self.operation, self.spec, name = operation, operation.spec, operation.spec.name
         self.differentiable = Differentiable(operation) if operation.backward else None
+        self.saving = Differentiable(operation.saving) if operation.saving else None
         self.writing = Operator(f"{name}_into" if operation.backward else name, operation, "nothing").with_derivative()
         args = self.spec.args.values()
         self._floats = [arg.name for arg in args if arg.name not in self.spec.indices]
         self._rounded = [arg.name for arg in args if arg.autocast]
         self._written = list(dict.fromkeys(name for arg in args if arg.written for name in (arg.name, *arg.rows)))
+        self._written += [arg.name for arg in args if arg.trailing]  # checkpoints
         self._in_place = [arg.name for arg in self.spec.inputs if arg.written]
         self._read_pools = [arg for arg in args if arg.rows and not arg.written]
 
@@ -88,15 +90,20 @@ class _Twin:
         with _on(named["stream"], x, named.values()):
             named = self._autocast(named)
             if self.differentiable is not None and all(named[name] is None for name in self._written):
-                return self.differentiable(self._with_rows_read(named))
+                saving = self.saving if named.get("save_states") and _need_gradient(tensors) else None
+                return (saving or self.differentiable)(self._with_rows_read(named))
             self._refuse_gradients(named)
-            named = named | allocate(self.spec, named)
+            named = named | allocate(self.operation, named)
             self.writing(named)
-            return self.spec.returned(named, self.spec.read_options(named))
+            return self.spec.returned({}, named, self.spec.read_options(named))
 
     def _refuse_gradients(self, named: Named) -> None:
         if _need_gradient([named.get(name) for name in self._floats]):
-            what = f"a call with {' or '.join(self._written)}" if self.differentiable else self.spec.name
+            what = (
+                f"a call with {' or '.join(name for name in self._written if named[name] is not None)}"
+                if self.differentiable
+                else self.spec.name
+            )
             raise ArgumentError(
                 f"an input requires a gradient, but {what} is not differentiable; call it under torch.no_grad()"
             )
@@ -117,6 +124,9 @@ class _Twin:
         return named | {name: _rows_of(named[name], name, named[rows], rows) for name, rows in given}
 
 
+_SAVE_STATES = """
+    With `save_states=True` the forward keeps the states that the backward would recompute.
+    """
 DIFFERENTIABLE: dict[str, Differentiable] = {}  # for the adapters that keep another library's conventions
 
 
@@ -125,4 +135,7 @@ def twin(function: Function) -> Function:
     adapted = _Twin(OPERATIONS[function])
     if adapted.differentiable is not None:
         DIFFERENTIABLE[function.__name__] = adapted.differentiable
-    return typing.cast(Function, with_signature(function, adapted.__call__, "ssdnumba_adapters.torch"))
+    more = {"save_states": False} if adapted.saving else {}
+    twinned = with_signature(function, adapted.__call__, "ssdnumba_adapters.torch", flags=more)
+    twinned.__doc__ += _SAVE_STATES if adapted.saving else ""
+    return typing.cast(Function, twinned)

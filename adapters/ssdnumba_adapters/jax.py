@@ -139,7 +139,7 @@ def _twin(function: Callable[..., Any]) -> Callable[..., Any]:
         # A value that is the same along a mesh axis gets the sum of its gradients along it from this.
         axes, options = frozenset().union(*map(_varying_axes, arrays.values())), spec.read_options(named)
         return spec.returned(
-            _compiled(operation, options, {name: _varying(a, axes) for name, a in arrays.items()}), options
+            _compiled(operation, options, {name: _varying(a, axes) for name, a in arrays.items()}), {}, options
         )
 
     without = ["stream", *(name for name, arg in spec.args.items() if arg.written or type(arg) is Indices)]

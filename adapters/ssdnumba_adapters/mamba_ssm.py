@@ -15,9 +15,8 @@ from ssdnumba.errors import ArgumentError, PlatformError
 from ssdnumba_adapters._causal_conv1d import causal_conv1d_fn, causal_conv1d_update, causal_conv1d_varlen_states
 from ssdnumba_adapters._conventions import in_their_names, marks_of, resets_of
 from ssdnumba_adapters._patches import Patcher, Patches
-from ssdnumba_adapters._segments import chain_states, log_decays
 from ssdnumba_adapters._twin import DIFFERENTIABLE
-from ssdnumba_adapters.torch import final_states, rmsnorm, ssd_step
+from ssdnumba_adapters.torch import rmsnorm, ssd_step, ssd_with_snapshots
 
 __all__ = [
     "causal_conv1d_fn",
@@ -34,7 +33,7 @@ __all__ = [
 _patcher = Patcher()
 
 
-@in_their_names(log_decay="seq_idx", initial_state="initial_states")
+@in_their_names(log_decay="seq_idx", snapshot_offsets="cu_seqlens", initial_state="initial_states")
 def mamba_chunk_scan_combined(
     x: Tensor,
     dt: Tensor,
@@ -65,19 +64,14 @@ def mamba_chunk_scan_combined(
     resets = None if resets is None else resets[..., None].expand(x.shape[:3])
     scan: dict[str, Any] = {"x": x, "dt": dt, "A": A, "B": B, "C": C, "dt_bias": dt_bias, "log_decay": resets}
     scan |= {"dt_softplus": dt_softplus, "dt_limit": dt_limit, "return_final_state": return_final_states}
-    out, final = DIFFERENTIABLE["ssd"](scan | {"D": D, "z": z, "initial_state": initial_states})
-    results = [out]
-    if return_final_states:
-        results.append(final)
-    if return_varlen_states and cu_seqlens is not None:
-        with torch.no_grad():
-            summaries = final_states(scan | {"cu_seqlens": cu_seqlens})
-            logs = log_decays(dt, A, dt_bias, dt_softplus, dt_limit)[0].double()
-            sums = torch.nn.functional.pad((logs if resets is None else logs + resets[0]).cumsum(0), (0, 0, 1, 0))
-            decays = sums[cu_seqlens.clamp(0, len(logs))].diff(dim=0).exp()
-            if initial_states is not None:
-                summaries[:1] += decays[:1, :, None, None] * initial_states
-            results.append(chain_states(summaries, decays).to(state_dtype or C.dtype))
+    scan |= {"D": D, "z": z, "initial_state": initial_states}
+    if return_varlen_states:
+        out, final, varlen_states = ssd_with_snapshots(scan | {"snapshot_offsets": cu_seqlens})
+    else:
+        out, final = DIFFERENTIABLE["ssd"](scan)
+    results = [out, final] if return_final_states else [out]
+    if return_varlen_states:
+        results.append(varlen_states.to(state_dtype or C.dtype))
     return tuple(results) if len(results) > 1 else out
 
 

@@ -6,8 +6,8 @@ from ssdnumba.introspection import explain, precompile
 from ssdnumba.ops.conv1d.api import conv1d, conv1d_backward, conv1d_step
 from ssdnumba.ops.conv1d.spec import Conv1dGradients
 from ssdnumba.ops.cumsum.api import cumsum
-from ssdnumba.ops.decode.api import ssd_step
-from ssdnumba.ops.mixer.api import mixer, mixer_backward, mixer_step
+from ssdnumba.ops.decode.api import ssd_flush, ssd_step, step_buffer
+from ssdnumba.ops.mixer.api import mixer, mixer_backward, mixer_flush, mixer_step
 from ssdnumba.ops.mixer.spec import MixerGradients
 from ssdnumba.ops.rmsnorm.api import rmsnorm, rmsnorm_backward
 from ssdnumba.ops.rmsnorm.spec import RMSNormGradients
@@ -34,6 +34,7 @@ __all__ = [
     "explain",
     "mixer",
     "mixer_backward",
+    "mixer_flush",
     "mixer_step",
     "precompile",
     "reference",
@@ -42,5 +43,7 @@ __all__ = [
     "ssd",
     "ssd_backward",
     "ssd_chunked",
+    "ssd_flush",
     "ssd_step",
+    "step_buffer",
 ]

@@ -18,6 +18,7 @@ BYTE: DType = np.dtype(np.uint8)
 GPU_FLOATS = (BFLOAT16, FLOAT16, FLOAT32)
 CPU_FLOATS = (*GPU_FLOATS, FLOAT64)
 INTEGERS = (INT32, INT64)
+NAMES = {dtype: dtype.name for dtype in (*CPU_FLOATS, *INTEGERS, BYTE)}  # NumPy takes microseconds to spell one
 
 
 def accumulation_dtype(x: DType) -> DType:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ssdnumba.dsl.language import Kernel
-from ssdnumba.dtypes import GPU_FLOATS, DType
+from ssdnumba.dtypes import GPU_FLOATS
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.ops.scan.api import ssd
 from ssdnumba.plan.catalogue import OPERATIONS, Model, kernels_for
@@ -17,6 +17,7 @@ from ssdnumba.runtime.call import plan_call
 from ssdnumba.runtime.driver import OLDEST_CAPABILITY, gpu_at
 from ssdnumba.runtime.loader import load
 from ssdnumba.runtime.plan import Plan
+from ssdnumba.spec.options import read_dtype
 
 
 def explain(*arguments: Any, **keywords: Any) -> Plan:
@@ -48,14 +49,6 @@ def _each(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | set | range) else [value]
 
 
-def _read_dtype(dtype: Any) -> DType:
-    name = getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
-    for known in GPU_FLOATS:
-        if known.name == name:
-            return known
-    raise ArgumentTypeError(f"dtype is {dtype!r}; bfloat16, float16 or float32 is needed")
-
-
 def kernels_of_models(
     headdim: Any, dstate: Any, dtype: Any, backward: bool, chunked: bool, capability: tuple[int, int], width: Any = 4
 ) -> list[Kernel]:
@@ -63,7 +56,12 @@ def kernels_of_models(
         if not all(isinstance(size, int) and size > 0 for size in _each(sizes)):
             raise ArgumentError(f"{name} is {sizes!r}; positive integers are needed")
     models = itertools.product(
-        map(_read_dtype, _each(dtype)), _each(headdim), _each(dstate), [backward], [chunked], _each(width)
+        [read_dtype("dtype", each, GPU_FLOATS) for each in _each(dtype)],
+        _each(headdim),
+        _each(dstate),
+        [backward],
+        [chunked],
+        _each(width),
     )
     return list(dict.fromkeys(k for model in models for k in kernels_for(Model(*model), capability)))
 

@@ -1,6 +1,5 @@
 """What is known of a tensor without its address. Equal layouts share a plan."""
 
-import math
 from typing import NamedTuple
 
 from ssdnumba.dtypes import DType
@@ -42,7 +41,10 @@ Layouts = dict[str, Layout]
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
 
 
 def device_name(device: int) -> str:

@@ -150,6 +150,22 @@ def test_varlen_states_are_those_after_each_offset(backend, with_seq_idx):
     assert_near(varlen, expected, varlen.dtype, "outputs")
 
 
+@every_backend
+@pytest.mark.parametrize(("seqlen", "offsets"), [(0, [0, 0, 0]), (9000, [0, 0, 64, 64, 65, 70, 4000, 8999])])
+def test_varlen_states_come_from_one_differentiable_scan(backend, seqlen, offsets):
+    inputs, cu_seqlens = inputs_on(backend, 1, seqlen), torch.tensor(offsets, device=device_of(backend))
+    flags = {"chunk_size": 64, "dt_softplus": True, "state_dtype": torch.float32}
+    inputs["x"].requires_grad_()
+    y, varlen = mamba_chunk_scan_combined(**inputs, **flags, cu_seqlens=cu_seqlens, return_varlen_states=True)
+    plain = mamba_chunk_scan_combined(**inputs, **flags)
+    assert torch.equal(y, plain) and not varlen.requires_grad
+    assert torch.equal(*(torch.autograd.grad(each, inputs["x"], y.detach())[0] for each in (y, plain)))
+    for state, stop in zip(varlen, offsets[1:], strict=True):
+        prefix = {name: t[:, :stop] if t.ndim > 1 and name != "initial_states" else t for name, t in inputs.items()}
+        want = mamba_chunk_scan_combined(**prefix, **flags, return_final_states=True)[1]
+        assert_near(state[None], want, y.dtype, "outputs")
+
+
 @pytest.mark.gpu
 def test_seq_idx_makes_the_host_wait_for_nothing():
     inputs, seq_idx, offsets = (

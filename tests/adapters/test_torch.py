@@ -4,6 +4,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import ssdnumba
+from benchmarks.cases import Case
 from ssdnumba import ArgumentError, ArgumentTypeError, SSDError
 from ssdnumba_adapters import torch as adapter
 from ssdnumba_adapters._library import operators
@@ -230,3 +231,55 @@ def test_an_empty_list_of_rows(backend, module):
 def test_an_unknown_or_repeated_argument_is_a_type_error(wrong):
     with pytest.raises(TypeError, match=next(iter(wrong))):
         ssd(*list(torch_inputs("cpu", 1, 10, 2).values())[:5], **wrong)
+
+
+@every_backend
+@pytest.mark.parametrize("case", ["plain", "gated", "packed", "short"])
+def test_saved_states_change_no_bit_of_two_backwards(backend, case):
+    inputs = with_state(torch_inputs(backend, 1, 50 if case == "short" else 400, 4), 3 if case == "packed" else 1)
+    inputs = {name: tensor for name, tensor in inputs.items() if name != "z" or case == "gated"}
+    options = {"backend": backend, "cu_seqlens": [0, 150, 150, 390] if case == "packed" else None}
+    leaves = leaves_of(inputs)
+    loss = loss_of(leaves, **options, save_states=True)
+    for _ in range(2):
+        assert_equal(
+            torch.autograd.grad(loss, list(leaves.values()), retain_graph=True), gradients_of(inputs, **options)
+        )
+
+
+@every_backend
+@pytest.mark.parametrize("way", ["eager", "compiled", "checkpointed", "without a norm"])
+def test_the_mixer_saves_states_too(backend, way):
+    inputs = Case("", 2, 300, 4).mixer_inputs(0, device=device_of(backend))
+    inputs = {name: tensor for name, tensor in inputs.items() if name != "norm_weight" or way != "without a norm"}
+
+    def loss(leaves, save_states=True):
+        y, _, state = adapter.mixer(**leaves, headdim=64, backend=backend, save_states=save_states)
+        return (y * y.detach()).sum(dtype=torch.float32) + state.sum()
+
+    ways = {
+        "compiled": torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=True),
+        "checkpointed": lambda leaves: checkpoint(loss, leaves, use_reentrant=False),
+    }
+    assert_equal(gradients_of(inputs, ways.get(way, loss)), gradients_of(inputs, loss, save_states=False))
+
+
+@every_backend
+def test_checkpoints_drafts_and_the_flush_compile(backend):
+    inputs, device = torch_inputs(backend, 2, 70, 2), device_of(backend)
+    drafts = {name: tensor[:, :3] if tensor.ndim > 1 else tensor for name, tensor in inputs.items()}
+    inputs["dt_softplus"] = drafts["dt_softplus"] = True
+    rows, checkpoints, counts = torch.tensor([[0, 1], [2, 3], [1, 2]], device=device)
+
+    def serve(pool, buffer):
+        ssd(**inputs, final_state=pool, state_indices=rows, checkpoint_offsets=counts, checkpoint_indices=checkpoints)
+        ssd_step(pool, **drafts, state_indices=checkpoints, buffer=buffer)
+        y = ssd_step(pool, **drafts, state_indices=checkpoints, buffer=buffer, accepted=counts)
+        adapter.ssd_flush(pool, buffer, inputs["A"], state_indices=checkpoints, accepted=counts)
+        return y, pool
+
+    pools = torch.zeros(2, 4, 2, 64, 128, device=device)
+    buffers = [adapter.step_buffer(pool, 1, torch.bfloat16, 3) for pool in pools]
+    compiled = torch.compile(serve, backend="aot_eager", fullgraph=True)
+    assert_equal(compiled(pools[0].clone(), buffers[0]), want := serve(pools[1], buffers[1]))
+    assert want[1][2:].abs().sum() > 0

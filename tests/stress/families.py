@@ -2,7 +2,18 @@
 
 import numpy as np
 
-from ssdnumba import cumsum, mixer, mixer_backward, mixer_step, ssd, ssd_backward, ssd_chunked, ssd_step
+from ssdnumba import (
+    cumsum,
+    mixer,
+    mixer_backward,
+    mixer_flush,
+    mixer_step,
+    ssd,
+    ssd_backward,
+    ssd_chunked,
+    ssd_step,
+    step_buffer,
+)
 from ssdnumba.cli.devices import to_gpu, to_numpy
 from ssdnumba.dtypes import BFLOAT16, FLOAT32
 from ssdnumba.ops.scan.kernels.arguments import DELIVER, REPLAY, RESUME, STREAM_K
@@ -37,11 +48,41 @@ def hopper_backward():
         call(ssd_backward, inputs | {"dy": inputs["x"]}, dt_softplus=True)
 
 
+def mixed_heads():
+    with forced_schedule(3, lambda c: c.bundling.mixes_heads):
+        call(ssd, inputs := ragged(nheads=4, headdim=32), dt_softplus=True)
+        call(ssd_backward, inputs | {"dy": inputs["x"]}, dt_softplus=True)
+
+
+def serving():
+    indices = {
+        "state_indices": np.arange(5),
+        "checkpoint_indices": np.arange(5, 10),
+        "checkpoint_offsets": np.diff(OFFSETS) // 2,
+    }
+    for backend in ("hopper", "portable"):
+        call(ssd, ragged() | indices | {"final_state": np.zeros((10, 2, 64, 128), FLOAT32)}, backend=backend)
+    for dtype, headdim, dstate in ((BFLOAT16, 80, 128), (FLOAT32, 7, 133)):
+        inputs = {name: to_gpu(array) for name, array in mixer_inputs(3, 5, 2, headdim, 1, dstate, dtype).items()}
+        conv_state, state = (
+            to_gpu(np.ones((4, 2 * headdim + 2 * dstate, 3), dtype)),
+            to_gpu(np.ones((4, 2, headdim, dstate), dtype)),
+        )
+        rows, buffer = {"state_indices": [3, -1, 0], "accepted": [5, 0, 4]}, step_buffer(state, 1, dtype, 5)
+        for _ in range(5):
+            mixer_step(conv_state, state, **inputs, headdim=headdim, buffer=buffer, **rows)
+        mixer_flush(conv_state, state, buffer, inputs["A"], **rows)
+        assert np.isfinite(to_numpy(state).astype(FLOAT32)).all()
+
+
 def portable():
     for dtype in (BFLOAT16, FLOAT32):
         inputs = ragged(dtype, headdim=20, dstate=72)
         call(ssd, inputs, dt_softplus=True, backend="portable")
         call(ssd_backward, inputs | {"dy": inputs["x"]}, dt_softplus=True, backend="portable")
+    for handover, batch, blocks in ((STREAM_K, 3, 4), (REPLAY, 1, 4), (RESUME, 1, 5)):
+        with forced_schedule(blocks, lambda c, way=handover: c.has_cuts and c.handover == way):
+            call(ssd, sample(330, batch=batch), dt_softplus=True, backend="portable")
 
 
 def chunked_and_repack():
@@ -81,4 +122,14 @@ def mixers():
         call(mixer_step, inputs | step | {"conv_state": conv_states, "state": states}, **sizes)
 
 
-FAMILIES = (mixers, hopper_forward, hopper_backward, portable, chunked_and_repack, step_and_cumsum, segments)
+FAMILIES = (
+    mixers,
+    hopper_forward,
+    hopper_backward,
+    mixed_heads,
+    serving,
+    portable,
+    chunked_and_repack,
+    step_and_cumsum,
+    segments,
+)

@@ -99,7 +99,7 @@ class Address(int):
     buffer: str
 
     def __new__(cls, buffer: str, offset: int = 0) -> Self:
-        address = super().__new__(cls, offset)
+        address = int.__new__(cls, offset)
         address.buffer = buffer
         return address
 
@@ -107,7 +107,7 @@ class Address(int):
         return Address(self.buffer, int(self) + offset)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class TensorMap:
     """TMA's view of a 16-bit tensor, fastest axis first. Opaque in device code."""
 

@@ -2,21 +2,28 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ssdnumba.dsl.language import ELEMENTS, Address
 from ssdnumba.dsl.tiles.tensor import ABSENT, SCALAR, Tensor, Vector
-from ssdnumba.dtypes import DType
+from ssdnumba.dtypes import INTEGERS, DType
 from ssdnumba.layout import ALIGNMENT, Layout, dense_strides
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # never changed, but a frozen one takes three times as long to make
 class Operand:
     address: Address
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     dtype: DType
     misalignment: int = 0
+    byte_strides: list[int] = field(init=False)  # 0 for an axis of one element, which makes it broadcast
+
+    def __post_init__(self) -> None:
+        self.byte_strides, itemsize = [], self.dtype.itemsize
+        for axis, stride in enumerate(self.strides):
+            self.byte_strides.append(0 if self.shape[axis] == 1 else stride * itemsize)
 
     @classmethod
     def of(cls, name: str, layout: Layout) -> "Operand":
@@ -29,14 +36,6 @@ class Operand:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    def byte_strides(self) -> tuple[int, ...]:
-        """0 for an axis of one element, which makes it broadcast."""
-        return tuple(
-            0 if size == 1 else stride * self.dtype.itemsize
-            for size, stride in zip(self.shape, self.strides, strict=True)
-        )
-
     def permuted(self, *axes: int) -> "Operand":
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
 
@@ -44,6 +43,10 @@ class Operand:
         """With leading axes of one element."""
         extra = rank - len(self.shape)
         return replace(self, shape=(1,) * extra + self.shape, strides=(0,) * extra + self.strides)
+
+    def with_token_axis(self) -> "Operand":
+        """Of one element, after the batch."""
+        return self.unflattened(self.shape[0], 1, axis=0)
 
     def indexed(self, index: int) -> "Operand":
         offset = index * self.byte_strides[0]
@@ -61,10 +64,13 @@ class Operand:
             offset += size * self.strides[-1] * self.dtype.itemsize
         return parts
 
-    def unflattened(self, outer: int, inner: int) -> "Operand":
-        """With the last axis as two."""
-        strides = (*self.strides[:-1], inner * self.strides[-1], self.strides[-1])
-        return replace(self, shape=(*self.shape[:-1], outer, inner), strides=strides)
+    def unflattened(self, outer: int, inner: int, axis: int = -1) -> "Operand":
+        """With that axis as two."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis] = inner
+        shape.insert(axis, outer)
+        strides.insert(axis, inner * self.strides[axis])
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
 
     @property
     def is_dense(self) -> bool:
@@ -86,21 +92,26 @@ class Operand:
 
     def is_vectorisable(self, axis: int, alignment: int = ALIGNMENT) -> bool:
         """Whether `axis` is dense and every line along it starts at a multiple of `alignment` bytes."""
-        others = [stride for other, stride in enumerate(self.byte_strides) if other != axis]
-        dense = self.strides[axis] == 1 or self.shape[axis] == 1
-        return dense and all(offset % alignment == 0 for offset in (self.misalignment, *others))
+        others = self.byte_strides[:axis] + self.byte_strides[axis + 1 :]
+        return (self.strides[axis] == 1 or self.shape[axis] == 1) and math.gcd(
+            self.misalignment, *others
+        ) % alignment == 0
 
 
 Operands = dict[str, Operand]
+_CODES = {dtype: dtype.itemsize for dtype in INTEGERS} | {dtype: element.code for dtype, element in ELEMENTS.items()}
+
+
+def dtypes_of(operands: Operands) -> dict[str, DType]:
+    return {name: operand.dtype for name, operand in operands.items()}
 
 
 def tensor_of(operand: Operand | None) -> Tensor:
     """As a kernel's parameter."""
     if operand is None:
         return ABSENT
-    first, second, third, fourth = (*operand.byte_strides, 0, 0, 0, 0)[:4]
-    code = ELEMENTS[operand.dtype].code if operand.dtype in ELEMENTS else operand.dtype.itemsize
-    return Tensor(operand.address, code, (first, second, third, fourth))
+    strides: Any = (*operand.byte_strides, 0, 0, 0, 0)[:4]
+    return Tensor(operand.address, _CODES[operand.dtype], strides)
 
 
 def with_fewer_axes(operands: Operands) -> Operands:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ssdnumba.dsl.language import Address, Kernel
+from ssdnumba.dtypes import DType
 from ssdnumba.errors import ArgumentError
 from ssdnumba.layout import HOST, Layout, Layouts, dense_strides
-from ssdnumba.plan.builder import Builder, check_countable
+from ssdnumba.plan.builder import INDEX_LIMIT, Builder, check_countable
 from ssdnumba.plan.copies import copy
 from ssdnumba.plan.operand import Operand, Operands
 from ssdnumba.runtime.driver import Gpu
@@ -50,19 +51,22 @@ class Operation:
     spec: OpSpec
     planner: Callable[..., Verdict]  # takes a `Builder` and a `Call`
     backward: "Operation | None" = None  # it takes the same inputs, and the outputs' gradients
+    saving: "Operation | None" = None  # the same, but it keeps what its backward would recompute
+    keeps: Callable[[Gpu | None, Sizes, Mapping[str, DType], Any], Results] | None = None  # the sizes of that
 
     def plan(self, layouts: Layouts, options: Any, gpu: Gpu | None, overwritten: tuple[str, ...] = ()) -> Plan:
         """`overwritten` are the inputs that share memory with a written tensor."""
         self.spec.check_tensors(layouts)
         self._check_backend(getattr(options, "backend", None), layouts[self.spec.leader].device, gpu)
-        sizes, results = self._sizes_and_results(layouts, options)
+        sizes, results = self._sizes_and_results(layouts, options, gpu)
         builder = Builder(gpu, results)
         operands = {name: builder.operand(name, layout) for name, layout in layouts.items()}
         operands |= {
             name: Operand(Address(name), shape, dense_strides(shape), dtype) for name, (shape, dtype) in results.items()
         }
         for name, operand in operands.items() if gpu else ():
-            check_countable(max(operand.shape, default=0), f"elements along one axis of {name}")
+            if operand.shape and max(operand.shape) > INDEX_LIMIT:
+                check_countable(max(operand.shape), f"elements along one axis of {name}")
         for name in overwritten:  # blocks may still read what others would overwrite
             given, operands[name] = operands[name], builder.scratch(layouts[name].shape, layouts[name].dtype)
             copy(builder, f"copy of {name}, which the call overwrites", given, operands[name])
@@ -95,17 +99,25 @@ class Operation:
     def backward_kernels(self, layouts: Layouts, options: Any, gpu: Gpu) -> list[Kernel]:
         """Those that a dense gradient of the first output would need, so that they can be built with the forward's."""
         assert self.backward is not None
-        shape, dtype = self._sizes_and_results(layouts, options)[1]["out"]
-        dy = Layout(shape, dense_strides(shape), dtype, layouts[self.spec.leader].device, 0, True)
-        return self.backward.plan(layouts | {"dy": dy}, self.backward.spec.read_options(options._asdict()), gpu).kernels
+        backward, device, results = (
+            self.backward,
+            layouts[self.spec.leader].device,
+            self._sizes_and_results(layouts, options, gpu)[1],
+        )
+        given = layouts | {
+            name: Layout(shape, dense_strides(shape), dtype, device, 0, True)
+            for name, (shape, dtype) in (results | {"dy": results["out"]}).items()
+        }
+        return backward.plan({name: given[name] for name in backward.spec.names if name in given}, options, gpu).kernels
 
-    def _sizes_and_results(self, layouts: Layouts, options: Any) -> tuple[Sizes, Results]:
+    def _sizes_and_results(self, layouts: Layouts, options: Any, gpu: Gpu | None) -> tuple[Sizes, Results]:
         shapes, dtypes = (
             {name: each.shape for name, each in layouts.items()},
             {name: each.dtype for name, each in layouts.items()},
         )
         sizes = self.spec.sizes_of(shapes, options)
-        return sizes, self.spec.results_of(shapes, dtypes, sizes, options)
+        results = self.spec.results_of(shapes, dtypes, sizes, options)
+        return sizes, results | self.keeps(gpu, sizes, dtypes, options) if self.keeps else results
 
     def _check_backend(self, named: str | None, device: int, gpu: Gpu | None) -> None:
         leader = self.spec.leader

@@ -8,6 +8,7 @@ from ssdnumba.plan.builder import Builder, check_countable
 from ssdnumba.plan.copies import copy
 from ssdnumba.plan.kernels.config import AddRows, AddRowsArguments, RowSum
 from ssdnumba.plan.operand import Operands, tensor_of
+from ssdnumba.plan.operation import can_start_early
 
 
 def add_rows(builder: Builder, sources: Operands, targets: Operands, rows: int) -> None:
@@ -22,6 +23,8 @@ def add_rows(builder: Builder, sources: Operands, targets: Operands, rows: int) 
     blocks = ceil_div(max(each.columns for each in sums), AddRows.threads // ways)
     first, second, third = (sums * 3)[:3]  # no block takes the repeats
     arguments = AddRowsArguments((first, second, third), blocks, rows, ways)
-    builder.launch(f"the sums of {', '.join(sources)}", AddRows(), blocks * len(sums), arguments)
+    builder.launch(
+        f"the sums of {', '.join(sources)}", AddRows(can_start_early(builder)), blocks * len(sums), arguments
+    )
     for name, dense in strided.items():
         copy(builder, f"copy of {name} to strides {targets[name].strides}", dense, targets[name])

@@ -12,8 +12,10 @@ _BOX = (TILE, TILE, 1, 1, 1)
 
 
 def tma_can_read(operand: Operand, dense_axis: int) -> bool:
-    moving = [stride for size, stride in zip(operand.shape, operand.byte_strides, strict=True) if size > 1]
-    return operand.is_vectorisable(dense_axis) and all(0 < stride < STRIDE_LIMIT for stride in moving)
+    for axis, stride in enumerate(operand.byte_strides):
+        if not 0 < stride < STRIDE_LIMIT and operand.shape[axis] > 1:
+            return False
+    return operand.is_vectorisable(dense_axis)
 
 
 def tensor_map(operand: Operand | None, dense_axis: int = CHANNEL_AXIS, packed: bool = False) -> TensorMap:
@@ -21,7 +23,7 @@ def tensor_map(operand: Operand | None, dense_axis: int = CHANNEL_AXIS, packed: 
     if operand is None:
         return NO_MAP
     batch, tokens, heads, channels = operand.shape
-    per_batch, per_token, per_head, per_channel = (stride or ALIGNMENT for stride in operand.byte_strides)
+    per_batch, per_token, per_head, per_channel = [stride or ALIGNMENT for stride in operand.byte_strides]
     if packed:
         sizes = channels, PACKED_WINDOW, heads, tokens + 1, PACKED_WINDOW + 1
         strides = per_token, per_head, per_token, STRIDE_LIMIT - per_token

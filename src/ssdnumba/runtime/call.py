@@ -107,37 +107,41 @@ def _plan(operation: Plannable, arguments: Tensors) -> Plan:
     return _read(_framework_of(operation.spec.leader, arguments), operation, arguments, options)[-1].plan
 
 
-def _run(operation: Plannable, arguments: Tensors, expects_backward: bool) -> Any:
+def run_checked(operation: Plannable, tensors: Tensors, options: Any, expects_backward: bool = False) -> Tensors:
+    """With options that have been read. Returns the results that were allocated."""
+    return run_in(_framework_of(operation.spec.leader, tensors), operation, tensors, options, expects_backward)
+
+
+def _run(operation: Plannable, arguments: Tensors) -> Any:
     spec = operation.spec
     options = spec.read_options(arguments)
-    results = run_in(_framework_of(spec.leader, arguments), operation, arguments, options, expects_backward)
-    return spec.returned(results if len(results) == len(spec.outputs) else arguments | results, options)
+    results = run_in(_framework_of(spec.leader, arguments), operation, arguments, options)
+    return spec.returned(results, arguments, options)
 
 
 _hidden: dict[Any, Any] = {}
 
 
-def outside_torch_compile(function: Any) -> Any:
-    """It would trace addresses and ctypes. This breaks its graph instead."""
+def untraced(function: Any) -> Any:
+    """`torch.compile` would trace addresses and ctypes. While it watches, this breaks its graph instead."""
     if "torch._dynamo" not in sys.modules:
         return function
+    compiler = sys.modules["torch"].compiler
+    if not compiler.is_compiling() and shortcuts().compile_hook() is None:
+        return function
     if function not in _hidden:
-        _hidden[function] = sys.modules["torch"].compiler.disable(function, reason="use ssdnumba_adapters.torch")
+        _hidden[function] = compiler.disable(function, reason="use ssdnumba_adapters.torch")
     return _hidden[function]
 
 
 def plan_call(operation: Plannable, arguments: Tensors) -> Plan:
-    plan: Plan = outside_torch_compile(_plan)(operation, arguments)
+    plan: Plan = untraced(_plan)(operation, arguments)
     return plan
 
 
-def run_call(operation: Plannable, arguments: Tensors, expects_backward: bool = False) -> Any:
+def run_call(operation: Plannable, arguments: Tensors) -> Any:
     """`arguments` has the tensors, the options and the stream by name. Returns what the public function does."""
-    if "torch._dynamo" in sys.modules and (
-        sys.modules["torch"].compiler.is_compiling() or shortcuts().compile_hook() is not None
-    ):
-        return outside_torch_compile(_run)(operation, arguments, expects_backward)
-    return _run(operation, arguments, expects_backward)
+    return untraced(_run)(operation, arguments)
 
 
 def run_in(

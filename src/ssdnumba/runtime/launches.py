@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ssdnumba.dsl.language import Address, Kernel
 from ssdnumba.layout import Layout
@@ -10,8 +10,7 @@ from ssdnumba.layout import Layout
 WORKSPACE = "workspace"  # the name of the buffer that a plan owns
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     purpose: str
     kernel: Kernel
     blocks: int

@@ -39,8 +39,10 @@ class Overlaps:
     def __init__(self, spec: OpSpec, layouts: Layouts) -> None:
         self._layouts, self._written = layouts, (written := [name for name in layouts if spec.args[name].written])
         self._pairs = []  # with the distances at which their bytes interleave, and whether they may coincide
-        for (name, ours), (other, theirs) in itertools.permutations(layouts.items(), 2):
-            if name in written and ours.device == theirs.device:
+        for (name, ours), (other, theirs) in itertools.product(
+            [(name, layouts[name]) for name in written], layouts.items()
+        ):
+            if name != other and ours.device == theirs.device:
                 (low, high), (first, last) = ours.byte_range, theirs.byte_range
                 same_rows = (ours.shape[1:], ours.strides, ours.dtype) == (
                     theirs.shape[1:],

@@ -17,9 +17,10 @@ _LOWEST_USUAL_ADDRESS = 1 << 40
 
 
 class Shortcuts(NamedTuple):
-    """Private functions that each save 2 to 3 us of a call, or public ones where torch has dropped them."""
+    """Private functions that each save 1 to 3 us of a call, or public ones where torch has dropped them."""
 
     current_stream: Callable[[int], int]
+    current_device: Callable[[], int]
     empty_on_current_device: Callable[[Any, Any, Any], Any]
     compile_hook: Callable[[], Any]  # None if `torch.compile` is not watching frames
 
@@ -36,6 +37,7 @@ def shortcuts() -> Shortcuts:
     torch = sys.modules["torch"]
     return Shortcuts(
         _private("_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream),
+        _private("_cuda_getDevice", torch.cuda.current_device),
         _private(
             "_dynamo.guards._empty_strided_cuda", lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device="cuda")
         ),
@@ -56,15 +58,12 @@ def torch_stream(handle: int, device: Any) -> Any:
 
 class Torch(Framework):
     def __init__(self, x: Any, device: int, stream: int | None) -> None:
-        self._torch, self._x, self._shortcuts = sys.modules["torch"], x, shortcuts()
+        torch, short = sys.modules["torch"], shortcuts()
+        current = short.current_stream(device) if device >= 0 else 0
+        self._torch, self._x, self._shortcuts = torch, x, short
         self.device, self.owners, self.borrows = device, [], False
-        self.stream = current = self._shortcuts.current_stream(device) if device >= 0 else 0
-        if stream is not None and device >= 0:
-            self.stream = stream
+        self.stream = current if stream is None or device < 0 else stream
         self._on_current_stream = self.stream == current
-        self._allocates_quickly = (
-            self._on_current_stream and device >= 0 and device == self._torch.cuda.current_device()
-        )
 
     def frees_in_stream_order(self, tensor: Any) -> bool:
         return isinstance(tensor, self._torch.Tensor)
@@ -103,7 +102,7 @@ class Torch(Framework):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         torch, (strides, torch_dtype) = self._torch, _in_torch_terms(shape, dtype)
-        if self._allocates_quickly:
+        if self._on_current_stream and self.device >= 0 and self.device == self._shortcuts.current_device():
             tensor = self._shortcuts.empty_on_current_device(shape, strides, torch_dtype)
         elif self.device < 0:
             tensor = torch.empty(shape, dtype=torch_dtype, device="cpu" if self.device == HOST else "meta")

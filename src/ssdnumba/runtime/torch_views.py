@@ -17,9 +17,10 @@ def torch_dtypes() -> dict[Any, DType]:
 
 
 def device_of(name: str, device: Any) -> int:
-    if device.type not in ("cuda", "cpu", "meta"):
+    kind = device.type
+    if kind not in ("cuda", "cpu", "meta"):
         raise ArgumentError(f"{name} is on the device {device}; the CPU or a CUDA GPU is needed")
-    return int(device.index) if device.type == "cuda" else HOST if device.type == "cpu" else META
+    return int(device.index) if kind == "cuda" else HOST if kind == "cpu" else META
 
 
 def layout_of(
@@ -27,7 +28,7 @@ def layout_of(
 ) -> Layout:
     if dtype not in torch_dtypes():
         raise ArgumentTypeError(f"{name} has dtype {dtype}, which ssdnumba does not take")
-    if not all(type(size) is int for size in shape):
+    if not {int}.issuperset(map(type, shape)):
         raise ArgumentTypeError(f"{name} is being traced, and the trace would miss this call; {_ADAPTER}")
     return Layout(tuple(shape), strides, torch_dtypes()[dtype], device_of(name, device), misalignment, writable)
 

@@ -11,6 +11,7 @@ class Arg:
 
     `axes` names its axes, as in "batch nheads | batch nheads headdim". The first tensor with an axis
     gives its size, and "..." stands for any leading axes. `like` names a tensor of the same shape instead.
+    The axis "tokens" is in all the tensors that may have it, or in none.
     """
 
     name: str
@@ -20,6 +21,8 @@ class Arg:
     rows: tuple[str, ...] = ()  # it is a pool of any number of rows if one of these is given. The first counts
     written: bool = False
     autocast: bool = False  # whether mixed precision rounds it, as it does a matrix product's operands
+    needs: tuple[str, ...] = ()  # the tensors that must be given with it
+    trailing: bool = False  # it came after a release, so in an operator's schema it follows the options
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,11 @@ class Output(Arg):
     any_float: bool = False  # whether the caller's may have another dtype
     may_be: str = ""  # the input that it may overwrite row for row, with no copy
     flag: str = ""  # the option that asks for it
+
+
+@dataclass(frozen=True)
+class Kept(Output):
+    """What a call keeps for later ones, in a layout of its own. The operation gives its size."""
 
 
 def gradient_name(name: str) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ssdnumba.errors import ArgumentError
-from ssdnumba.spec.args import Arg, Indices, Offsets
+from ssdnumba.spec.args import Arg, Indices, Kept, Offsets
 from ssdnumba.spec.op_spec import Derivation, Shapes, Sizes
 
 CU_SEQLENS = Offsets("cu_seqlens", "nseqs+1")
@@ -11,7 +11,15 @@ CU_SEQLENS = Offsets("cu_seqlens", "nseqs+1")
 # which is a very negative log decay. The convolution gives 0 for a token whose mask is 0.
 MARKS = Arg("resets", "batch seqlen", optional=True), Arg("mask", "batch seqlen", optional=True)
 READ_ROWS, WRITTEN_ROWS = ("initial_state_indices", "state_indices"), ("state_indices",)
-POOL_INDICES = Indices("state_indices", "nseqs"), Indices("initial_state_indices", "nseqs")
+SAVED_STATES = Kept("saved_states", "slots nheads headdim dstate")
+POOL_INDICES = (
+    Indices("state_indices", "nseqs"),
+    Indices("initial_state_indices", "nseqs"),
+    Indices("checkpoint_offsets", "nseqs", needs=("checkpoint_indices",), trailing=True),
+    Indices("checkpoint_indices", "nseqs", needs=("checkpoint_offsets", "state_indices"), trailing=True),
+)
+BUFFER = Arg("buffer", "buffer_rows buffer_groups max_tokens buffer_values", optional=True, written=True, trailing=True)
+ACCEPTED = Indices("accepted", "batch", needs=("buffer",), trailing=True)
 
 
 def count_sequences(sizes: Sizes, shapes: Shapes, _: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Checks the values of offsets and state indices, wherever the host can see them."""
+"""Checks the values of offsets, indices and counts, wherever the host can see them."""
 
 from typing import Any
 
@@ -34,10 +34,31 @@ def _check_rows(name: str, rows: Integers, pool: str, size: int, is_written: boo
             raise ArgumentError(f"{name} holds {distinct[counts > 1][0]} more than once; distinct rows are needed")
 
 
-def _check_in_place(name: str, read: Integers, written: Integers) -> None:
-    clashes = (read >= 0) & (written >= 0) & (read != written) & np.isin(read, written)
+def _check_in_place(name: str, read: Integers, written: Integers, is_live: Any) -> None:
+    clashes = (read >= 0) & is_live & (read != written) & np.isin(read, written)
     if clashes.any():
         raise ArgumentError(f"{name} reads row {read[clashes][0]}, which another sequence writes in the same pool")
+
+
+def _check_checkpoint_offsets(values: dict[str, Integers], seqlen: int) -> None:
+    offsets = values["checkpoint_offsets"]
+    lengths = np.diff(values["cu_seqlens"]) if "cu_seqlens" in values else np.full(len(offsets), seqlen)
+    is_used = (values.get("checkpoint_indices", offsets) >= 0) & (values.get("state_indices", 0) >= 0)
+    if (wrong := np.flatnonzero(is_used & ((offsets < 0) | (offsets > lengths)))).size:
+        at = wrong[0]
+        raise ArgumentError(f"checkpoint_offsets holds {offsets[at]} at index {at}; 0 to {lengths[at]} is needed")
+
+
+def _check_checkpoint_rows(values: dict[str, Integers], pool: str, size: int) -> None:
+    rows = values["checkpoint_indices"]
+    _check_rows("checkpoint_indices", rows, pool, size, is_written=True)
+    if (shared := np.intersect1d(rows[rows >= 0], values.get("state_indices", rows[:0]))).size:
+        raise ArgumentError(f"checkpoint_indices and state_indices both hold {shared[0]}; distinct rows are needed")
+
+
+def _check_counts(accepted: Integers, most: int) -> None:
+    if (wrong := accepted[(accepted < 0) | (accepted > most)]).size:
+        raise ArgumentError(f"accepted holds {wrong[0]}; 0 to the buffer's max_tokens, {most}, is needed")
 
 
 def check_indices(spec: OpSpec, values: dict[str, Integers], layouts: Layouts, addresses: dict[str, int]) -> None:
@@ -50,7 +71,16 @@ def check_indices(spec: OpSpec, values: dict[str, Integers], layouts: Layouts, a
             continue
         if (rows := spec.rows_of(name, layouts)) in values:
             _check_rows(rows, values[rows], name, layout.shape[0], arg.written)
+        if arg.written and "checkpoint_indices" in values:
+            _check_checkpoint_rows(values, name, layout.shape[0])
         if isinstance(arg, Output) and addresses[name] == addresses.get(arg.may_be):
             read = spec.rows_of(arg.may_be, layouts)
             if read in values and read != rows and (rows is None or rows in values):
-                _check_in_place(read, values[read], np.arange(len(values[read])) if rows is None else values[rows])
+                written = np.arange(len(values[read])) if rows is None else values[rows]
+                _check_in_place(read, values[read], written, written >= 0)
+            if read in values and "checkpoint_indices" in values:
+                _check_in_place(read, values[read], values["checkpoint_indices"], values.get("state_indices", 0) >= 0)
+    if "checkpoint_offsets" in values:
+        _check_checkpoint_offsets(values, layouts[spec.leader].shape[1])
+    if "accepted" in values:
+        _check_counts(values["accepted"], layouts["buffer"].shape[2])

@@ -7,7 +7,7 @@ from typing import Any
 from ssdnumba.dtypes import CPU_FLOATS, FLOAT32, FLOAT64, GPU_FLOATS, INTEGERS, DType
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.layout import HOST, Layouts, device_name
-from ssdnumba.spec.args import Arg, Indices, Offsets, Output
+from ssdnumba.spec.args import Arg, Indices, Kept, Offsets, Output
 
 Shape = tuple[int, ...]
 Shapes = Mapping[str, Shape]
@@ -39,24 +39,42 @@ class OpSpec:
         self.indices = tuple(arg.name for arg in inputs if isinstance(arg, Indices))
         offsets = [arg.name for arg in inputs if isinstance(arg, Offsets)]
         self._give_sizes = list(dict.fromkeys([leader, *offsets, *(arg.name for arg in inputs if not arg.optional)]))
-        self._returned, self._has_default = [(out.name, out.flag) for out in outputs], set(options._field_defaults)
+        self._returned, defaults = [(out.name, out.flag) for out in outputs], options._field_defaults
+        self._forms = {
+            name: [form.split() for form in (arg.axes or self.args[arg.like].axes).split("|")]
+            for name, arg in self.args.items()
+        }
+        self._have_tokens = {name for name, forms in self._forms.items() if "tokens" in forms[-1] and name != leader}
+        self._required = {name for name, arg in self.args.items() if not arg.optional}
+        self._dependent = {name for name, arg in self.args.items() if arg.needs}
         hints = typing.get_type_hints(options, include_extras=True)
         self._readers = [
-            (name, hint.__metadata__[0], options._field_defaults.get(name)) for name, hint in hints.items()
+            (name, hint.__metadata__[0], defaults.get(name), name in defaults) for name, hint in hints.items()
         ]
+
+    def keeping(self, name: str, *kept: Kept) -> "OpSpec":
+        return OpSpec(name, self.inputs, (*self.outputs, *kept), self.options, self.derived, self.check, self.leader)
+
+    def taking(self, name: str, *kept: Kept) -> "OpSpec":
+        """The backward of a forward that is `keeping` these."""
+        inputs = *self.inputs, *(Arg(each.name, each.axes) for each in kept)
+        return OpSpec(name, inputs, self.outputs, self.options, self.derived, self.check, self.leader, self.returns)
 
     def read_options(self, arguments: Mapping[str, Any]) -> Any:
         values = []
-        for name, read, default in self._readers:  # most are left alone, and a default needs no check
+        for name, read, default, has_default in self._readers:  # most are left alone, and a default needs no check
             value = arguments.get(name, default)
-            values.append(value if value is default and name in self._has_default else read(name, value))
-        return self.options(*values)
+            values.append(value if value is default and has_default else read(name, value))
+        return tuple.__new__(self.options, values)
 
-    def returned(self, tensors: Mapping[str, Any], options: Any) -> Any:
+    def returned(self, allocated: Mapping[str, Any], given: Mapping[str, Any], options: Any) -> Any:
         """What the public function returns."""
         results = []
         for name, flag in self._returned:
-            results.append(None if flag and not getattr(options, flag) else tensors.get(name))
+            if name in allocated:
+                results.append(allocated[name])
+            else:
+                results.append(None if flag and not getattr(options, flag) else given.get(name))
         return self.returns(*results)
 
     def rows_of(self, pool: str, given: Collection[str]) -> str | None:
@@ -65,9 +83,8 @@ class OpSpec:
 
     def check_tensors(self, layouts: Layouts) -> None:
         """Presence, devices, dtypes and writability."""
-        for name, arg in self.args.items():
-            if name not in layouts and not arg.optional:
-                raise ArgumentTypeError(f"{name} is None; a tensor is needed")
+        if missing := self._required - layouts.keys():
+            raise ArgumentTypeError(f"{min(missing, key=self.names.index)} is None; a tensor is needed")
         device = layouts[self.leader].device
         for name, layout in layouts.items():
             arg, is_index = self.args[name], name in self.indices
@@ -92,14 +109,17 @@ class OpSpec:
 
     def sizes_of(self, shapes: Shapes, options: Any) -> Sizes:
         """Raises for a shape that does not fit."""
-        sizes: Sizes = {}
+        sizes: Sizes = {"1": 1}
         for name in self._give_sizes:
             if name in shapes:
                 self._bind(self.args[name], sizes, shapes, options)
                 if isinstance(self.args[name], Offsets):
-                    self._size("nseqs", sizes, shapes, options)
+                    self._derive("nseqs", sizes, shapes, options)
+        for name in self._dependent.intersection(shapes):
+            if missing := [other for other in self.args[name].needs if other not in shapes]:
+                raise ArgumentError(f"{name} is given, so {missing[0]} is needed")
         for axis in self.derived:
-            self._size(axis, sizes, shapes, options)
+            self._derive(axis, sizes, shapes, options)
         self.check(sizes, options)
         for name, arg in self.args.items():
             if name in shapes and name not in self._give_sizes:
@@ -114,7 +134,7 @@ class OpSpec:
         """The outputs that must be allocated. `wide` is float32 and float64, as `dtypes` spells them."""
         results: Results = {}
         for out in self.outputs:
-            if (model := out.like or self.leader) not in shapes:
+            if (model := out.like or self.leader) not in shapes or isinstance(out, Kept):
                 continue
             keeps = out.dtype == "same" or (out.dtype == "accumulation" and dtypes[model] == wide[1])
             dtype = dtypes[model] if keeps else wide[0]
@@ -123,45 +143,48 @@ class OpSpec:
                 raise ArgumentTypeError(f"{out.name} has dtype {dtypes[out.name]}; {needed} is needed")
             if out.name not in shapes and (not out.flag or getattr(options, out.flag)):
                 results[out.name] = (
-                    shapes[model] if out.like else tuple([sizes[axis] for axis in out.axes.split()]),
+                    shapes[model] if out.like else tuple([sizes[axis] for axis in self._forms_of(out.name, sizes)[0]]),
                     dtype,
                 )
         return results
 
-    def _size(self, axis: str, sizes: Sizes, shapes: Shapes, options: Any) -> Any:
-        if (
-            axis not in sizes
-            and axis in self.derived
-            and (size := self.derived[axis](sizes, shapes, options)) is not None
-        ):
+    def _forms_of(self, name: str, sizes: Sizes) -> list[list[str]]:
+        forms = self._forms[name]
+        return (
+            [form for form in forms if ("tokens" in form) == ("tokens" in sizes)]
+            if name in self._have_tokens
+            else forms
+        )
+
+    def _derive(self, axis: str, sizes: Sizes, shapes: Shapes, options: Any) -> None:
+        if axis not in sizes and (size := self.derived[axis](sizes, shapes, options)) is not None:
             sizes[axis] = size
-        return int(axis) if axis.isdigit() else sizes.get(axis)
 
     def _bind(self, arg: Arg, sizes: Sizes, shapes: Shapes, options: Any) -> None:
-        shape, text = tuple(shapes[arg.name]), arg.axes or self.args[arg.like].axes
-        forms = [form.split() for form in text.split("|")]
-        expected: list[tuple[Any, ...]]
-        if arg.like:
-            expected = [tuple(shapes[arg.like])]
-            if shape == expected[0]:
+        shape, forms = shapes[arg.name], self._forms_of(arg.name, sizes)
+        if arg.like and shape == shapes[arg.like]:
+            return
+        if arg.rows and self.rows_of(arg.name, shapes):
+            forms = [["rows", *form[1:]] for form in forms]
+        for form in () if arg.like else forms:
+            split = len(shape) - len(form) + 1
+            given = (shape[:split], *shape[split:]) if form[0] == "..." and split >= 0 else shape
+            for axis in form:
+                if axis in self.derived:
+                    self._derive(axis, sizes, shapes, options)
+            if len(given) != len(form):
+                continue
+            for place, axis in enumerate(form):
+                if axis in sizes and sizes[axis] != given[place]:
+                    break
+            else:
+                sizes.update(zip(form, given, strict=False))
+                sizes.pop("rows", None)
                 return
-        else:
-            if self.rows_of(arg.name, shapes):
-                forms = [["rows", *form[1:]] for form in forms]
-            expected = []
-            for form in forms:
-                known = [self._size(axis, sizes, shapes, options) for axis in form]
-                split = len(shape) - len(form) + 1
-                given = [shape[:split], *shape[split:]] if form[0] == "..." and split >= 0 else shape
-                if len(given) == len(form) and all(
-                    size is None or size == ours for size, ours in zip(known, given, strict=True)
-                ):
-                    sizes.update({axis: size for axis, size in zip(form, given, strict=True) if axis != "rows"})
-                    return
-                expected.append(tuple([axis if size is None else size for axis, size in zip(form, known, strict=True)]))
+        expected = [shapes[arg.like]] if arg.like else [[sizes.get(axis, axis) for axis in form] for form in forms]
         names, numbers = (" or ".join(dict.fromkeys(map(_written_out, each))) for each in (forms, expected))
         raise ArgumentError(
-            f"{arg.name} has shape {shape}; {names if names == numbers else f'{names} = {numbers}'} is needed"
+            f"{arg.name} has shape {tuple(shape)}; {names if names == numbers else f'{names} = {numbers}'} is needed"
         )
 
 

@@ -4,6 +4,7 @@ import math
 import operator
 from typing import Annotated, Any
 
+from ssdnumba.dtypes import CPU_FLOATS, DType
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 
 BACKENDS = ("hopper", "portable", "cpu")
@@ -22,7 +23,8 @@ def _backend(name: str, value: Any) -> Any:
 
 def _limits(name: str, value: Any) -> tuple[float, float]:
     try:
-        lower, upper = map(float, value)
+        lower, upper = value
+        lower, upper = float(lower), float(upper)
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(f"{name} is {value!r}; a pair of numbers is needed") from error
     if not lower <= upper:
@@ -56,6 +58,17 @@ def _epsilon(name: str, value: Any) -> float:
     return epsilon
 
 
+def read_dtype(name: str, value: Any, allowed: tuple[DType, ...] = CPU_FLOATS) -> DType:
+    """A name, or any framework's."""
+    spelled = getattr(value, "__name__", str(value)).rpartition(".")[2]
+    for known in allowed:
+        if known.name == spelled:
+            return known
+    *others, last = (known.name for known in allowed)
+    raise ArgumentTypeError(f"{name} is {value!r}; {', '.join(others)} or {last} is needed")
+
+
+FloatType = Annotated[DType, read_dtype]
 Activation = Annotated[str | None, _activation]
 Size = Annotated[int, _size]
 OptionalSize = Annotated[int | None, lambda name, value: None if value is None else _size(name, value)]

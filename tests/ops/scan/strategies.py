@@ -60,7 +60,7 @@ def float_types(backend):
 
 
 def widths(backend, largest):
-    eights = st.one_of(st.sampled_from([64, 128]), st.integers(1, largest // 8).map(lambda n: 8 * n))
+    eights = st.one_of(st.sampled_from([64, 128, 32, 80]), st.integers(1, largest // 8).map(lambda n: 8 * n))
     return eights if backend == "hopper" else st.one_of(eights, st.integers(1, 70))
 
 
@@ -102,7 +102,7 @@ def scans(draw, backend, packed=None, min_tokens=0, ordinary=False):
         "dt_limit": draw(st.sampled_from([(0.0, math.inf), (0.0211, 0.0803)])),
     }
     skip_shape = sizes["nheads"], *draw(st.sampled_from([(), (1,), (sizes["headdim"],)]))
-    schedule = draw(st.sampled_from([2, 3, 5, 16, 132])), draw(st.integers(0, 7))
+    schedule = draw(st.sampled_from([2, 3, 5, 16, 132])), draw(st.integers(0, 11))
     return Scan(backend, sizes, dtypes, skip_shape, offsets, options, styles, schedule, draw(st.integers(0, 2**16)))
 
 

@@ -216,7 +216,7 @@ def test_every_way_across_a_cut(head_tiles, handover, multiprocessors):
     inputs = sample(700, batch=5 if handover == STREAM_K else 1, headdim=16)
     inputs["A"] /= 200  # the state must still matter many chunks later
     with forced_schedule(
-        multiprocessors, lambda c: c.has_cuts and (c.head_tiles, c.schedule.handover) == (head_tiles, handover)
+        multiprocessors, lambda c: c.has_cuts and (c.bundling.head_tiles, c.schedule.handover) == (head_tiles, handover)
     ):
         check("hopper", inputs)
 

@@ -263,7 +263,7 @@ def test_every_way_across_a_cut(head_tiles, handover, multiprocessors):
         multiprocessors = 4
 
     def is_wanted(choice):
-        return choice.has_cuts and (choice.head_tiles, choice.schedule.handover) == (head_tiles, handover)
+        return choice.has_cuts and (choice.bundling.head_tiles, choice.schedule.handover) == (head_tiles, handover)
 
     with forced_schedule(multiprocessors, is_wanted):
         results = check("hopper", inputs)

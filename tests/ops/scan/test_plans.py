@@ -113,12 +113,27 @@ def precompiled(dtype, headdim, dstate, capability):
     return set(kernels_for(Model(dtype, headdim, dstate, backward=True), capability))
 
 
+def pool_with_checkpoints(tensors):
+    rows = layout(tensors["cu_seqlens"].shape[0] - 1 if "cu_seqlens" in tensors else tensors["x"].shape[0], dtype=INT32)
+    pool = layout(9, *tensors["x"].shape[2:], tensors["B"].shape[3])
+    return {"final_state": pool} | dict.fromkeys(("state_indices", "checkpoint_offsets", "checkpoint_indices"), rows)
+
+
 @settings(max_examples=400)
 @given(data=st.data())
 def test_no_length_batch_packing_or_layout_needs_a_kernel_that_precompile_misses(data):
     draw, counts = data.draw, st.one_of(st.integers(0, 130), st.integers(0, 70_000))
     dtype, headdim, dstate = draw(
-        st.sampled_from([(BFLOAT16, 64, 128), (FLOAT16, 80, 64), (BFLOAT16, 128, 256), (FLOAT32, 20, 16)])
+        st.sampled_from(
+            [
+                (BFLOAT16, 64, 128),
+                (FLOAT16, 80, 64),
+                (BFLOAT16, 128, 256),
+                (FLOAT32, 20, 16),
+                (BFLOAT16, 32, 128),
+                (BFLOAT16, 16, 256),
+            ]
+        )
     )
     gpu, packed, seqlen, ngroups = (
         draw(st.sampled_from([H100, A100, Gpu("H100 PCIe", (9, 0), 114)])),
@@ -142,13 +157,15 @@ def test_no_length_batch_packing_or_layout_needs_a_kernel_that_precompile_misses
     options = ForwardOptions(batch_invariant=draw(st.booleans()))
     plans = (
         SSD.plan(tensors, options, gpu),
+        SSD.saving.plan(tensors, options, gpu),
+        SSD.plan(tensors | pool_with_checkpoints(tensors), options, gpu),
         STATES.plan({n: t for n, t in tensors.items() if n != "z"}, options, gpu),
         SSD_BACKWARD.plan(tensors | {"dy": tensors["x"]}, options, gpu),
     )
     assert {kernel for plan in plans for kernel in plan.kernels} <= precompiled(dtype, headdim, dstate, gpu.capability)
 
 
-def test_scratch_does_not_grow_with_the_number_of_sequences():
+def test_each_sequence_adds_only_its_entry_in_the_table_to_the_scratch():
     few, many = (
         SSD.plan(
             layouts(1, 2**16) | {"cu_seqlens": layout(count, dtype=INT32)},
@@ -157,7 +174,7 @@ def test_scratch_does_not_grow_with_the_number_of_sequences():
         )
         for count in (5, 50_000)
     )
-    assert many.workspace_bytes <= few.workspace_bytes
+    assert many.workspace_bytes <= few.workspace_bytes + 32 * 50_000
     assert list(many.results) == ["out"]
 
 
@@ -180,3 +197,26 @@ def test_a_named_backend_never_falls_back(backend, gpu, message):
 )
 def test_the_sizes_of_the_gpu_tests_take_the_schedules_that_they_name(kind, words):
     assert words in SSD.plan(layouts(*SCHEDULES[kind]), ForwardOptions(), H100).launches[-1].purpose
+
+
+@pytest.mark.parametrize(("headdim", "nheads"), [(80, 16), (32, 64), (16, 128)])
+def test_head_tiles_are_full_whatever_the_head_size(headdim, nheads):
+    launch = SSD.plan(layouts(32, 4096, nheads, headdim=headdim), ForwardOptions(), H100).launches[-1]
+    assert launch.arguments.schedule.bundles * launch.kernel.head_tiles * 64 == nheads * headdim
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+def test_the_portable_backend_spreads_one_sequence_over_the_gpu(dtype):
+    plan = SSD.plan(layouts(1, 32768, 24, dtype=dtype), ForwardOptions(), A100)
+    assert plan.launches[-1].blocks >= 2 * A100.multiprocessors
+
+
+@pytest.mark.parametrize("gpu", [H100, A100], ids=lambda gpu: gpu.name)
+def test_saved_states_spare_the_backward_a_scan(gpu):
+    tensors, options = layouts(33, 1024, 8) | {"dy": layouts(33, 1024, 8)["x"]}, ForwardOptions()
+    shape, dtype = SSD.saving.plan(layouts(33, 1024, 8), options, gpu).results["saved_states"]
+    plain = SSD_BACKWARD.plan(tensors, options, gpu)
+    short = SSD.saving.backward.plan(tensors | {"saved_states": layout(*shape, dtype=dtype)}, options, gpu)
+    assert short.kernels == plain.kernels[1:]
+    with pytest.raises(ArgumentError, match="saved_states is not the forward's"):
+        SSD.saving.backward.plan(tensors | {"saved_states": layout(3, *shape[1:], dtype=dtype)}, options, gpu)

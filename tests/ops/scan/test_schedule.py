@@ -11,26 +11,49 @@ from hypothesis import strategies as st
 from ssdnumba.dsl.tiles.tensor import ABSENT, Sequences
 from ssdnumba.dtypes import BFLOAT16
 from ssdnumba.ops.scan.kernels.arguments import DELIVER, RESUME, STREAM_K, SUMMARISE
-from ssdnumba.ops.scan.plan.schedule import candidates
+from ssdnumba.ops.scan.plan import schedule as planner
+from ssdnumba.ops.scan.plan.hopper import bundlings_of
 from ssdnumba.ops.scan.spec import Options, Problem
 
 device_schedule = pytest.importorskip(
     "ssdnumba.ops.scan.kernels.schedule", reason="the CUDA compiler wheels are not installed"
 )
+TABLE = 1 << 20  # an address
 
 
-def work_by_block(schedule, problem, offsets):
-    """Each block's work range, and its work tiles in order."""
-    packed = ABSENT._replace(address=1) if problem.packed else ABSENT
-    sequences = Sequences(problem.nseqs, problem.seqlen, packed, ABSENT, ABSENT, problem.nseqs, problem.nseqs)
-    with mock.patch("ssdnumba.dsl.tiles.sequences.load_integer", lambda _, index: offsets[index]):
-        for block in range(schedule.blocks):
-            work_range = device_schedule.work_range_of(schedule, sequences, block)
-            count = device_schedule.work_tile_count(schedule, sequences, work_range)
-            yield (
-                work_range,
-                [device_schedule.work_tile_at(schedule, sequences, work_range, index) for index in range(count)],
+def candidates(problem, multiprocessors, may_replay, final_only=False):
+    return planner.candidates(problem, bundlings_of(problem, multiprocessors, False), may_replay, final_only)
+
+
+def table_of(schedule, sequences):
+    """What `list_sequences` writes, as quads by address."""
+    quads, line, count, longest = {}, 0, 0, 0
+    for sequence in range(sequences.total + 1):
+        entry = device_schedule.entry_of(sequences, sequence)
+        if cost := device_schedule.cost_of(entry, writes_padding=True):
+            position, line = line, min(line + cost, schedule.line)
+            address, words = (
+                device_schedule.entry_address(TABLE, count),
+                entry._replace(position=line if line == schedule.line else position),
             )
+            quads[address], quads[address + 16], count = words[:4], (*words[4:], 0, 0), count + 1
+            longest = max(longest, cost * (entry.sequence != device_schedule.PADDING))
+    return quads | {TABLE: device_schedule.figures_for(schedule, line, count, longest)}
+
+
+def work_by_block(schedule, problem, offsets, summarises=False, has_states=True):
+    """Each block's work range, and its work tiles in order."""
+    packed, pool = ABSENT._replace(address=1) if problem.packed else ABSENT, problem.nseqs * has_states
+    sequences = Sequences(problem.nseqs, problem.seqlen, packed, ABSENT, ABSENT, pool, pool)
+    with mock.patch("ssdnumba.dsl.tiles.sequences.load_integer", lambda _, index: offsets[index]):
+        table = table_of(schedule, sequences) if problem.packed else {}
+    schedule = schedule._replace(table=TABLE * problem.packed, handover=SUMMARISE if summarises else schedule.handover)
+    with mock.patch.object(device_schedule, "global_quad", table.get):
+        schedule = device_schedule.settled(schedule)
+        for block in range(schedule.blocks):
+            work_range = device_schedule.work_range_of(schedule, block)
+            count = device_schedule.work_tile_count(schedule, sequences, work_range)
+            yield work_range, [device_schedule.work_tile_at(schedule, sequences, work_range, i) for i in range(count)]
 
 
 def follow(work, slots):
@@ -46,7 +69,7 @@ def follow(work, slots):
 
 def summaries(schedule, problem, offsets):
     slots = {}
-    for work_range, work_tiles in work_by_block(schedule._replace(handover=SUMMARISE), problem, offsets):
+    for work_range, work_tiles in work_by_block(schedule, problem, offsets, summarises=True):
         for work in work_tiles:
             assert work.first_output_chunk == work.end_chunk
             assert work.sink_row < 0
@@ -155,3 +178,18 @@ def test_ragged_sequences_are_balanced():
         for _, work_tiles in work_by_block(schedule, problem, offsets)
     ]
     assert max(chunks) <= 1.2 * sum(chunks) / 132
+
+
+@pytest.mark.parametrize(
+    ("lengths", "needs_summaries"),
+    [([32000, 768], True), ([30268] + [5] * 500, False), ([4096] * 8 + [0] * 504, False), ([0] * 512, False)],
+)
+def test_packed_sequences_cost_what_their_tokens_cost(lengths, needs_summaries):
+    offsets = [0, *np.cumsum(lengths).tolist()]
+    problem = Problem(1, 32768, 80, 64, 1, 128, len(lengths), BFLOAT16, True, Options())
+    schedule = candidates(problem, 132, may_replay=True)[0].schedule
+    blocks = [work_tiles for _, work_tiles in work_by_block(schedule, problem, offsets, has_states=False)]
+    assert all(work.end_chunk > work.first_chunk for work_tiles in blocks for work in work_tiles)
+    chunks = [sum(work.end_chunk - work.first_chunk for work in work_tiles) for work_tiles in blocks]
+    assert max(chunks) <= 1.25 * sum(chunks) / 132
+    assert bool(summaries(schedule, problem, offsets)) == needs_summaries

@@ -48,6 +48,10 @@ def shared_float(address: int) -> float: ...
 def shared_float_pair(address: int) -> FloatPair: ...
 
 
+@instruction("ld.shared.v4.f32 <result>, [<address>];")
+def shared_float_quad(address: int) -> FloatQuad: ...
+
+
 @instruction("st.shared.b32 [<address>], <value>;")
 def set_shared_word(address: int, value: int) -> None: ...
 
@@ -108,6 +112,11 @@ def global_float_quad_if(wanted: int, address: Pointer) -> FloatQuad: ...
 
 @instruction("ld.global.b32 <result>, [<address>];")
 def global_word(address: Pointer) -> int: ...
+
+
+@instruction("ld.relaxed.gpu.global.b32 <result>, [<address>];")
+def global_word_from_l2(address: Pointer) -> int:
+    """It leaves nothing in L1 that a later load could find out of date."""
 
 
 @instruction("ld.global.b64 <result>, [<address>];")

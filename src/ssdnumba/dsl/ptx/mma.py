@@ -41,3 +41,8 @@ def wgmma_wait_for_all_but_one() -> None: ...
 
 @instruction("mma.sync.aligned.m16n8k16.row.col.f32.<element.ptx>.<element.ptx>.f32 <result>, <a>, <b>, <addend>;")
 def mma_16x8x16(element: Element, a: Quad, b: tuple[int, int], addend: FloatQuad) -> FloatQuad: ...
+
+
+@instruction("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 <result>, <a>, <b>, <addend>;")
+def mma_tf32(a: Quad, b: tuple[int, int], addend: FloatQuad) -> FloatQuad:
+    """16 x 8 x 8. The operands are float32's bits, of which it ignores the lowest 13."""

@@ -38,6 +38,13 @@ def silu_slope(value: float, opening: float) -> float:
 
 
 @device
+def through_gate(dy: float, z: float, ungated: float) -> tuple[float, float]:
+    """The gradients of `ungated` and of z, for y = ungated silu(z)."""
+    opening = sigmoid(z)
+    return dy * z * opening, dy * silu_slope(z, opening) * ungated
+
+
+@device
 def activate_dt(dt_params: DtParams, biased: float) -> float:
     soft = softplus(biased)  # before the choice, so that it is a select and several tokens overlap
     return at_most(at_least(soft if dt_params.softplus else biased, dt_params.lower), dt_params.upper)

@@ -154,6 +154,12 @@ def holds_diagonal() -> bool:
 
 
 @device
+def sum_of_diagonal(value: float) -> float:
+    """Over this warp's threads that hold the diagonal."""
+    return sum_lanes(cuda.selp(holds_diagonal(), value, 0.0), 0, 4)
+
+
+@device
 def store_diagonal(vector: int, upper: float, lower: float) -> None:
     """From the threads that hold the diagonal."""
     if holds_diagonal():

@@ -4,24 +4,25 @@ from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import F32, device, unrolled
-from ssdnumba.dsl.ptx.arithmetic import pack
+from ssdnumba.dsl.ptx.arithmetic import bits_of, float_from_bits, opaque, pack
 from ssdnumba.dsl.ptx.memory import (
     FloatPair,
     Quad,
     load_matrices,
     set_shared_float_pair,
     set_shared_word,
-    shared_float,
     shared_float_pair,
     shared_word,
 )
-from ssdnumba.dsl.ptx.mma import mma_16x8x16
+from ssdnumba.dsl.ptx.mma import mma_16x8x16, mma_tf32
 from ssdnumba.dsl.ptx.registers import Floats
 from ssdnumba.dsl.tiles.elements import unpack
 from ssdnumba.dsl.tiles.fragments import fragment_column, fragment_row
 from ssdnumba.dsl.tiles.order import Order
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
 from ssdnumba.dsl.tiles.sizes import WARP
+
+TF32_BITS = -(1 << 13)
 
 
 class PaddedTile(NamedTuple):
@@ -94,13 +95,37 @@ def add_product(total: Floats, a: PaddedTile, b: PaddedTile, depth: int) -> None
 
 
 @device
+def tf32_rest(bits: int) -> int:
+    """What TF32 drops of a float32."""
+    return bits_of(float_from_bits(bits) - float_from_bits(bits & TF32_BITS))
+
+
+@device
+def _float32_operand(tile: PaddedTile, row: int, k: int, interleaved: bool) -> Quad:
+    """16 rows and 8 summed values, in the order of a left operand.
+
+    Lines that run across the summed axis would meet in the same banks, so both operands then take it in another order.
+    """
+    lane = cuda.threadIdx.x % WARP
+    if not interleaved:
+        return load_matrices(tile.order, tile.at(row + (lane & 15), k + (lane >> 4) * 4))
+    row, k = row + (lane >> 2), k + 2 * (lane & 3)
+    upper, lower = shared_word(tile.at(row, k)), shared_word(tile.at(row + 8, k))
+    return upper, lower, shared_word(tile.at(row, k + 1)), shared_word(tile.at(row + 8, k + 1))
+
+
+@device
 def _add_float32_product(total: Floats, a: PaddedTile, b: PaddedTile, depth: int) -> None:
-    """Tensor cores would round the operands to 10 bits."""
-    row = 16 * (cuda.threadIdx.x // WARP) + (cuda.threadIdx.x % WARP) // 4
-    for k in range(depth):
-        upper, lower = shared_float(a.at(row, k)), shared_float(a.at(row + 8, k))
-        for half in unrolled(len(total) // 2):
-            j, e = half >> 1, half & 1
-            right = shared_float(b.at(k, fragment_column() + 8 * j + e))
-            total[4 * j + e] = cuda.fma(upper, right, total[4 * j + e])
-            total[4 * j + 2 + e] = cuda.fma(lower, right, total[4 * j + 2 + e])
+    """Each operand is two TF32 numbers. Only the product of the two small ones is left out."""
+    interleaved = b.order.row_major or not a.order.row_major
+    for k in range(0, opaque(depth), 16):
+        for half in unrolled(2):
+            left = _float32_operand(a, 16 * (cuda.threadIdx.x // WARP), k + 8 * half, interleaved)
+            small_left = tf32_rest(left[0]), tf32_rest(left[1]), tf32_rest(left[2]), tf32_rest(left[3])
+            for j in unrolled(len(total) // 8):
+                first, second, third, fourth = _float32_operand(b.transposed(), 16 * j, k + 8 * half, interleaved)
+                for i in range(2):
+                    right = (second, fourth) if i else (first, third)
+                    sums = mma_tf32(small_left, right, quad_of(total, 2 * j + i))
+                    sums = mma_tf32(left, (tf32_rest(right[0]), tf32_rest(right[1])), sums)
+                    set_quad(total, 2 * j + i, mma_tf32(left, right, sums))

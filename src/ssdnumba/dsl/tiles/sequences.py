@@ -57,6 +57,16 @@ def pool_row(rows: Tensor, sequence: int, pool: int) -> int:
 
 
 @device
+def clamped(count: int, most: int) -> int:
+    return min(max(count, 0), most)
+
+
+@device
+def count_or_all(counts: Tensor, index: int, most: int) -> int:
+    return narrow(min(max(load_integer(counts, index), widen(0)), widen(most))) if counts.present() else most
+
+
+@device
 def extent_of(sequences: Sequences, sequence: int) -> Extent:
     batch, start, stop = sequence, 0, sequences.tokens
     if sequences.packed():

@@ -1,11 +1,14 @@
 """Four warps move a row-major padded tile of 64 x 64 to and from global memory, in any dtype and strides."""
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import Element, device, unrolled
-from ssdnumba.dsl.ptx.memory import set_global_quad, shared_quad, start_copy
-from ssdnumba.dsl.tiles.elements import load_element, store_element
+from ssdnumba.dsl.language import BF16, F32, Element, device, unrolled
+from ssdnumba.dsl.ptx.arithmetic import bits_of
+from ssdnumba.dsl.ptx.memory import global_float_quad_if, set_global_quad, shared_quad, start_copy
+from ssdnumba.dsl.ptx.registers import floats, words
+from ssdnumba.dsl.tiles.elements import load_element, pack_as, store_element, to_float
 from ssdnumba.dsl.tiles.padded import PaddedTile
-from ssdnumba.dsl.tiles.sizes import TILE, WARPGROUP
+from ssdnumba.dsl.tiles.quads import QUAD, quad_of, set_quad
+from ssdnumba.dsl.tiles.sizes import TILE, TILE_PAIRS, WARPGROUP
 from ssdnumba.dsl.tiles.tensor import Matrix
 
 _PAIR_STEPS = TILE * TILE // 2 // WARPGROUP
@@ -29,6 +32,13 @@ def _pair_at(matrix: Matrix, k: int) -> tuple[int, int]:
 
 
 @device
+def _is_narrow_and_aligned(tile: PaddedTile, matrix: Matrix) -> bool:
+    """Whether a float32 tile can move whole vectors of a 16-bit tensor."""
+    is_narrow = tile.order.element.code == F32.code and matrix.dtype != F32.code
+    return is_narrow and matrix.aligned(matrix.dtype, 2, 16) and matrix.columns % 8 == 0
+
+
+@device
 def start_load(tile: PaddedTile, matrix: Matrix) -> None:
     """The tile is whole after `wait_for_copies` and a barrier."""
     element = tile.order.element
@@ -37,6 +47,16 @@ def start_load(tile: PaddedTile, matrix: Matrix) -> None:
             row, column = _vector_at(element, k)
             size = min(16, (matrix.columns - column) * element.size) if matrix.holds(row, column) else 0
             start_copy(tile.at(row, column), matrix.at(row, column) if size else matrix.address, size)
+    elif _is_narrow_and_aligned(tile, matrix):
+        raw = floats(TILE_PAIRS)
+        for k in unrolled(4):
+            row, column = _vector_at(BF16, k)
+            set_quad(raw, k, global_float_quad_if(matrix.holds(row, column), matrix.at(row, column)))
+        for pair in unrolled(len(raw)):
+            (row, column), bits = _vector_at(BF16, pair >> 2), bits_of(raw[pair])
+            tile.set_pair(
+                row, column + 2 * (pair & 3), to_float(bits, matrix.dtype), to_float(bits >> 16, matrix.dtype)
+            )
     else:
         for k in range(_PAIR_STEPS):
             row, column = _pair_at(matrix, k)
@@ -53,6 +73,15 @@ def store_tile(matrix: Matrix, tile: PaddedTile) -> None:
             row, column = _vector_at(element, k)
             if matrix.holds(row, column):
                 set_global_quad(matrix.at(row, column), shared_quad(tile.at(row, column)))
+    elif _is_narrow_and_aligned(tile, matrix):
+        pairs = words(QUAD)
+        for k in unrolled(4):
+            row, column = _vector_at(BF16, k)
+            for i in unrolled(len(pairs)):
+                left, right = tile.pair(row, column + 2 * i)
+                pairs[i] = pack_as(left, right, matrix.dtype)
+            if matrix.holds(row, column):
+                set_global_quad(matrix.at(row, column), quad_of(pairs, 0))
     else:
         for k in range(_PAIR_STEPS):
             row, column = _pair_at(matrix, k)

@@ -22,6 +22,8 @@ def conv1d(
     final_state: Any = None,
     state_indices: Any = None,
     initial_state_indices: Any = None,
+    checkpoint_offsets: Any = None,
+    checkpoint_indices: Any = None,
     backend: str | None = None,
     stream: Any = None,
 ) -> tuple[Any, Any]:
@@ -36,7 +38,7 @@ def conv1d(
         initial_state: (nseqs, channels, length): the last `length >= width - 1` inputs, oldest first.
         final_state: a buffer like it. A new one has x's dtype and a length of `width - 1`.
 
-    Packing and pools are as in `ssd`. No tap reaches into another sequence.
+    Packing, pools and checkpoints are as in `ssd`. No tap reaches into another sequence.
     """
     return run_call(CONV1D, locals())
 

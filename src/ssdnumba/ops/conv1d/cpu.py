@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from ssdnumba.dtypes import FLOAT64, accumulation_dtype
-from ssdnumba.numerics import Array, Arrays, sigmoid, silu_slope
+from ssdnumba.numerics import Array, Arrays, accepted_counts, sigmoid, silu_slope
 
 
 class _Sequence:
@@ -34,6 +34,10 @@ class _Sequence:
             reaches = self.documents[read] == self.documents[self.start :]
             yield read, reaches, np.where(reaches, self.inputs[read], 0), weight
 
+    def state_after(self, tokens: int, length: int) -> Array:
+        held = slice(self.start + tokens - length, self.start + tokens)
+        return np.where(self.documents[held] == self.documents[held][-1], self.inputs[held], 0).T
+
     def in_last_document(self, values: Array) -> Array:
         """Of the last tokens' values, with zeros for the other documents."""
         return np.where(self.documents[-len(values) :] == self.documents[-1], values, 0)
@@ -50,14 +54,15 @@ def forward(silu: bool, arrays: Arrays) -> None:
     final_rows, length = arrays.get("state_indices", np.arange(len(places))), 0 if final is None else final.shape[2]
     live = arrays.get("live", np.empty(arrays["x"].shape[:2]))
     arrays["out"][...] = live[...] = 0
-    for where, row, initial_row in zip(
-        places, final_rows, arrays.get("initial_state_indices", final_rows), strict=True
-    ):
+    initial_rows = arrays.get("initial_state_indices", final_rows)
+    for index, (where, row, initial_row) in enumerate(zip(places, final_rows, initial_rows, strict=True)):
         if row >= 0:
             sequence, live[where] = _Sequence(arrays, where, initial_row, length), 1
             arrays["out"][where] = np.where(sequence.kept, sequence.total * (sigmoid(sequence.total) if silu else 1), 0)
             if final is not None:
-                final[row] = sequence.in_last_document(sequence.inputs[-length:]).T
+                final[row] = sequence.state_after(sequence.tokens, length)
+                if "checkpoint_indices" in arrays and (checkpoint := arrays["checkpoint_indices"][index]) >= 0:
+                    final[checkpoint] = sequence.state_after(arrays["checkpoint_offsets"][index], length)
 
 
 def backward(silu: bool, arrays: Arrays) -> None:
@@ -84,3 +89,19 @@ def backward(silu: bool, arrays: Arrays) -> None:
 def step(silu: bool, arrays: Arrays) -> None:
     one_token = {name: arrays[name][:, None] for name in ("x", "out", "live") if name in arrays}
     forward(silu, arrays | one_token | {"initial_state": arrays["state"], "final_state": arrays["state"]})
+
+
+def drafts(silu: bool, arrays: Arrays) -> None:
+    """Takes back the rejected tokens of the last step, and keeps what is needed to do so for this one's."""
+    state, undo, rows = arrays["state"], arrays["undo"], arrays.get("state_indices", np.arange(len(arrays["state"])))
+    accepted, length = accepted_counts(arrays.get("accepted"), arrays["pending"][rows], rows), state.shape[2]
+    for index, row in enumerate(rows):
+        if row >= 0:
+            history = np.concatenate([undo[row, : arrays["pending"][row]], state[row].T])[accepted[index] :][:length]
+            state[row] = history.T
+            if "x" in arrays:
+                undo[row, : arrays["x"].shape[1]] = np.concatenate([history, arrays["x"][index].astype(state.dtype)])[
+                    :-length
+                ]
+    if "x" in arrays:
+        forward(silu, arrays | {"initial_state": state, "final_state": state})

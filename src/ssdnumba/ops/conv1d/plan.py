@@ -4,16 +4,17 @@ import itertools
 from collections.abc import Iterator
 
 from ssdnumba.dsl.tiles.sizes import WARP, ceil_div, round_up
-from ssdnumba.dtypes import FLOAT32
+from ssdnumba.dtypes import FLOAT32, INT32
 from ssdnumba.ops.conv1d import cpu, spec
 from ssdnumba.ops.conv1d.kernels.config import (
-    BATCH,
     BackwardArguments,
     Conv,
     ConvBackward,
+    ConvDrafts,
     ConvForward,
     ConvInputs,
     ConvStep,
+    DraftsArguments,
     ForwardArguments,
     StepArguments,
 )
@@ -27,6 +28,7 @@ from ssdnumba.plan.sequences import sequences_of
 
 VECTOR = 4  # channels to a lane. Each takes about 16 registers, so more would leave fewer loads in flight
 SHORTEST_RUN, LONGEST_RUN = 16, 1024
+FORWARD_RUN = 32  # short runs keep the blocks that run together in one region of memory
 
 
 def _by_channel(builder: Builder, operands: Operands, name: str) -> Operand:
@@ -38,14 +40,18 @@ def _by_channel(builder: Builder, operands: Operands, name: str) -> Operand:
     return operand
 
 
-def _inputs(builder: Builder, call: Call, x: Operand, kernel: Conv) -> ConvInputs:
-    sizes, operands, (batch, seqlen, channels) = call.sizes, call.operands, x.shape
-    warps_per_run = ceil_div(channels, WARP * kernel.vector.count)
+def _run_length(builder: Builder, kernel: Conv, seqlen: int, warps_per_token: int) -> int:
     # One wave of warps: each run pays for a window, and in the backward for a share of the weights' gradient.
     warps = builder.gpu.multiprocessors * kernel.blocks_per_sm * kernel.threads // WARP
-    runs_in_a_row = max(1, warps // max(1, batch * warps_per_run))
-    length = max(SHORTEST_RUN, round_up(ceil_div(seqlen, runs_in_a_row), BATCH))
-    length = length if length <= LONGEST_RUN else LONGEST_RUN // 2  # several waves, whose last is then short
+    runs_in_a_row = max(1, warps // max(1, warps_per_token))
+    length = max(SHORTEST_RUN, round_up(ceil_div(seqlen, runs_in_a_row), kernel.batch))
+    return length if length <= LONGEST_RUN else LONGEST_RUN // 2  # several waves, whose last is then short
+
+
+def _inputs(builder: Builder, call: Call, x: Operand, kernel: Conv, longest_run: int = LONGEST_RUN) -> ConvInputs:
+    sizes, operands, (batch, seqlen, channels) = call.sizes, call.operands, x.shape
+    warps_per_run = ceil_div(channels, WARP * kernel.vector.count)
+    length = min(longest_run, _run_length(builder, kernel, seqlen, batch * warps_per_run))
     # Packed sequences, and the padding after them, may each end in a partial run.
     runs = (
         seqlen // length + sizes["nseqs"] + 1 if "cu_seqlens" in operands else batch * max(1, ceil_div(seqlen, length))
@@ -75,8 +81,11 @@ def plan_forward(builder: Builder, call: Call) -> Verdict:
     x, is_plain = _by_channel(builder, operands, "x"), not operands.keys() & {"resets", "mask"}
     vector = common_vector((x, operands["out"]), VECTOR, x.shape[2])
     kernel = ConvForward(vector, call.sizes["width"], is_plain, can_start_early(builder))
-    y, final, live = (tensor_of(operands.get(name)) for name in ("out", "final_state", "live"))
-    _launch(builder, kernel, ForwardArguments(_inputs(builder, call, x, kernel), y, final, live))
+    tensors = (
+        tensor_of(operands.get(name))
+        for name in ("out", "final_state", "live", "checkpoint_offsets", "checkpoint_indices")
+    )
+    _launch(builder, kernel, ForwardArguments(_inputs(builder, call, x, kernel, FORWARD_RUN), *tensors))
     return on_any_gpu(builder, call)
 
 
@@ -97,30 +106,54 @@ def plan_backward(builder: Builder, call: Call) -> Verdict:
     return on_any_gpu(builder, call)
 
 
+def _step_arguments(operands: Operands, silu: bool) -> StepArguments:
+    names, (pool, channels, length) = (
+        ("state", "x", "weight", "bias", "out", "live", "state_indices"),
+        operands["state"].shape,
+    )
+    return StepArguments._make((*(tensor_of(operands.get(name)) for name in names), pool, int(silu), channels, length))
+
+
 def plan_step(builder: Builder, call: Call) -> Verdict:
     operands, silu = call.operands, call.options.activation is not None
     if builder.on_cpu:
         builder.call_on_host(cpu.step, operands, silu)
         return on_any_gpu(builder, call)
-    (pool, channels, length), kernel = operands["state"].shape, ConvStep(call.sizes["width"], can_start_early(builder))
-    tensors = (
-        tensor_of(operands.get(name)) for name in ("state", "x", "weight", "bias", "out", "live", "state_indices")
+    kernel = ConvStep(call.sizes["width"], can_start_early(builder))
+    blocks = call.sizes["batch"] * ceil_div(call.sizes["channels"], kernel.threads)
+    builder.launch("one channel to a thread", kernel, blocks, _step_arguments(operands, silu))
+    return on_any_gpu(builder, call)
+
+
+def plan_drafts(builder: Builder, call: Call) -> Verdict:
+    """Without x it only takes back the rejected tokens."""
+    operands, silu = call.operands, call.options.activation is not None
+    if builder.on_cpu:
+        builder.call_on_host(cpu.drafts, operands, silu)
+        return on_any_gpu(builder, call)
+    kernel, sizes = ConvDrafts(call.sizes.get("width", 2), can_start_early(builder)), call.sizes
+    undo, pending, accepted = (tensor_of(operands.get(name)) for name in ("undo", "pending", "accepted"))
+    arguments = DraftsArguments(
+        _step_arguments(operands, silu), sizes.get("drafts", 0), undo, pending, accepted, sizes["max_tokens"]
     )
-    arguments = StepArguments._make((*tensors, pool, int(silu), channels, length))
-    builder.launch(
-        "one channel to a thread", kernel, call.sizes["batch"] * ceil_div(channels, kernel.threads), arguments
-    )
+    blocks = sizes["batch"] * ceil_div(sizes["channels"], kernel.threads)
+    builder.launch("rejected tokens taken back, one channel to a thread", kernel, blocks, arguments)
     return on_any_gpu(builder, call)
 
 
 CONV1D_BACKWARD = Operation(spec.BACKWARD, plan_backward)
 CONV1D = Operation(spec.FORWARD, plan_forward, CONV1D_BACKWARD)
 CONV1D_STEP = Operation(spec.STEP, plan_step)
+CONV1D_DRAFTS = Operation(spec.DRAFTS, plan_drafts)
 
 
 def conv1d_examples(model: Model) -> Iterator[Example]:
     sizes = {"batch": 1, "seqlen": 8, "channels": 8, "width": model.width, "length": model.width}
     yield example(CONV1D_STEP, sizes, model.dtype)
+    drafts = sizes | {"pool": 1, "max_tokens": 1}
+    yield from (
+        example(CONV1D_DRAFTS, drafts, model.dtype, {"pending": INT32} | more) for more in ({}, {"weight": FLOAT32})
+    )
     yield time_fastest(example(CONV1D, sizes, model.dtype), "x")
     for operation, marks in itertools.product((CONV1D, *[CONV1D_BACKWARD] * model.backward), ({}, {"mask": FLOAT32})):
         yield from (call := example(operation, sizes, model.dtype, marks), misaligned(call))

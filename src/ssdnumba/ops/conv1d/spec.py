@@ -1,5 +1,6 @@
 """The convolution's tensors and options."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ssdnumba.spec.args import Arg, Indices, Output, gradients_of
@@ -87,4 +88,20 @@ STEP = OpSpec(
     ConvOptions,
     {"length": state_length("state")},
     check_width,
+)
+# The mixer's step with a buffer, which holds `undo` and `pending`.
+DRAFTS = OpSpec(
+    "conv1d_drafts",
+    (
+        Arg("state", "batch channels length", rows=WRITTEN_ROWS, written=True),
+        Arg("undo", "pool max_tokens channels", written=True),
+        Indices("pending", "pool"),
+        Indices("state_indices", "batch"),
+        Indices("accepted", "batch"),
+        Arg("x", "batch drafts channels", optional=True),
+        *(replace(arg, optional=True) for arg in _PARAMETERS),
+    ),
+    (_OUT,),
+    ConvOptions,
+    leader="state",
 )

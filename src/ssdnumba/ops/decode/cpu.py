@@ -1,10 +1,12 @@
-"""One token."""
+"""One token, and tokens that wait in a buffer."""
+
+from typing import Any
 
 import numpy as np
 
-from ssdnumba.dtypes import accumulation_dtype
-from ssdnumba.numerics import Array, Arrays, activate_dt, sigmoid
-from ssdnumba.ops.decode.spec import StepOptions
+from ssdnumba.dtypes import FLOAT64, accumulation_dtype
+from ssdnumba.numerics import Array, Arrays, accepted_counts, activate_dt, sigmoid
+from ssdnumba.ops.decode.spec import CAPACITY, StepOptions
 
 
 def _with_rank(array: Array, rank: int) -> Array:
@@ -25,10 +27,73 @@ def step(options: StepOptions, arrays: Arrays) -> None:
         x, B, C = (arrays[name][index].astype(dtype) for name in ("x", "B", "C"))
         state = arrays["state"][row].astype(dtype) * np.exp(dt[index] * A) + dt[index] * x[..., None] * B[group, None]
         arrays["state"][row] = state
-        y = (state @ C[group, :, None])[..., 0]
-        if "D" in arrays:
-            y += _with_rank(arrays["D"], 2).astype(dtype) * x
-        if "z" in arrays:
-            z = arrays["z"][index].astype(dtype)
-            y *= z * sigmoid(z)
-        out[index] = y
+        out[index] = _skip_and_gate(arrays, index, (state @ C[group, :, None])[..., 0], x)
+
+
+def _skip_and_gate(arrays: Arrays, index: Any, y: Array, x: Array) -> Array:
+    if "D" in arrays:
+        y += _with_rank(arrays["D"], 2).astype(y.dtype) * x
+    if "z" in arrays:
+        z = arrays["z"][index].astype(y.dtype)
+        y *= z * sigmoid(z)
+    return y
+
+
+class _Row:
+    """One row of a pool with a buffer. It keeps the GPU's layout, so a buffer may move between them."""
+
+    def __init__(self, arrays: Arrays, row: int) -> None:
+        self.state, self.header, self.dt, self.x, self.B = (
+            arrays[name][row] for name in ("state", "header", "stored_dt", "stored_x", "stored_B")
+        )
+        self.x, self.B = self.x[..., : self.state.shape[1]], self.B[..., : self.state.shape[2]]
+        self.A, (self.count, self.pending, self.ring_start) = (
+            arrays["A"].astype(FLOAT64),
+            self.header[0, 0, :3].tolist(),
+        )
+
+    def true_state(self) -> Array:
+        nheads, slots, dtype = len(self.A), slice(self.count), self.dt.dtype
+        logs = np.pad(self.dt[:, 0, slots] * self.A[:, None], ((0, 0), (0, 1)))
+        decays = np.exp(logs[:, ::-1].cumsum(1)[:, ::-1])  # from before each slot to the end
+        weighted = self.x[:, slots].astype(dtype) * (self.dt[:, 0, slots] * decays[:, 1:])[..., None].astype(dtype)
+        B = self.B[:, (self.ring_start + np.arange(self.count)) % self.B.shape[1]].astype(dtype)
+        added = weighted.swapaxes(1, 2) @ B.repeat(nheads // len(B), 0)
+        return np.asarray((self.state.astype(dtype) * decays[:, :1, None] + added).astype(dtype))
+
+    def fold(self) -> None:
+        if self.count:
+            self.state[...] = self.true_state()
+        self.count, self.ring_start = 0, (self.ring_start + self.count) % self.B.shape[1]
+
+    def append(self, x: Array, dt: Array, B: Array) -> None:
+        self.x[:, self.count], self.dt[..., self.count] = x, dt[:, None]
+        self.B[:, (self.ring_start + self.count) % self.B.shape[1]] = B
+        self.count += 1
+
+
+def buffered_step(options: Any, arrays: Arrays) -> None:
+    """Without x it flushes."""
+    rows, tokens = (
+        arrays.get("state_indices", np.arange(len(arrays["state"]))),
+        arrays["x"].shape[1] if "x" in arrays else 0,
+    )
+    accepted = accepted_counts(arrays.get("accepted"), arrays["header"][rows, 0, 0, 1], rows)
+    if tokens:
+        dt = activate_dt(arrays["dt"], arrays.get("dt_bias"), options.dt_softplus, options.dt_limit)[1]
+        arrays["out"][rows < 0] = 0
+    for index in np.flatnonzero(rows >= 0):
+        row = _Row(arrays, rows[index])
+        row.count += accepted[index] - row.pending
+        if not tokens or row.count + tokens > CAPACITY:
+            row.fold()
+        for token in range(tokens):
+            x, C = (arrays[name][index, token].astype(row.dt.dtype) for name in ("x", "C"))
+            row.append(x, dt[index, token], arrays["B"][index, token])
+            y = (row.true_state() @ C.repeat(len(x) // len(C), 0)[..., None])[..., 0]
+            arrays["out"][index, token] = _skip_and_gate(arrays, (index, token), y, x)
+        row.header[..., :3] = row.count, tokens, row.ring_start if tokens else 0
+
+
+def clear(arrays: Arrays) -> None:
+    arrays["buffer"][...] = 0

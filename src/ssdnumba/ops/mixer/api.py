@@ -1,9 +1,9 @@
-"""`mixer`, `mixer_backward` and `mixer_step`."""
+"""`mixer`, `mixer_backward`, `mixer_step` and `mixer_flush`."""
 
 import math
 from typing import Any
 
-from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD, MIXER_STEP
+from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD, MIXER_FLUSH, MIXER_STEP
 from ssdnumba.ops.mixer.spec import MixerGradients
 from ssdnumba.plan.catalogue import public
 from ssdnumba.runtime.call import run_call
@@ -38,6 +38,8 @@ def mixer(
     final_state: Any = None,
     state_indices: Any = None,
     initial_state_indices: Any = None,
+    checkpoint_offsets: Any = None,
+    checkpoint_indices: Any = None,
 ) -> tuple[Any, Any, Any]:
     """`conv1d` of x, B and C, `ssd` with softplus, and `rmsnorm`. Returns `(y, final_conv_state, final_state)`.
 
@@ -49,7 +51,7 @@ def mixer(
         norm_weight: (nheads x headdim,). Without it there is no norm, and z gates the scan's output.
         group_size: of the norm. By default, the channels of one group of B.
 
-    States, packing and pools are as in `conv1d` and `ssd`. One index picks a row of both pools.
+    States, packing, pools and checkpoints are as in `conv1d` and `ssd`. One index picks a row of both pools.
     """
     return run_call(MIXER, locals())
 
@@ -111,6 +113,28 @@ def mixer_step(
     out: Any = None,
     backend: str | None = None,
     stream: Any = None,
+    buffer: Any = None,
+    accepted: Any = None,
 ) -> Any:
-    """One token of `mixer`, with zxbcdt as (batch, row). Updates both states in place and returns y."""
+    """One token of `mixer`, with zxbcdt as (batch, row). Updates both states in place and returns y.
+
+    `buffer` and `accepted` are as in `ssd_step`, and zxbcdt may then be (batch, tokens, row). Rejected tokens
+    leave the convolution's state too, which needs no extra length for that.
+    """
     return run_call(MIXER_STEP, locals())
+
+
+@public(MIXER_FLUSH)
+def mixer_flush(
+    conv_state: Any,
+    state: Any,
+    buffer: Any,
+    A: Any,
+    *,
+    state_indices: Any = None,
+    accepted: Any = None,
+    backend: str | None = None,
+    stream: Any = None,
+) -> None:
+    """`ssd_flush`, which also takes the rejected tokens out of the convolution's state."""
+    run_call(MIXER_FLUSH, locals())

@@ -1,18 +1,22 @@
 """Composes the mixer from the plans of the convolution, the scan and the norm, on any device."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from ssdnumba.dtypes import FLOAT32
+from ssdnumba.dtypes import FLOAT32, DType
 from ssdnumba.errors import ArgumentError
-from ssdnumba.ops.conv1d.plan import CONV1D, CONV1D_BACKWARD, CONV1D_STEP
-from ssdnumba.ops.decode.plan import SSD_STEP
+from ssdnumba.ops.conv1d.plan import CONV1D, CONV1D_BACKWARD, CONV1D_DRAFTS, CONV1D_STEP
+from ssdnumba.ops.decode.plan import SSD_FLUSH, SSD_STEP, rollback_of
 from ssdnumba.ops.mixer import spec
 from ssdnumba.ops.rmsnorm.plan import RMSNORM, RMSNORM_BACKWARD
-from ssdnumba.ops.scan.plan import SSD, SSD_BACKWARD
+from ssdnumba.ops.scan.plan import SSD, SSD_BACKWARD, kept_states
 from ssdnumba.plan.builder import Builder
-from ssdnumba.plan.operand import Operand
+from ssdnumba.plan.operand import Operand, Operands
 from ssdnumba.plan.operation import Call, Operation, Verdict
+from ssdnumba.runtime.driver import Gpu
+from ssdnumba.spec.op_spec import Results, Sizes
 
 Given = dict[str, Operand | None]
 
@@ -29,6 +33,7 @@ class _Mixer:
         has_padding = call.operands.keys() & {"cu_seqlens", "state_indices"}
         self.live = builder.scratch(self.z.shape[:-1], FLOAT32) if has_padding else None
         self.convolved = self.like(self.xBC)
+        self.saved_y = saved if (saved := call.operands.get("saved_y")) and saved.size else None
 
     def named(self, *same: str, **renamed: str) -> Given:
         """Our operands, by a part's names for them."""
@@ -65,7 +70,7 @@ class _Mixer:
     def scan(self) -> Given:
         resets = self.operands.get("resets")
         log_decay = resets and replace(resets, shape=self.dt.shape, strides=(*resets.strides, 0))
-        given = self.named("A", "D", "dt_bias", "initial_state", "cu_seqlens")
+        given = self.named("A", "D", "dt_bias", "initial_state", "cu_seqlens", "saved_states")
         return given | self.xBC_of(self.convolved) | {"dt": self.dt, "log_decay": log_decay}
 
     def scan_and_normalise(self, scan: Operation, states: Given) -> Verdict:
@@ -74,24 +79,31 @@ class _Mixer:
             return scan.plan_into(
                 self.builder, self.options, **self.scan | states, z=self.by_head(self.z), out=self.by_head(out)
             )
-        y = self.like(out)
+        y = self.saved_y or self.like(out)
         verdict = scan.plan_into(self.builder, self.options, **self.scan | states, out=self.by_head(y))
         RMSNORM.plan_into(self.builder, self.options, x=y, z=self.z, weight=weight, live=self.live, out=out)
         return verdict
 
-    def check_pools(self, first: str, second: str) -> None:
-        """One index serves both, and on the GPU a row past either pool would count as padding in only one."""
-        pools = [self.operands[name].shape[0] for name in (first, second) if name in self.operands]
-        if "state_indices" in self.operands and len(set(pools)) > 1:
-            raise ArgumentError(
-                f"{first} has {pools[0]} rows and {second} has {pools[1]}; pools of one size are needed"
-            )
+
+def _check_pools(operands: Operands, first: str, second: str) -> None:
+    """One index serves both, and on the GPU a row past either pool would count as padding in only one."""
+    pools = [operands[name].shape[0] for name in (first, second) if name in operands]
+    if "state_indices" in operands and len(set(pools)) > 1:
+        raise ArgumentError(f"{first} has {pools[0]} rows and {second} has {pools[1]}; pools of one size are needed")
+
+
+def _rollback(operands: Operands) -> Given:
+    """For the convolution. It must come before the scan, which changes the buffer's count."""
+    given: Given = {name: operands.get(name) for name in ("state_indices", "accepted")} | {
+        "state": operands["conv_state"]
+    }
+    return given | rollback_of(operands["buffer"], operands["state"], operands["conv_state"])
 
 
 def plan_forward(builder: Builder, call: Call) -> Verdict:
     mixer = _Mixer(builder, call)
-    mixer.check_pools("final_conv_state", "final_state")
-    rows = mixer.named("state_indices", "initial_state_indices")
+    _check_pools(call.operands, "final_conv_state", "final_state")
+    rows = mixer.named("state_indices", "initial_state_indices", "checkpoint_offsets", "checkpoint_indices")
     given = mixer.convolution | rows | mixer.named(final_state="final_conv_state")
     CONV1D.plan_into(builder, mixer.options, **given, out=mixer.convolved, live=mixer.live)
     return mixer.scan_and_normalise(SSD, rows | mixer.named("final_state"))
@@ -99,10 +111,34 @@ def plan_forward(builder: Builder, call: Call) -> Verdict:
 
 def plan_step(builder: Builder, call: Call) -> Verdict:
     mixer = _Mixer(builder, call)
-    mixer.check_pools("conv_state", "state")
-    given = mixer.convolution | mixer.named("state_indices", state="conv_state")
-    CONV1D_STEP.plan_into(builder, mixer.options, **given, out=mixer.convolved, live=mixer.live)
-    return mixer.scan_and_normalise(SSD_STEP, mixer.named("state", "state_indices"))
+    _check_pools(call.operands, "conv_state", "state")
+    by_token = {"x": mixer.xBC, "out": mixer.convolved, "live": mixer.live}
+    if "buffer" in call.operands:
+        if "tokens" not in call.sizes:
+            by_token = {name: operand and operand.with_token_axis() for name, operand in by_token.items()}
+        CONV1D_DRAFTS.plan_into(builder, mixer.options, **mixer.convolution | by_token | _rollback(call.operands))
+    elif "tokens" in call.sizes:
+        raise ArgumentError("zxbcdt has a token axis, so buffer is needed")
+    else:
+        given = mixer.convolution | by_token | mixer.named("state_indices", state="conv_state")
+        CONV1D_STEP.plan_into(builder, mixer.options, **given)
+    return mixer.scan_and_normalise(SSD_STEP, mixer.named("state", "state_indices", "buffer", "accepted"))
+
+
+def plan_flush(builder: Builder, call: Call) -> Verdict:
+    operands, options, (_, nheads, headdim, dstate) = (
+        call.operands,
+        call.options._asdict(),
+        call.operands["state"].shape,
+    )
+    _check_pools(operands, "conv_state", "state")
+    rollback, channels = _rollback(operands), nheads * headdim + 2 * operands["buffer"].shape[1] * dstate
+    if call.sizes["channels"] != channels:
+        raise ArgumentError(f"conv_state has {call.sizes['channels']} channels; the buffer's {channels} are needed")
+    CONV1D_DRAFTS.plan_into(builder, options, **rollback)
+    return SSD_FLUSH.plan_into(
+        builder, options, **{name: each for name, each in operands.items() if name != "conv_state"}
+    )
 
 
 def plan_backward(builder: Builder, call: Call) -> Verdict:
@@ -121,7 +157,8 @@ def plan_backward(builder: Builder, call: Call) -> Verdict:
         | mixer.named("dfinal_state", "dA", "dD", "ddt_bias", "dinitial_state")
         | mixer.xBC_of(dconvolved, "d")
     )
-    verdict = SSD_BACKWARD.plan_into(builder, mixer.options, through_norm, **given, dy=dscanned, ddt=ddt)
+    y = mixer.saved_y and mixer.by_head(mixer.saved_y)
+    verdict = SSD_BACKWARD.plan_into(builder, mixer.options, through_norm, **given, y=y, dy=dscanned, ddt=ddt)
     gradients = mixer.named(
         dfinal_state="dfinal_conv_state",
         dweight="dconv_weight",
@@ -132,6 +169,17 @@ def plan_backward(builder: Builder, call: Call) -> Verdict:
     return verdict
 
 
+def _kept(gpu: Gpu | None, sizes: Sizes, dtypes: Mapping[str, DType], options: Any) -> Results:
+    """The scan's states, and its y for the norm's gradient. Without a norm the scan has the gate."""
+    dtype = dtypes["zxbcdt"]
+    of_scan = dict.fromkeys(("x", "B", "C") if "norm_weight" in dtypes else ("x", "B", "C", "z"), dtype)
+    kept = kept_states(gpu, sizes, {**dtypes, **of_scan}, options)
+    rows = sizes["batch"] if kept["saved_states"][0][0] else 0
+    return kept | {"saved_y": ((rows, sizes["seqlen"], sizes["inner"]), dtype)}
+
+
 MIXER_BACKWARD = Operation(spec.BACKWARD, plan_backward)
-MIXER = Operation(spec.FORWARD, plan_forward, MIXER_BACKWARD)
+_SAVING = Operation(spec.SAVING, plan_forward, Operation(spec.FROM_SAVED, plan_backward), keeps=_kept)
+MIXER = Operation(spec.FORWARD, plan_forward, MIXER_BACKWARD, saving=_SAVING)
 MIXER_STEP = Operation(spec.STEP, plan_step)
+MIXER_FLUSH = Operation(spec.FLUSH, plan_flush)

@@ -1,15 +1,19 @@
 """The mixer's tensors and options."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from ssdnumba.errors import ArgumentError
-from ssdnumba.spec.args import Arg, Indices, Output, gradients_of
+from ssdnumba.spec.args import Arg, Indices, Kept, Output, gradients_of
 from ssdnumba.spec.common import (
+    ACCEPTED,
+    BUFFER,
     CU_SEQLENS,
     MARKS,
     POOL_INDICES,
     READ_ROWS,
+    SAVED_STATES,
     WRITTEN_ROWS,
     check_groups,
     check_heads,
@@ -32,6 +36,10 @@ class MixerOptions(NamedTuple):
     backend: Backend = None
     batch_invariant: Flag = False
     return_final_state: Flag = True
+
+
+class FlushOptions(NamedTuple):
+    backend: Backend = None
 
 
 class MixerGradients(NamedTuple):
@@ -118,15 +126,30 @@ BACKWARD = _mixer(
     derived=_SEQUENCES | {"final_length": state_length("dfinal_conv_state")},
     returns=MixerGradients,
 )
+_KEPT = SAVED_STATES, Kept("saved_y", "kept_rows seqlen inner")
+SAVING, FROM_SAVED = FORWARD.keeping("mixer_saving", *_KEPT), BACKWARD.taking("mixer_backward_from_saved", *_KEPT)
+_POOLS = (
+    Indices("state_indices", "batch"),
+    Arg("conv_state", "batch channels length", rows=WRITTEN_ROWS, written=True),
+    Arg("state", "batch nheads headdim dstate", rows=WRITTEN_ROWS, written=True),
+)
+FLUSH = OpSpec(
+    "mixer_flush",
+    (*_POOLS, replace(BUFFER, optional=False, trailing=False), Arg("A", "nheads"), ACCEPTED),
+    (),
+    FlushOptions,
+    leader="state",
+    returns=lambda: None,
+)
 STEP = _mixer(
     "mixer_step",
     (
-        Arg("zxbcdt", "batch row"),
+        Arg("zxbcdt", "batch row | batch tokens row"),
         *_PARAMETERS,
-        Indices("state_indices", "batch"),
-        Arg("conv_state", "batch channels length", rows=WRITTEN_ROWS, written=True),
-        Arg("state", "batch nheads headdim dstate", rows=WRITTEN_ROWS, written=True),
+        *_POOLS,
+        BUFFER,
+        ACCEPTED,
     ),
-    (Output("out", "batch inner"),),
+    (Output("out", "batch inner | batch tokens inner"),),
     derived=_SIZES | {"length": state_length("conv_state")},
 )

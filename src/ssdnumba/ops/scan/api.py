@@ -33,6 +33,8 @@ def ssd(
     final_state: Any = None,
     state_indices: Any = None,
     initial_state_indices: Any = None,
+    checkpoint_offsets: Any = None,
+    checkpoint_indices: Any = None,
 ) -> tuple[Any, Any]:
     """Mamba-2's scan, on any DLPack tensors. Returns `(y, final_state)` in x's framework.
 
@@ -55,6 +57,8 @@ def ssd(
         stream: a CUDA stream or its handle. By default, the framework's current one.
         state_indices: the row of the pool `final_state` that each sequence writes. Negative marks padding.
         initial_state_indices: the row of `initial_state` that each reads. Negative starts from zero.
+        checkpoint_offsets: for each sequence, after how many of its own tokens to save its state too.
+        checkpoint_indices: the row of `final_state` that gets that state. Negative saves none.
     """
     return run_call(SSD, locals())
 

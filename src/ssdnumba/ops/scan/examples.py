@@ -3,34 +3,56 @@
 import itertools
 from collections.abc import Iterator
 
-from ssdnumba.dtypes import FLOAT32
-from ssdnumba.ops.scan.plan import JOIN, SSD, SSD_BACKWARD, SSD_CHUNKED, STATE_GRADIENT, STATES, TOTAL_DECAY
+from ssdnumba.dsl.tiles.sizes import TILE
+from ssdnumba.dtypes import FLOAT32, INT32
+from ssdnumba.ops.scan.plan import (
+    JOIN,
+    SSD,
+    SSD_BACKWARD,
+    SSD_CHUNKED,
+    STATE_GRADIENT,
+    STATES,
+    TOTAL_DECAY,
+)
 from ssdnumba.plan.catalogue import Example, Model, example, misaligned, time_fastest
 
 # Batch and tokens: nothing, one head tile to a block, two, and a sequence long enough for summaries.
 _WORKLOADS = (1, 0), (1, 64), (1024, 64), (1, 2**18)
+_CHECKPOINTS = {"final_state": FLOAT32} | dict.fromkeys(
+    ("state_indices", "checkpoint_offsets", "checkpoint_indices"), INT32
+)
+
+
+def _with_heads_apart(call: Example) -> Example:
+    """Such heads cannot share a head tile."""
+    apart = {
+        name: layout._replace(strides=(*(2 * stride for stride in layout.strides[:3]), 1))
+        for name, layout in call.layouts.items()
+        if name in ("x", "dy")
+    }
+    return call._replace(layouts=call.layouts | apart)
 
 
 def scan_examples(model: Model) -> Iterator[Example]:
     dtype = model.dtype
-    for (batch, seqlen), others in itertools.product(_WORKLOADS, ({}, {"z": dtype}, {"B": FLOAT32})):
-        sizes = {
-            "batch": batch,
-            "seqlen": seqlen,
-            "nheads": 2,
-            "ngroups": 1,
-            "nchunks": 1,
-            "chunk": seqlen,
-        } | model._asdict()
+    head_counts = (2,) if model.headdim % TILE == 0 else (1, 2, 3, 8)
+    for (batch, seqlen), nheads, others in itertools.product(
+        _WORKLOADS, head_counts, ({}, {"z": dtype}, {"B": FLOAT32})
+    ):
+        sizes = {"batch": batch, "seqlen": seqlen, "nheads": nheads, "ngroups": 1, "nchunks": 1, "chunk": seqlen}
+        sizes |= model._asdict() | {"nseqs": batch}
         forward = example(SSD, sizes, dtype, others)
-        yield from (forward, misaligned(forward), time_fastest(forward, "x", "B", "C", "z"))
-        yield from (example(operation, sizes, dtype, others) for operation in (STATES, TOTAL_DECAY))
-        if model.backward:
-            yield example(SSD_BACKWARD, sizes, dtype, others)
-            yield example(STATE_GRADIENT, sizes, dtype, {"dy": FLOAT32})
+        yield from (misaligned(forward), time_fastest(forward, "x", "B", "C", "z"))
+        calls = [forward, *(example(operation, sizes, dtype, others) for operation in (STATES, TOTAL_DECAY))]
+        if model.backward and SSD.saving:
+            calls += [example(operation, sizes, dtype, others) for operation in (SSD.saving, SSD_BACKWARD)]
+            calls.append(example(STATE_GRADIENT, sizes, dtype, {"dy": FLOAT32}))
+        calls.append(example(SSD, sizes, dtype, others | _CHECKPOINTS))
+        yield from (*calls, *map(_with_heads_apart, calls))
         if model.chunked:
             yield example(SSD_CHUNKED, sizes, dtype, others)
     sizes |= {"segments": 1, "chains": 1, "values": 1}
+    yield example(SSD, sizes | {"nseqs+1": 2}, dtype, {"cu_seqlens": INT32})
     yield example(JOIN, sizes, FLOAT32)
     yield from (
         example(operation, sizes, dtype, backend="portable") for operation in (SSD, *[SSD_BACKWARD] * model.backward)

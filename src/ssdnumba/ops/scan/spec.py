@@ -1,14 +1,23 @@
 """The scan's tensors and options."""
 
-from dataclasses import dataclass, replace
+import operator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from ssdnumba.dtypes import DType, accumulation_dtype
 from ssdnumba.plan.operation import Call
-from ssdnumba.spec.args import Arg, Output, gradients_of
-from ssdnumba.spec.common import CU_SEQLENS, POOL_INDICES, READ_ROWS, WRITTEN_ROWS, check_heads, count_sequences
-from ssdnumba.spec.op_spec import OpSpec, Shape
+from ssdnumba.spec.args import Arg, Offsets, Output, gradients_of
+from ssdnumba.spec.common import (
+    CU_SEQLENS,
+    POOL_INDICES,
+    READ_ROWS,
+    SAVED_STATES,
+    WRITTEN_ROWS,
+    check_heads,
+    count_sequences,
+)
+from ssdnumba.spec.op_spec import OpSpec, Shape, Shapes, Sizes
 from ssdnumba.spec.options import NO_LIMIT, Backend, Flag, Limits
 
 
@@ -45,6 +54,10 @@ class Gradients(NamedTuple):
     initial_state: Any
 
 
+def _count_snapshots(sizes: Sizes, shapes: Shapes, _: Any) -> Any:
+    return count_sequences(sizes | {"nseqs+1": sizes["nsnapshots+1"]}, {"cu_seqlens": ()}, None)
+
+
 STATE_AXES = "nseqs nheads headdim dstate"
 SKIP = Arg("D", "nheads | nheads headdim | nheads 1", optional=True)
 INPUTS = (
@@ -77,6 +90,20 @@ BACKWARD = _scan(
     (DY, Arg("dfinal_state", STATE_AXES, optional=True), *INPUTS),
     gradients_of(Gradients._fields),
     returns=Gradients,
+)
+# For the adapters: a forward that keeps the states for its backward, and one that shows states from inside a sequence.
+SAVING = FORWARD.keeping("ssd_saving", SAVED_STATES)
+FROM_SAVED = BACKWARD.taking("ssd_backward_from_saved", SAVED_STATES)
+SNAPSHOTS = _scan(
+    "ssd_snapshots",
+    (*(arg for arg in INPUTS if arg is not CU_SEQLENS), Offsets("snapshot_offsets", "nsnapshots+1", optional=False)),
+    (
+        OUT,
+        replace(FINAL_STATE, flag="return_final_state"),
+        Output("snapshots", "nsnapshots nheads headdim dstate", dtype="accumulation"),
+    ),
+    options=ForwardOptions,
+    derived={"nseqs": count_sequences, "nsnapshots": _count_snapshots},
 )
 CHUNKED = _scan(
     "ssd_chunked",
@@ -112,8 +139,10 @@ JOIN = OpSpec(
 )
 
 
-@dataclass(frozen=True)
-class Problem:
+_sizes = operator.itemgetter("batch", "seqlen", "nheads", "headdim", "ngroups", "dstate", "nseqs")
+
+
+class Problem(NamedTuple):
     """A checked scan."""
 
     batch: int
@@ -129,10 +158,7 @@ class Problem:
 
     @classmethod
     def of(cls, call: Call) -> "Problem":
-        sizes = {
-            name: call.sizes[name] for name in ("batch", "seqlen", "nheads", "headdim", "ngroups", "dstate", "nseqs")
-        }
-        return cls(**sizes, dtype=call.operands["x"].dtype, packed="cu_seqlens" in call.operands, options=call.options)
+        return cls._make((*_sizes(call.sizes), call.operands["x"].dtype, "cu_seqlens" in call.operands, call.options))
 
     @property
     def state_shape(self) -> Shape:

@@ -3,11 +3,13 @@
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import widen
 from ssdnumba.dsl.ptx.memory import global_float, set_shared_float, shared_float, shared_memory
+from ssdnumba.dsl.ptx.threads import join_earlier_kernels
 from ssdnumba.dsl.tiles.elements import store_element
 from ssdnumba.plan.kernels.config import AddRows, AddRowsArguments
 
 
 def add_rows(kernel: AddRows, args: AddRowsArguments) -> None:
+    join_earlier_kernels(kernel)
     which, block = cuda.blockIdx.x // args.blocks_each, cuda.blockIdx.x % args.blocks_each
     width = kernel.threads // args.ways
     source, target, columns = args.sums[0] if which == 0 else args.sums[1] if which == 1 else args.sums[2]

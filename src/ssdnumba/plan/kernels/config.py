@@ -40,6 +40,8 @@ class RepackArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class AddRows(Kernel):
+    starts_early: bool = False
+
     entry = "ssdnumba.plan.kernels.add_rows:add_rows"
     threads = 512
     shared_bytes = 4 * threads

@@ -13,7 +13,7 @@ from ssdnumba.dsl.tiles.elements import load_element, store_element
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.sequences import NO_ROW
 from ssdnumba.dsl.tiles.vectors import store_values, value_of
-from ssdnumba.ops.conv1d.kernels.config import BATCH, BackwardArguments, ConvBackward
+from ssdnumba.ops.conv1d.kernels.config import BackwardArguments, ConvBackward
 from ssdnumba.ops.conv1d.kernels.runs import (
     Mark,
     Run,
@@ -42,18 +42,21 @@ def conv1d_backward(kernel: ConvBackward, args: BackwardArguments) -> None:
     load_window(window, kernel, inputs, run)
     clear(dweights)
     clear(pending)
-    oldest, read_stop = first_kept_token(kernel, inputs, run.extent), min(run.stop + lag, run.extent.stop)
+    oldest, read_stop = (
+        first_kept_token(kernel, inputs, run.extent, run.extent.stop),
+        min(run.stop + lag, run.extent.stop),
+    )
     x_ahead, dy_ahead = floats(kernel.batch_words), floats(kernel.batch_words)
     fetch_batch(x_ahead, kernel, inputs.x, run, run.first, read_stop)
     fetch_batch(dy_ahead, kernel, args.dy, run, run.first, read_stop)
-    for token in range(run.first, run.stop + lag, BATCH):
+    for token in range(run.first, run.stop + lag, kernel.batch):
         advance(raw_x, x_ahead, kernel, inputs.x, run, token, read_stop)
         advance(raw_dy, dy_ahead, kernel, args.dy, run, token, read_stop)
         marks, target = (
             marks_around(kernel, inputs, run, token),
             args.dx.at(run.extent.batch, token - lag, run.channel, 0),
         )
-        for t in unrolled(BATCH):
+        for t in unrolled(kernel.batch):
             mark = marks.of(t)
             for e in unrolled(vector.count):
                 x = value_of(raw_x, t, e, vector, inputs.x.dtype)

@@ -7,8 +7,6 @@ from ssdnumba.dsl.language import Count, Kernel
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import Sequences, Tensor, Vector
 
-BATCH = 4  # tokens whose loads are in flight together. NVVM does not unroll the backward's loop over 8
-
 
 @dataclass(frozen=True)
 class Conv(Kernel):
@@ -21,8 +19,13 @@ class Conv(Kernel):
     threads = 4 * WARP
 
     @property
+    def batch(self) -> int:
+        """Tokens whose loads are in flight together. NVVM does not unroll the backward's loop over more."""
+        return 4
+
+    @property
     def batch_words(self) -> Count:
-        return Count(BATCH * self.vector.words)
+        return Count(self.batch * self.vector.words)
 
     @property
     def window_values(self) -> Count:
@@ -40,7 +43,11 @@ class ConvForward(Conv):
 
     entry = "ssdnumba.ops.conv1d.kernels.forward:conv1d_forward"
 
-    blocks_per_sm = 5
+    blocks_per_sm = 4
+
+    @property
+    def batch(self) -> int:
+        return 8 if self.plain and self.vector.words == 2 else 4
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,8 @@ class ForwardArguments(NamedTuple):
     y: Tensor
     final: Tensor
     live: Tensor  # (batch, token), float32: gets 0 for padding and else 1
+    checkpoint_offsets: Tensor
+    checkpoint_rows: Tensor
 
 
 class BackwardArguments(NamedTuple):
@@ -100,6 +109,11 @@ class ConvStep(Kernel):
         return Count(self.width)
 
 
+@dataclass(frozen=True)
+class ConvDrafts(ConvStep):
+    entry = "ssdnumba.ops.conv1d.kernels.drafts:conv1d_drafts"
+
+
 class StepArguments(NamedTuple):
     state: Tensor
     x: Tensor
@@ -112,3 +126,12 @@ class StepArguments(NamedTuple):
     silu: int
     channels: int
     length: int
+
+
+class DraftsArguments(NamedTuple):
+    step: StepArguments  # with a token axis after the batch in x, y and live
+    tokens: int
+    undo: Tensor  # (row, token, channel): the inputs that the last step pushed out of the state
+    pending: Tensor  # (row,), int32: that step's tokens
+    accepted: Tensor
+    max_tokens: int

@@ -1,17 +1,18 @@
 """y = silu(bias + the taps' products). Each input is read once, but for the window at a run's start."""
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import device, unrolled
+from ssdnumba.dsl.language import device, narrow, unrolled
 from ssdnumba.dsl.ptx.memory import set_global_float
-from ssdnumba.dsl.ptx.registers import floats
+from ssdnumba.dsl.ptx.registers import Floats, floats
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
 from ssdnumba.dsl.tiles.activations import sigmoid
-from ssdnumba.dsl.tiles.elements import store_element
+from ssdnumba.dsl.tiles.elements import load_integer, store_element
 from ssdnumba.dsl.tiles.fragments import clear
-from ssdnumba.dsl.tiles.sequences import NO_ROW
+from ssdnumba.dsl.tiles.sequences import NO_ROW, pool_row
 from ssdnumba.dsl.tiles.sizes import WARP
+from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.dsl.tiles.vectors import store_values, value_of
-from ssdnumba.ops.conv1d.kernels.config import BATCH, ConvForward, ForwardArguments
+from ssdnumba.ops.conv1d.kernels.config import ConvForward, ForwardArguments
 from ssdnumba.ops.conv1d.kernels.runs import (
     Run,
     advance,
@@ -41,10 +42,10 @@ def conv1d_forward(kernel: ConvForward, args: ForwardArguments) -> None:
     load_window(window, kernel, inputs, run)
     if run.extent.padding:  # its inputs read as zeros, so without the bias its outputs are too
         clear(weights)
-    for token in range(run.first, run.stop, BATCH):
+    for token in range(run.first, run.stop, kernel.batch):
         advance(raw, ahead, kernel, inputs.x, run, token, run.stop)
         marks, target = marks_around(kernel, inputs, run, token), args.y.at(run.extent.batch, token, run.channel, 0)
-        for t in unrolled(BATCH):
+        for t in unrolled(kernel.batch):
             mark = marks.of(t)
             for e in unrolled(vector.count):
                 x = value_of(raw, t, e, vector, inputs.x.dtype)
@@ -56,20 +57,36 @@ def conv1d_forward(kernel: ConvForward, args: ForwardArguments) -> None:
                 target + t * args.y.strides[1], vector, args.y.dtype, run.has_channels & (token + t < run.stop), y
             )
     if run.leads and run.extent.final_row != NO_ROW:
-        _store_final_state(kernel, args, run)
+        _store_states(kernel, args, run)
     if args.live.present() and warp % inputs.warps_per_run == 0:
         for token in range(run.first + cuda.laneid, run.stop, WARP):
             set_global_float(args.live.at(run.extent.batch, token, 0, 0), 0.0 if run.extent.padding else 1.0)
 
 
 @device
-def _store_final_state(kernel: ConvForward, args: ForwardArguments, run: Run) -> None:
-    """By the only run that reads the initial state, and oldest first, so that the two may be one tensor."""
-    values, extent, length = floats(kernel.vector.values), run.extent, args.inputs.final_length
-    oldest = first_kept_token(kernel, args.inputs, extent)
+def _store_states(kernel: ConvForward, args: ForwardArguments, run: Run) -> None:
+    """The final state and the checkpoint.
+
+    By the only run that reads the initial state, and oldest first, so that either may overwrite that.
+    """
+    inputs, extent, length = args.inputs, run.extent, args.inputs.final_length
+    final, checkpoint, row, end = floats(kernel.vector.values), floats(kernel.vector.values), NO_ROW, extent.start
+    if args.checkpoint_rows.present():
+        tokens = load_integer(args.checkpoint_offsets, run.sequence)
+        if 0 <= tokens <= extent.stop - extent.start:
+            row, end = pool_row(args.checkpoint_rows, run.sequence, inputs.sequences.final_pool), end + narrow(tokens)
+    oldest = first_kept_token(kernel, inputs, extent, extent.stop), first_kept_token(kernel, inputs, extent, end)
     for place in range(length):
-        token = extent.stop - length + place
-        load_token(values, 0, kernel, args.inputs, run, token)
-        for e in unrolled(len(values)):
-            address = args.final.at(extent.final_row, run.channel + e, place, 0)
-            store_element(address, args.final.dtype, run.has_channels, cuda.selp(token >= oldest, values[e], 0.0))
+        load_token(final, 0, kernel, inputs, run, extent.stop - length + place)
+        if row != NO_ROW:
+            load_token(checkpoint, 0, kernel, inputs, run, end - length + place)
+            _store_place(args.final, run, row, place, checkpoint, end - length + place >= oldest[1])
+        _store_place(args.final, run, extent.final_row, place, final, extent.stop - length + place >= oldest[0])
+
+
+@device
+def _store_place(pool: Tensor, run: Run, row: int, place: int, values: Floats, is_kept: bool) -> None:
+    for e in unrolled(len(values)):
+        store_element(
+            pool.at(row, run.channel + e, place, 0), pool.dtype, run.has_channels, cuda.selp(is_kept, values[e], 0.0)
+        )

@@ -12,7 +12,9 @@ from ssdnumba.dsl.tiles.sequences import NO_ROW, Extent, extent_of, position_of,
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.dsl.tiles.vectors import fetch_vector
-from ssdnumba.ops.conv1d.kernels.config import BATCH, Conv, ConvInputs
+from ssdnumba.ops.conv1d.kernels.config import Conv, ConvInputs
+
+LOOKBACK = 4  # tokens, more than a window reaches
 
 
 class Run(NamedTuple):
@@ -32,16 +34,16 @@ class Mark(NamedTuple):
 
 
 class Marks(NamedTuple):
-    """A bit for each token, from `BATCH` before a batch on."""
+    """A bit for each token, from `LOOKBACK` before a batch on."""
 
     resets: int
     masked: int
 
     @device
     def of(self, token: int) -> Mark:
-        latest = self.resets >> (BATCH + token - 2)
+        latest = self.resets >> (LOOKBACK + token - 2)
         reach = cuda.selp(latest & 4, 0, cuda.selp(latest & 2, 1, cuda.selp(latest & 1, 2, 3)))
-        return Mark(int(reach), (self.masked >> (BATCH + token)) & 1 == 0)
+        return Mark(int(reach), (self.masked >> (LOOKBACK + token)) & 1 == 0)
 
 
 @device
@@ -105,7 +107,7 @@ def load_window(window: Floats, kernel: Conv, inputs: ConvInputs, run: Run) -> N
 @device
 def fetch_batch(raw: Floats, kernel: Conv, tensor: Tensor, run: Run, token: int, stop: int) -> None:
     address, is_read = tensor.at(run.extent.batch, token, run.channel, 0), run.has_channels & (not run.extent.padding)
-    for t in unrolled(BATCH):
+    for t in unrolled(kernel.batch):
         fetch_vector(raw, t, kernel.vector, address + t * tensor.strides[1], tensor.dtype, is_read & (token + t < stop))
 
 
@@ -114,14 +116,14 @@ def advance(raw: Floats, ahead: Floats, kernel: Conv, tensor: Tensor, run: Run, 
     """`raw` gets the batch at `token`, and the loads of the next one start, to arrive during the arithmetic."""
     for i in unrolled(len(raw)):
         raw[i] = ahead[i]
-    fetch_batch(ahead, kernel, tensor, run, token + BATCH, stop)
+    fetch_batch(ahead, kernel, tensor, run, token + kernel.batch, stop)
 
 
 @device
 def marks_around(kernel: Conv, inputs: ConvInputs, run: Run, token: int) -> Marks:
     if kernel.plain:
         return Marks(0, 0)
-    mine, extent = token - BATCH + cuda.laneid, run.extent
+    mine, extent = token - LOOKBACK + cuda.laneid, run.extent
     exists = (mine >= extent.start) & (mine < extent.stop)
     resets, mask = (
         load_or_zero(inputs.resets, extent.batch, mine, exists),
@@ -155,10 +157,10 @@ def slide(window: Floats, kernel: Conv, e: int, newest: float) -> None:
 
 
 @device
-def first_kept_token(kernel: Conv, inputs: ConvInputs, extent: Extent) -> int:
-    """The oldest that the final state holds, which is of the last document."""
-    oldest = extent.stop - inputs.final_length
-    for token in range(max(extent.start, oldest), extent.start if kernel.plain else extent.stop):
+def first_kept_token(kernel: Conv, inputs: ConvInputs, extent: Extent, stop: int) -> int:
+    """The oldest that the state before token `stop` holds, which is of the last document."""
+    oldest = stop - inputs.final_length
+    for token in range(max(extent.start, oldest), extent.start if kernel.plain else stop):
         if load_or_zero(inputs.resets, extent.batch, token, wanted=True) != 0.0:
             oldest = token
     return oldest

@@ -4,7 +4,13 @@ from ssdnumba.dsl import cuda
 from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import BF16, F16, F32, Count, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import bits_of, exp2, float_from_bits, pack
-from ssdnumba.dsl.ptx.memory import global_float_if, global_float_quad_if, prefetch, set_global_quad
+from ssdnumba.dsl.ptx.memory import (
+    global_float_if,
+    global_float_quad_if,
+    global_word_from_l2,
+    prefetch,
+    set_global_quad,
+)
 from ssdnumba.dsl.ptx.registers import Floats, floats, words
 from ssdnumba.dsl.ptx.threads import let_next_kernel_start, wait_for_earlier_kernels
 from ssdnumba.dsl.tiles.activations import LOG2E, activate_dt, silu
@@ -31,8 +37,8 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
     )  # a lane has one row's scalars
     if kernel.starts_early:
         let_next_kernel_start()
-        if warp < args.warps and not args.indices.present():
-            early = _rows_of_thread(kernel, args, batch, head, first)
+        if warp < args.warps:
+            early = _rows_of_thread(kernel, args, _likely_row(args, batch), head, first)
             if early.holds(mine, (place - mine) * width):
                 prefetch(early.at(mine, (place - mine) * width))  # L2 stays coherent with the kernel before
         wait_for_earlier_kernels()
@@ -75,6 +81,13 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
     y = cuda.fma(skip, x, _sum_of_own_row(sums, args.lane_bits)) * (silu(z) if args.z.present() else 1.0)
     wanted = is_real & (place < kernel.rows)
     store_element(args.y.at(batch, head, channel, 0), args.y.dtype, wanted, 0.0 if row == NO_ROW else y)
+
+
+@device
+def _likely_row(args: DecodeArguments, batch: int) -> int:
+    """The kernel before may still write the indices. A wrong guess only wastes a prefetch."""
+    row = global_word_from_l2(args.indices.at(batch, 0, 0, 0)) if args.indices.present() else batch
+    return row if 0 <= row < args.pool else NO_ROW
 
 
 @device

@@ -2,22 +2,43 @@
 
 import numpy as np
 
-from ssdnumba.numerics import Arrays, sigmoid
+from ssdnumba.numerics import Array, Arrays, sigmoid
 from ssdnumba.ops.scan.cpu.chunk import Chunk, by_group
-from ssdnumba.ops.scan.cpu.sequences import gather_states, runs_of
+from ssdnumba.ops.scan.cpu.sequences import Run, gather_states, runs_of
 from ssdnumba.ops.scan.spec import Problem
+
+
+def _take_snapshots(problem: Problem, arrays: Arrays, run: Run, chunk: slice, entering: Array) -> None:
+    """Those whose last token is in the chunk. An empty chunk takes those of no tokens."""
+    if "snapshots" in arrays:
+        pool, ends = arrays["snapshots"], arrays["snapshot_offsets"][1:]
+        rows, sequences = np.arange(len(ends)), np.zeros(len(ends), int)
+    else:
+        pool, ends = arrays["final_state"], run.start + arrays["checkpoint_offsets"][run.sequences]
+        rows = np.where(arrays["state_indices"] < 0, -1, arrays["checkpoint_indices"])[run.sequences]
+        sequences = np.arange(len(ends))
+    is_ours = (rows >= 0) & ((ends == chunk.stop) | ((ends > chunk.start) & (ends < chunk.stop)))
+    for row, sequence, end in zip(rows[is_ours], sequences[is_ours], ends[is_ours], strict=True):
+        state, batch = entering[sequence, None].copy(), run.rows.start + sequence
+        if end > chunk.start:
+            Chunk(problem, arrays, (slice(batch, batch + 1), slice(chunk.start, end))).advance(by_group(problem, state))
+        pool[row] = state[0]
 
 
 def forward(problem: Problem, arrays: Arrays) -> None:
     """Fills `out` and `final_state`, whichever are there."""
-    y = arrays.get("out")
+    y, has_snapshots = arrays.get("out"), "snapshots" in arrays or "checkpoint_indices" in arrays
     final_rows = arrays.get("state_indices", np.arange(problem.nseqs))
     initial_rows = np.where(final_rows < 0, -1, arrays.get("initial_state_indices", final_rows))
     for run in runs_of(problem, arrays):
         states = gather_states(problem, arrays.get("initial_state"), initial_rows[run.sequences])
         state, rows = by_group(problem, states), final_rows[run.sequences]
+        if has_snapshots:
+            _take_snapshots(problem, arrays, run, slice(run.start, run.start), states)
         for index in run.chunks():
             chunk = Chunk(problem, arrays, index)
+            if has_snapshots:
+                _take_snapshots(problem, arrays, run, index[1], states)
             if y is not None:
                 values = chunk.output(state)
                 if "z" in arrays:

@@ -20,7 +20,7 @@ class Carry(NamedTuple):
     """Workspace through which a state crosses from one block's work range to the next."""
 
     states: Tensor  # (slot, head tile of the block, 64, padded dstate), float32
-    decays: Pointer  # (slot, head tile of the block), float32: over a summary's chunks
+    decays: Pointer  # (slot, head tile of the block, warp), float32: over a summary's chunks
     # (slot,), int32. Stream-K counts finished warps; a summary marks a slot that continues the one before.
     flags: Pointer
     tickets: Pointer
@@ -36,6 +36,8 @@ class Schedule(NamedTuple):
     per_block: int
     remainder: int
     handover: int
+    table: Pointer = 0  # of packed sequences. `line` is then an upper limit, and the table has the true figures
+    entries: int = 0  # of the table
 
 
 # How a block gets the state at a cut:
@@ -45,7 +47,30 @@ SUMMARISE = 2  # a first launch finds what each work range adds to the state,
 RESUME = 3  # and a second starts from the sums of these,
 DELIVER = 4  # or, when the final state is all that is wanted, only copies each chain's last sum to it
 
-SEQUENCE_COST = 2  # positions on the line for each packed sequence: its partial chunk and its states
+TABLE_ENTRY_BYTES = 32  # the figures come first, and take as much
+# What a packed sequence takes of the line. They are in proportion to the times.
+CHUNK_COST, PADDING_CHUNK_COST, SEQUENCE_COST, STATES_COST = 4, 2, 1, 4
+
+
+class States(NamedTuple):
+    """Where a chunk scan's states come from and go."""
+
+    initial: Tensor
+    final: Tensor
+    carry: Carry
+
+
+class Snapshots(NamedTuple):
+    """States from inside sequences.
+
+    With `rows` they are checkpoints: sequence i's, after `offsets[i]` of its tokens, goes to row `rows[i]`.
+    Without, there is one sequence, and row i gets its state after `offsets[i + 1]` tokens.
+    """
+
+    offsets: Tensor
+    rows: Tensor
+    pool: int  # 0 if there are none
+    states: Tensor
 
 
 class Intervals(NamedTuple):
@@ -75,9 +100,10 @@ class Side(NamedTuple):
 class Sums(NamedTuple):
     """What `grad_bc` leaves for `grad_dt`, all in float32. A term is one head tile and part of dstate."""
 
-    tokens: Tensor  # (side, term, batch, token), two each: (r + row, g . x) for C, and (v, column) for B
-    states: Tensor  # (interval, term, 32, side): shares of <S, E>
-    bc: Tensor  # (batch, token, group, part): C . B
+    # (side, which of two, term, token): r + row and g . x for C, v and column for B. `sums_at` places the tokens.
+    tokens: Tensor
+    states: Tensor  # (interval, term, side, warp): shares of <S, E>
+    bc: Tensor  # (1, part, group, token): C . B
     parts: int
 
 

@@ -1,10 +1,10 @@
-"""Turns the summaries of shares into the states at their cuts: state = decay * the one before + summary."""
+"""Turns the summaries of work ranges into the states at their cuts: state = decay * the one before + summary."""
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import Count, unrolled
 from ssdnumba.dsl.ptx.memory import global_float, global_float_quad, global_word, set_global_float_quad
 from ssdnumba.dsl.ptx.registers import floats, words
-from ssdnumba.dsl.ptx.threads import let_next_kernel_start, wait_for_earlier_kernels
+from ssdnumba.dsl.ptx.threads import join_earlier_kernels
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
 from ssdnumba.ops.scan.kernels.config import Combine, CombineArguments
 
@@ -14,21 +14,21 @@ BATCH_VALUES = Count(4 * BATCH.count)
 
 def combine(kernel: Combine, args: CombineArguments) -> None:
     """The blocks of a chain's first slot walk the slots that continue it. All others leave at once."""
-    let_next_kernel_start()
-    wait_for_earlier_kernels()
+    join_earlier_kernels(kernel)
     carry, last = args.carry, args.slots - 1
     rest, part = cuda.blockIdx.x // args.blocks_per_head_tile, cuda.blockIdx.x % args.blocks_per_head_tile
     first, head_tile = rest // args.head_tiles, rest % args.head_tiles
     if global_word(carry.flags + 4 * first) or not global_word(carry.flags + 4 * min(first + 1, last)):
         return
     mine = carry.states.at(0, head_tile, 0, part * kernel.block_values + 4 * cuda.threadIdx.x)
+    warp = 4 * part // args.blocks_per_head_tile  # that held these rows
     continues, decays, summaries = words(BATCH), floats(BATCH), floats(BATCH_VALUES)
     a, b, c, d = global_float_quad(mine + first * carry.states.strides[0])
     for base in range(first + 1, args.slots, BATCH.count):
         for i in unrolled(BATCH.count):
             slot = min(base + i, last)
             continues[i] = global_word(carry.flags + 4 * slot)
-            decays[i] = global_float(carry.decays + 4 * (slot * args.head_tiles + head_tile))
+            decays[i] = global_float(carry.decays + 16 * (slot * args.head_tiles + head_tile) + 4 * warp)
             set_quad(summaries, i, global_float_quad(mine + slot * carry.states.strides[0]))
         for i in unrolled(BATCH.count):
             if base + i > last or not continues[i]:

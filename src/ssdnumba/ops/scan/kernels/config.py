@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.dsl.language import Kernel
+from ssdnumba.dsl.language import Kernel, Pointer
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
-from ssdnumba.ops.scan.kernels.arguments import Carry, GradBCJob
+from ssdnumba.ops.scan.kernels.arguments import Carry, GradBCJob, Schedule
 
 
 @dataclass(frozen=True)
 class Combine(Kernel):
+    starts_early: bool = False
+
     entry = "ssdnumba.ops.scan.kernels.combine:combine"
-    starts_early = True
     threads = 256
     block_values = 4 * threads
 
@@ -25,25 +26,26 @@ class CombineArguments(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ungate(Kernel):
-    entry = "ssdnumba.ops.scan.kernels.ungate:ungate"
-    threads = 256
-    blocks_per_sm = 4
-    block_values = 4 * threads
+class ListSequences(Kernel):
+    starts_early: bool = False
+
+    entry = "ssdnumba.ops.scan.kernels.sequence_table:list_sequences"
+    threads = 512
+    shared_bytes = 16 * threads // WARP
 
 
-class UngateArguments(NamedTuple):
-    dy: Tensor
-    z: Tensor
-    g: Tensor  # y before the gate, which becomes its gradient
-    dz: Tensor
+class ListSequencesArguments(NamedTuple):
+    schedule: Schedule
     sequences: Sequences
-    headdim: int
-    row_values: int  # of one token
+    writes_padding: int
+    counters: Pointer  # the chunk scan's flags and tickets, which it clears on the way
+    counter_count: int
 
 
 @dataclass(frozen=True)
 class GradDt(Kernel):
+    starts_early: bool = False
+
     entry = "ssdnumba.ops.scan.kernels.grad_dt:grad_dt"
     heads = 8
     threads = heads * WARP

@@ -13,26 +13,25 @@ from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import Count, device, to_double, to_single, unrolled
-from ssdnumba.dsl.ptx.arithmetic import at_least, exp2
+from ssdnumba.dsl.ptx.arithmetic import at_least, at_most, exp2
 from ssdnumba.dsl.ptx.memory import (
     global_float_if,
-    global_float_pair,
-    global_float_pair_if,
+    global_float_quad_if,
     set_global_float,
     set_shared_float,
     shared_float,
     shared_memory,
 )
 from ssdnumba.dsl.ptx.registers import Floats, Words, doubles, floats, words
-from ssdnumba.dsl.tiles.activations import LOG2E, activate_dt, sigmoid, softplus
+from ssdnumba.dsl.ptx.threads import join_earlier_kernels
+from ssdnumba.dsl.tiles.activations import LOG2E, sigmoid, softplus
 from ssdnumba.dsl.tiles.elements import load_bits, load_element, store_element, to_float
-from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.sizes import WARP, ceil_div
 from ssdnumba.dsl.tiles.warp_sums import running_sums, sum_lanes
-from ssdnumba.ops.scan.kernels.arguments import B_SIDE, C_SIDE, GradBCJob
+from ssdnumba.ops.scan.kernels.arguments import C_SIDE, GradBCJob
 from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments
 from ssdnumba.ops.scan.kernels.decay import LOG_DECAY_FLOOR, head_params
-from ssdnumba.ops.scan.kernels.intervals import Interval, interval_at, leaving_unit
+from ssdnumba.ops.scan.kernels.intervals import Interval, interval_at, leaving_unit, sums_at
 
 TOKENS = Count(4)  # in a lane
 
@@ -48,6 +47,7 @@ class TokenSums(NamedTuple):
 
 
 def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
+    join_earlier_kernels(kernel)
     job, dt_params, blocks = args.job, args.job.dt_params, ceil_div(args.nheads, kernel.heads)
     interval = interval_at(job.intervals, job.sequences, cuda.blockIdx.x // blocks)
     first_head, first = cuda.blockIdx.x % blocks * kernel.heads, cuda.laneid * TOKENS.count
@@ -69,7 +69,7 @@ def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
         biased = shared_float(staged + 4 * i) + constants.bias
         unclipped = softplus(biased) if dt_params.softplus else biased
         passes = is_real and dt_params.lower <= unclipped <= dt_params.upper
-        dt[i] = activate_dt(dt_params, biased) if is_real else 0.0
+        dt[i] = at_most(at_least(unclipped, dt_params.lower), dt_params.upper) if is_real else 0.0
         slope[i] = (sigmoid(biased) if dt_params.softplus else 1.0) if passes else 0.0
         direct[i] = cuda.fma(sums.C_dot_B[i], sums.g_dot_x[i], sums.v[i] + sums.column[i])
         later[i] = own_later[i] = to_double(sums.row[i]) - to_double(dt[i]) * sums.column[i]
@@ -116,20 +116,23 @@ def _moved_by_thread(kernel: GradDt, i: int) -> tuple[int, int]:
 
 @device
 def _fetch_dt(bits: Words, kernel: GradDt, args: GradDtArguments, interval: Interval, first_head: int) -> None:
-    source = args.job.dt_params.dt
+    source, (head, token) = args.job.dt_params.dt, _moved_by_thread(kernel, 0)
+    address = source.at(interval.batch, interval.token + token, min(first_head + head, args.nheads - 1), 0)
     for i in unrolled(TOKENS.count):
-        head, token = _moved_by_thread(kernel, i)
-        address = source.at(interval.batch, interval.token + token, min(first_head + head, args.nheads - 1), 0)
-        bits[i] = load_bits(address, source.dtype, token < interval.live)
+        bits[i] = load_bits(address, source.dtype, token + i * WARP < interval.live)
+        address += WARP * source.strides[1]
 
 
 @device
 def _store_staged(kernel: GradDt, args: GradDtArguments, interval: Interval, first_head: int) -> None:
+    head, token = _moved_by_thread(kernel, 0)
+    address = args.ddt.at(interval.batch, interval.token + token, first_head + head, 0)
+    tokens = interval.tokens - token if first_head + head < args.nheads else 0
     for i in unrolled(TOKENS.count):
-        head, token = _moved_by_thread(kernel, i)
-        address = args.ddt.at(interval.batch, interval.token + token, first_head + head, 0)
-        wanted = (token < interval.tokens) & (first_head + head < args.nheads)
-        store_element(address, args.ddt.dtype, wanted, shared_float(_staged_at(kernel, head, token)))
+        store_element(
+            address, args.ddt.dtype, i * WARP < tokens, shared_float(_staged_at(kernel, head, token + i * WARP))
+        )
+        address += WARP * args.ddt.strides[1]
 
 
 @device
@@ -137,28 +140,28 @@ def _add_up_terms(totals: TokenSums, job: GradBCJob, interval: Interval, head: i
     """Returns this lane's share of <S, E>. The loop has no branch, so that all of a term's loads overlap."""
     sums, head_tiles, state_dot = job.sums, job.heads.head_tiles_per_head, 0.0
     group, first_term = head * head_tiles // job.heads.head_tiles_per_group, head * head_tiles * sums.parts
-    token = interval.token + cuda.laneid * TOKENS.count
-    for vector in totals:
-        clear(vector)
+    left, strides = interval.live - cuda.laneid * TOKENS.count, sums.tokens.strides
+    of_C = sums_at(job, interval, sums.tokens, C_SIDE, 0, first_term) + 16 * cuda.laneid
+    of_bc = sums_at(job, interval, sums.bc, 0, 0, group) + 16 * cuda.laneid
+    for i in unrolled(TOKENS.count):
+        totals.row[i] = totals.column[i] = totals.v[i] = totals.g_dot_x[i] = totals.C_dot_B[i] = 0.0
     for index in range(head_tiles * sums.parts if interval.live else 0):
-        term, part = first_term + index, index % sums.parts
-        of_C, of_B = (
-            sums.tokens.at(C_SIDE, term, interval.batch, token),
-            sums.tokens.at(B_SIDE, term, interval.batch, token),
-        )
-        shares = global_float_pair(sums.states.at(interval.number, term, cuda.laneid, 0))
-        unit = leaving_unit(job.intervals, interval, term // sums.parts, part)
+        head_tile, part = head * head_tiles + index // sums.parts, index % sums.parts
+        share = global_float_if(cuda.laneid < 8, sums.states.at(interval.number, first_term + index, 0, cuda.laneid))
+        unit = leaving_unit(job.intervals, interval, head_tile, part)
+        row, v = global_float_quad_if(left > 0, of_C), global_float_quad_if(left > 0, of_C + strides[0])
+        column = global_float_quad_if(left > 0, of_C + strides[0] + strides[1])
+        # Every part has the same g . x, and every head tile the same C . B.
+        g_dot_x = global_float_quad_if((left > 0) & (part == 0), of_C + strides[1])
+        C_dot_B = global_float_quad_if((left > 0) & (index == part), of_bc + part * sums.bc.strides[1])
         for i in unrolled(TOKENS.count):
-            is_real = token + i < interval.token + interval.live
-            row, g_dot_x = global_float_pair_if(is_real, of_C + 8 * i)
-            v, column = global_float_pair_if(is_real, of_B + 8 * i)
-            totals.row[i] += row
-            totals.column[i] += column
-            totals.v[i] += v
-            totals.g_dot_x[i] += cuda.selp(part == 0, g_dot_x, 0.0)  # every part has the same
-            is_new = is_real & (index == part)  # and every head tile has the same C . B
-            totals.C_dot_B[i] += global_float_if(is_new, sums.bc.at(interval.batch, token + i, group, part))
-        state_dot += (shares[0] + shares[1]) * unit
+            if i < left:
+                totals.row[i] += row[i]
+                totals.column[i] += column[i]
+                totals.v[i] += v[i]
+                totals.g_dot_x[i] += g_dot_x[i]
+                totals.C_dot_B[i] += C_dot_B[i]
+        state_dot, of_C = cuda.fma(share, unit, state_dot), of_C + strides[2]
     return state_dot
 
 

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import device
-from ssdnumba.dsl.ptx.memory import FloatPair, global_float_if, set_global_float, set_global_float_pair
+from ssdnumba.dsl.language import Pointer, device, widen
+from ssdnumba.dsl.ptx.memory import FloatPair, global_float_if, set_global_float
 from ssdnumba.dsl.ptx.threads import uniform
 from ssdnumba.dsl.tiles.fragments import fragment_row, holds_diagonal
 from ssdnumba.dsl.tiles.sequences import extent_of, position_of, sequence_at
@@ -101,6 +101,7 @@ def task_of_block(job: GradBCJob) -> Task:
     batch, token = uniform(interval.batch), uniform(interval.token)
     interval = Interval(number, batch, token, uniform(interval.tokens), uniform(interval.live), slots)
     first_head_tile = group * job.heads.head_tiles_per_group + split * each
+    head_tiles = head_tiles if interval.live else 0  # padding only gets its zeros
     return Task(
         interval, side, uniform(group), uniform(part), uniform(split), uniform(first_head_tile), uniform(head_tiles)
     )
@@ -122,32 +123,34 @@ def gradient_of(job: GradBCJob, task: Task, offset: int, width: int) -> Matrix:
 
 
 @device
-def store_token_sums(
-    job: GradBCJob, task: Task, head_tile: int, offset: int, through_state: FloatPair, pairs: FloatPair, own: FloatPair
-) -> None:
-    """Of this thread's two rows. `own` is the diagonal of g x^T, in the threads that hold it."""
-    interval, row = task.interval, offset + fragment_row()
-    start = (
-        job.sums.tokens.at(task.side, head_tile * job.sums.parts + task.part, interval.batch, interval.token) + 8 * row
-    )
-    for i in range(2):
-        sums = (through_state[i] + pairs[i], own[i]) if task.side == C_SIDE else (through_state[i], pairs[i])
-        if holds_diagonal() and row + 8 * i < interval.live:
-            set_global_float_pair(start + 64 * i, sums)
+def sums_at(job: GradBCJob, interval: Interval, sums: Tensor, i: int, j: int, k: int) -> Pointer:
+    """Where an interval starts along the last axis. It gets up to 4 more places, so that it starts at a whole quad."""
+    place = widen(interval.batch) * job.sequences.tokens + interval.token + 4 * widen(interval.number)
+    return sums.at(i, j, k, 0) + 4 * (place & -4)
+
+
+@device
+def token_sums_at(job: GradBCJob, task: Task, head_tile: int) -> Pointer:
+    """The first of the side's two."""
+    return sums_at(job, task.interval, job.sums.tokens, task.side, 0, head_tile * job.sums.parts + task.part)
+
+
+@device
+def pair_of_sums(side: int, through_state: float, pairs: float, own: float) -> FloatPair:
+    """`own` is the diagonal of g x^T."""
+    return (through_state + pairs, own) if side == C_SIDE else (through_state, pairs)
 
 
 @device
 def store_bc_diagonal(job: GradBCJob, task: Task, offset: int, diagonal: FloatPair) -> None:
+    start = sums_at(job, task.interval, job.sums.bc, 0, task.part, task.group)
     for i in range(2):
         row = offset + fragment_row() + 8 * i
         if task.side == C_SIDE and task.split == 0 and holds_diagonal() and row < task.interval.live:
-            address = job.sums.bc.at(task.interval.batch, task.interval.token + row, task.group, task.part)
-            set_global_float(address, diagonal[i])
+            set_global_float(start + 4 * row, diagonal[i])
 
 
 @device
-def store_state_dot(job: GradBCJob, task: Task, head_tile: int, share: float) -> None:
-    """From the 32 threads of a warpgroup that hold the diagonal."""
-    term, index = head_tile * job.sums.parts + task.part, cuda.threadIdx.x % WARPGROUP // 4
-    if holds_diagonal():
-        set_global_float(job.sums.states.at(task.interval.number, term, index, task.side), share)
+def state_dots_of(job: GradBCJob, task: Task, head_tile: int) -> Pointer:
+    """Four warps' shares of <S, E>."""
+    return job.sums.states.at(task.interval.number, head_tile * job.sums.parts + task.part, task.side, 0)

@@ -6,17 +6,30 @@ neighbours read the same B and C at the same time. The other chains lie end to e
 a chunk, and every block gets an equal range of the positions, as in stream-K. Such a work range
 may begin and end in the middle of a chain; `handover` says how the state crosses such a cut.
 
-In a batch, `line` is the length of a chain. With packed sequences it is the length of all the
-chains of one bundle, and a block finds its cuts by bisecting the offsets.
+In a batch, `line` is the length of a chain. With packed sequences it is the length of all the chains
+of one bundle. The host does not know their lengths, so `sequence_table.py` lays them out on the GPU.
 """
 
 from typing import NamedTuple
 
-from ssdnumba.dsl.language import device
-from ssdnumba.dsl.tiles.sequences import NO_ROW, extent_of, offset_of, position_of, sequence_at
+from ssdnumba.dsl.language import Pointer, device, widen
+from ssdnumba.dsl.ptx.memory import Quad, global_quad
+from ssdnumba.dsl.tiles.sequences import NO_ROW, extent_of
 from ssdnumba.dsl.tiles.sizes import CHUNK, ceil_div
 from ssdnumba.dsl.tiles.tensor import Sequences
-from ssdnumba.ops.scan.kernels.arguments import DELIVER, REPLAY, RESUME, SEQUENCE_COST, SUMMARISE, Schedule
+from ssdnumba.ops.scan.kernels.arguments import (
+    CHUNK_COST,
+    DELIVER,
+    PADDING_CHUNK_COST,
+    REPLAY,
+    RESUME,
+    SEQUENCE_COST,
+    STATES_COST,
+    STREAM_K,
+    SUMMARISE,
+    TABLE_ENTRY_BYTES,
+    Schedule,
+)
 
 NO_SLOT = PADDING = -1
 
@@ -30,6 +43,17 @@ class WorkRange(NamedTuple):
     block: int
     begin: Cut
     end: Cut
+
+
+class Entry(NamedTuple):
+    """A sequence that has work. In the table of packed sequences these are its words."""
+
+    start: int
+    stop: int
+    position: int
+    sequence: int  # or PADDING
+    initial_row: int
+    final_row: int
 
 
 class WorkTile(NamedTuple):
@@ -58,20 +82,83 @@ class WorkTile(NamedTuple):
 
 
 @device
-def cut_before(schedule: Schedule, sequences: Sequences, block: int) -> Cut:
-    position = block * schedule.per_block + block * schedule.remainder // schedule.blocks
-    line, offset = position // schedule.line, position % schedule.line
-    if not sequences.packed():
-        return Cut(schedule.rounds * schedule.blocks + line, offset)
-    sequence = sequence_at(sequences, offset, CHUNK, SEQUENCE_COST)
-    chunks = ceil_div(max(0, offset_of(sequences, sequence + 1) - offset_of(sequences, sequence)), CHUNK)
-    chunk = chunks - (position_of(sequences, sequence + 1, CHUNK, SEQUENCE_COST) - offset)
-    return Cut(line * (sequences.total + 1) + sequence, max(0, min(chunk, chunks - 1)))
+def entry_of(sequences: Sequences, sequence: int) -> Entry:
+    extent = extent_of(sequences, sequence)
+    return Entry(
+        extent.start, extent.stop, 0, PADDING if extent.padding else sequence, extent.initial_row, extent.final_row
+    )
 
 
 @device
-def work_range_of(schedule: Schedule, sequences: Sequences, block: int) -> WorkRange:
-    return WorkRange(block, cut_before(schedule, sequences, block), cut_before(schedule, sequences, block + 1))
+def cost_of(entry: Entry, writes_padding: bool) -> int:
+    """0 for a packed sequence that needs nothing done."""
+    chunks = ceil_div(entry.stop - entry.start, CHUNK)
+    if entry.sequence == PADDING:
+        return PADDING_CHUNK_COST * chunks if writes_padding else 0
+    if chunks == 0 and entry.final_row == NO_ROW:
+        return 0
+    moves_states = entry.initial_row != NO_ROW or entry.final_row != NO_ROW
+    return CHUNK_COST * chunks + SEQUENCE_COST + (STATES_COST if moves_states else 0)
+
+
+@device
+def figures_for(schedule: Schedule, line: int, entries: int, longest: int) -> Quad:
+    """What `settled` reads. Summaries are worth their pass only for a chain much longer than a work range."""
+    line = max(1, line)
+    hands_on = schedule.handover == RESUME and 2 * (longest // 3) <= schedule.bundles * line // schedule.blocks
+    return line, entries, STREAM_K if hands_on else schedule.handover, 0
+
+
+@device
+def settled(schedule: Schedule) -> Schedule:
+    """With the figures from the table, if there is one."""
+    if schedule.table == 0:
+        return schedule
+    line, entries, handover, _ = global_quad(schedule.table)
+    positions, blocks = schedule.bundles * line, schedule.blocks
+    if schedule.handover == SUMMARISE:
+        positions, handover = positions if handover == RESUME else 0, SUMMARISE
+    return Schedule(
+        blocks, schedule.bundles, 0, line, positions // blocks, positions % blocks, handover, schedule.table, entries
+    )
+
+
+@device
+def entry_address(table: Pointer, index: int) -> Pointer:
+    return table + TABLE_ENTRY_BYTES * widen(index + 1)
+
+
+@device
+def _entry_at(schedule: Schedule, index: int) -> Entry:
+    start, stop, position, sequence = global_quad(entry_address(schedule.table, index))
+    initial_row, final_row, _, _ = global_quad(entry_address(schedule.table, index) + 16)
+    return Entry(start, stop, position, sequence, initial_row, final_row)
+
+
+@device
+def cut_before(schedule: Schedule, block: int) -> Cut:
+    position = block * schedule.per_block + block * schedule.remainder // schedule.blocks
+    line, offset = position // schedule.line, position % schedule.line
+    if schedule.table == 0:
+        return Cut(schedule.rounds * schedule.blocks + line, offset)
+    if offset == 0:
+        return Cut(line * schedule.entries, 0)
+    index, above = 0, schedule.entries
+    while above - index > 1:
+        middle = (index + above) >> 1
+        if _entry_at(schedule, middle).position <= offset:
+            index = middle
+        else:
+            above = middle
+    entry = _entry_at(schedule, index)
+    chunk = (offset - entry.position) // (PADDING_CHUNK_COST if entry.sequence == PADDING else CHUNK_COST)
+    is_inside = chunk < ceil_div(entry.stop - entry.start, CHUNK)
+    return Cut(line * schedule.entries + index + int(not is_inside), chunk if is_inside else 0)
+
+
+@device
+def work_range_of(schedule: Schedule, block: int) -> WorkRange:
+    return WorkRange(block, cut_before(schedule, block), cut_before(schedule, block + 1))
 
 
 @device
@@ -105,20 +192,20 @@ def _chain_at(schedule: Schedule, work_range: WorkRange, index: int) -> int:
 @device
 def work_tile_at(schedule: Schedule, sequences: Sequences, work_range: WorkRange, index: int) -> WorkTile:
     chain, handover = _chain_at(schedule, work_range, index), schedule.handover
-    if sequences.packed():
-        bundle, sequence = chain // (sequences.total + 1), chain % (sequences.total + 1)
+    if schedule.table != 0:
+        bundle, batch, entry = chain // schedule.entries, 0, _entry_at(schedule, chain % schedule.entries)
     else:
-        sequence, bundle = chain // schedule.bundles, chain % schedule.bundles
-    extent = extent_of(sequences, sequence)
+        bundle, batch = chain % schedule.bundles, chain // schedule.bundles
+        entry = entry_of(sequences, batch)
     hands_on = chain == work_range.end.chain
     first = work_range.begin.chunk if chain == work_range.begin.chain else 0
-    end = work_range.end.chunk if hands_on else ceil_div(extent.stop - extent.start, CHUNK)
+    end = work_range.end.chunk if hands_on else ceil_div(entry.stop - entry.start, CHUNK)
     first_output = end if handover == SUMMARISE else first
     if handover == REPLAY:
         first = 0
-    source_row = extent.initial_row if first == 0 else NO_ROW
+    source_row = entry.initial_row if first == 0 else NO_ROW
     source_slot = work_range.block - 1 if first > 0 and handover != SUMMARISE else NO_SLOT
-    sink_row = NO_ROW if hands_on else extent.final_row
+    sink_row = NO_ROW if hands_on else entry.final_row
     sink_slot = work_range.block if hands_on and handover != REPLAY and handover != RESUME else NO_SLOT
 
     # The block with a chain's end may overwrite the initial state before the block with its start
@@ -129,6 +216,6 @@ def work_tile_at(schedule: Schedule, sequences: Sequences, work_range: WorkRange
     if handover == RESUME and hands_on and source_row != NO_ROW:
         source_slot = spare_slot
     return WorkTile(
-        bundle, extent.batch, extent.start, extent.stop, first, first_output, end,
-        PADDING if extent.padding else sequence, source_row, source_slot, sink_row, sink_slot,
+        bundle, batch, entry.start, entry.stop, first, first_output, end,
+        entry.sequence, source_row, source_slot, sink_row, sink_slot,
     )  # fmt: skip

@@ -1,11 +1,16 @@
 """Chooses the backend, and says why."""
 
-from ssdnumba.dtypes import BFLOAT16, FLOAT16, DType
+from collections.abc import Mapping
+
+from ssdnumba.dtypes import BFLOAT16, FLOAT16, NAMES, DType
 from ssdnumba.errors import ArgumentError
 from ssdnumba.ops.scan.kernels.hopper.config import MAX_DSTATE
 from ssdnumba.ops.scan.plan.portable import tile_dtype
 from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.operand import dtypes_of
 from ssdnumba.plan.operation import HOPPER, Call, Verdict
+from ssdnumba.runtime.driver import Gpu
+from ssdnumba.spec.op_spec import Sizes
 
 
 def _against_hopper(dtype: DType, headdim: int, dstate: int, capability: tuple[int, int]) -> str | None:
@@ -23,21 +28,22 @@ def _against_hopper(dtype: DType, headdim: int, dstate: int, capability: tuple[i
 
 def choose_backend(builder: Builder, call: Call) -> Verdict:
     """For the scan and for its step."""
-    named, dtype, headdim, dstate = (
-        call.options.backend,
-        call.operands["x"].dtype,
-        call.sizes["headdim"],
-        call.sizes["dstate"],
+    return backend_for(
+        None if builder.on_cpu else builder.gpu, call.sizes, dtypes_of(call.operands), call.options.backend
     )
-    if builder.on_cpu:
+
+
+def backend_for(gpu: Gpu | None, sizes: Sizes, dtypes: Mapping[str, DType], named: str | None) -> Verdict:
+    dtype, headdim, dstate = dtypes["x"], sizes["headdim"], sizes["dstate"]
+    if gpu is None:
         return Verdict("cpu", "x is on the CPU")
-    obstacle = _against_hopper(dtype, headdim, dstate, builder.gpu.capability)
+    obstacle = _against_hopper(dtype, headdim, dstate, gpu.capability)
     if named == "hopper" and obstacle:
         raise ArgumentError(f"backend is 'hopper', but {obstacle}; use 'portable', or None")
     if named:
         return Verdict(named, "it was named")
     if obstacle:
         return Verdict("portable", obstacle)
-    if tile_dtype(call.operands) != dtype:
+    if tile_dtype(dtypes) != dtype:
         return Verdict("portable", "B, C or z has another dtype than x, so the tiles are float32")
-    return Verdict("hopper", f"{dtype} with headdim {headdim} and dstate {dstate} on {builder.gpu.name}")
+    return Verdict("hopper", f"{NAMES[dtype]} with headdim {headdim} and dstate {dstate} on {gpu.name}")

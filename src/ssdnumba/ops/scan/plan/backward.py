@@ -4,27 +4,22 @@ from collections.abc import Callable
 from functools import partial
 
 from ssdnumba.dsl.language import ELEMENTS
-from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, WARP, ceil_div, round_up
-from ssdnumba.dsl.tiles.tensor import ABSENT
+from ssdnumba.dsl.tiles.sizes import TILE, ceil_div, round_up
 from ssdnumba.dtypes import FLOAT16, FLOAT32
 from ssdnumba.ops.scan.cpu.backward import backward, state_gradient
 from ssdnumba.ops.scan.cpu.forward import forward
-from ssdnumba.ops.scan.kernels.arguments import GradBCJob, Intervals, Side, Sums
-from ssdnumba.ops.scan.kernels.config import (
-    GradDt,
-    GradDtArguments,
-    Ungate,
-    UngateArguments,
-)
-from ssdnumba.ops.scan.kernels.hopper.config import MAX_PAIRED_DSTATE, SAVE_INTERVAL, GradBC, GradBCArguments, SideMaps
+from ssdnumba.ops.scan.kernels.arguments import GradBCJob, Side, Sums
+from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments
+from ssdnumba.ops.scan.kernels.hopper.config import MAX_PAIRED_DSTATE, GradBC, GradBCArguments, SideMaps
 from ssdnumba.ops.scan.kernels.portable.config import PortableGradBC
 from ssdnumba.ops.scan.plan import hopper, portable
 from ssdnumba.ops.scan.plan.backend import choose_backend
-from ssdnumba.ops.scan.plan.records import dt_params_of, head_tile_count, heads_of
+from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, head_tile_count, heads_of
+from ssdnumba.ops.scan.plan.saved import intervals_of, saved_states_of, slot_count
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder, check_countable
-from ssdnumba.plan.operand import Operand, Operands, tensor_of
-from ssdnumba.plan.operation import Call, Verdict
+from ssdnumba.plan.operand import Operand, Operands, dtypes_of, tensor_of
+from ssdnumba.plan.operation import Call, Verdict, can_start_early
 from ssdnumba.plan.row_sums import add_rows
 from ssdnumba.plan.sequences import sequences_of
 from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, tensor_map
@@ -43,7 +38,7 @@ def _mirrored(operands: Operands, g: Operand) -> Operands:
     """The operands of the chunk scan from right to left, whose state is the gradient of the forward's."""
     names = {"initial_state": "dfinal_state", "final_state": "dinitial_state", "B": "C", "C": "B"}
     return (
-        _without(operands, "z", *names)
+        _without(operands, "z", "dy", "dz", *names)
         | {ours: operands[theirs] for ours, theirs in names.items() if theirs in operands}
         | {"x": g}
     )
@@ -53,14 +48,15 @@ class _Backward:
     def __init__(self, builder: Builder, problem: Problem, operands: Operands, backend: str) -> None:
         self.builder, self.problem, self.operands = builder, problem, dict(operands)
         self.on_hopper = backend == "hopper" and self.operands["x"].size > 0
-        self.tile_dtype = problem.dtype if self.on_hopper else portable.tile_dtype(operands)
-        length = SAVE_INTERVAL if self.on_hopper else CHUNK
-        per_row = max(0, problem.seqlen - 1) // length
-        has_initial, has_final = (int(name in self.operands) for name in ("initial_state", "dfinal_state"))
-        self.intervals = Intervals(length, per_row, problem.batch * per_row, has_initial, has_final, ABSENT)
+        self.tile_dtype = problem.dtype if self.on_hopper else portable.tile_dtype(dtypes_of(operands))
+        has_initial, has_final = "initial_state" in operands, "dfinal_state" in operands
+        self.intervals = intervals_of(problem.batch, problem.seqlen, self.on_hopper, has_initial, has_final)
+        length = self.intervals.length
         if self.tile_dtype == FLOAT16:
             parts = 1 if self.on_hopper else ceil_div(problem.dstate, TILE)  # Hopper rounds a head tile's state whole
-            units = builder.scratch((self._slots(has_final), head_tile_count(problem), parts), FLOAT32)
+            units = builder.scratch(
+                (slot_count(self.intervals, problem.nseqs, has_final), head_tile_count(problem), parts), FLOAT32
+            )
             self.intervals = self.intervals._replace(units=tensor_of(units))
         # Packed sequences, and the padding after them, may each end in a partial interval.
         self.interval_count = (
@@ -70,24 +66,26 @@ class _Backward:
         )
         check_countable(self.interval_count + problem.nseqs, "intervals")
 
-    def plan(self, epilogue: Epilogue | None) -> None:
+    def plan(self, epilogue: Epilogue | None, kept: Operand | None) -> None:
+        """`kept` are the forward's states. With an epilogue its y is then among the operands."""
         builder, problem, operands = self.builder, self.problem, self.operands
         if self.on_hopper:
             for name in ("x", "B", "C") if "z" in operands or epilogue else ("x", "B", "C", "dy"):
                 operands[name] = hopper.readable(builder, name, operands[name], problem.dtype, CHANNEL_AXIS)
-        S, E = self._saved_states(self.intervals.has_initial), self._saved_states(self.intervals.has_final)
-        g = operands["dy"]
-        if epilogue is not None:
+        S, E = kept or self._saved_states(self.intervals.has_initial), self._saved_states(self.intervals.has_final)
+        g, first_pass = operands["dy"], _without(operands, "dy") | {"saved": S}
+        if "z" in operands:
+            g = builder.scratch(g.shape, self.tile_dtype)
+            self._chunk_scan(operands | {"saved": S, "out": g}, reverse=False)
+        elif epilogue and kept:
+            epilogue(operands["y"], g)
+        elif epilogue:
             with builder.scope():
                 y = builder.scratch(g.shape, g.dtype)
-                self._chunk_scan(operands | {"saved": S, "out": y}, reverse=False)
+                self._chunk_scan(first_pass | {"out": y}, reverse=False)
                 epilogue(y, g)
-        elif "z" in operands:
-            g = builder.scratch(g.shape, self.tile_dtype)
-            self._chunk_scan(_without(operands, "z") | {"saved": S, "out": g}, reverse=False)
-            self._ungate(g)
-        else:
-            self._chunk_scan(operands | {"saved": S}, reverse=False)
+        elif not kept:
+            self._chunk_scan(first_pass, reverse=False)
         self._chunk_scan(_mirrored(operands, g) | {"out": operands["dx"], "saved": E}, reverse=True)
         self._grad_dt(self._grad_bc(g, S, E))
 
@@ -98,21 +96,9 @@ class _Backward:
             else:
                 portable.plan_chunk_scan(self.builder, self.problem, operands, self.intervals, reverse, self.tile_dtype)
 
-    def _slots(self, has_edge: int) -> int:
-        return max(1, self.intervals.first_edge + has_edge * self.problem.nseqs)
-
     def _saved_states(self, has_edge: int) -> Operand:
-        shape = self._slots(has_edge), *self.problem.state_shape[1:]
-        return self.builder.scratch(shape, self.tile_dtype).permuted(0, 2, 1, 3)
-
-    def _ungate(self, g: Operand) -> None:
-        problem, row_values = self.problem, self.problem.nheads * self.problem.headdim
-        check_countable(row_values, "channels in a token")
-        dy, z, dz = (tensor_of(self.operands[name]) for name in ("dy", "z", "dz"))
-        sequences = sequences_of(self.operands, problem.nseqs, problem.seqlen)
-        arguments = UngateArguments(dy, z, tensor_of(g), dz, sequences, problem.headdim, row_values)
-        blocks = problem.batch * problem.seqlen * ceil_div(row_values, Ungate.block_values)
-        self.builder.launch("the gradient through the gate", Ungate(), blocks, arguments)
+        slots = slot_count(self.intervals, self.problem.nseqs, has_edge)
+        return self.builder.scratch((slots, *self.problem.state_shape[1:]), self.tile_dtype)
 
     def _grad_bc(self, g: Operand, S: Operand, E: Operand) -> GradBCJob:
         builder, problem, operands, heads = self.builder, self.problem, self.operands, heads_of(self.problem)
@@ -128,13 +114,13 @@ class _Backward:
             operands[name] if splits == 1 else builder.scratch((splits * batch, *operands[name].shape[1:]), FLOAT32)
             for name in ("dC", "dB")
         ]
-        sides = (g, operands["C"], S), (operands["x"], operands["B"], E)
+        sides = (g, operands["C"], by_channel(S)), (operands["x"], operands["B"], by_channel(E))
         C_side, B_side = (Side(*map(tensor_of, (*side, target))) for side, target in zip(sides, targets, strict=True))
-        terms = head_tile_count(problem) * parts
+        terms, places = head_tile_count(problem) * parts, round_up(batch * seqlen + 4 * self.interval_count, 4)
         sums = Sums(
-            tensor_of(builder.scratch((2, terms, batch, seqlen, 2), FLOAT32)),
-            tensor_of(builder.scratch((self.interval_count, terms, WARP, 2), FLOAT32)),
-            tensor_of(builder.scratch((batch, seqlen, problem.ngroups, parts), FLOAT32)),
+            tensor_of(builder.scratch((2, 2, terms, places), FLOAT32)),
+            tensor_of(builder.scratch((self.interval_count, terms, 2, 4), FLOAT32)),
+            tensor_of(builder.scratch((1, parts, problem.ngroups, places), FLOAT32)),
             parts,
         )
         sequences, dt_params = (
@@ -165,7 +151,7 @@ class _Backward:
         }
         arguments = GradDtArguments(job, nheads, tensor_of(operands["ddt"]), *map(tensor_of, shares.values()))
         blocks = self.interval_count * ceil_div(nheads, GradDt.heads)
-        builder.launch("the gradient of dt", GradDt(), blocks, arguments)
+        builder.launch("the gradient of dt", GradDt(can_start_early(builder)), blocks, arguments)
         add_rows(
             builder, {name: share for name, share in shares.items() if name in operands}, operands, self.interval_count
         )
@@ -173,7 +159,7 @@ class _Backward:
 
 def plan_backward(builder: Builder, call: Call, epilogue: Epilogue | None = None) -> Verdict:
     """With an epilogue, `dy` is dense scratch that it fills. The pass that recomputes the states gives it y."""
-    problem, verdict = Problem.of(call), choose_backend(builder, call)
+    problem, verdict, kept = Problem.of(call), choose_backend(builder, call), saved_states_of(builder, call)
     if builder.on_cpu:
         if epilogue is not None:
             y = builder.scratch(call.operands["x"].shape, problem.dtype)
@@ -181,7 +167,7 @@ def plan_backward(builder: Builder, call: Call, epilogue: Epilogue | None = None
             epilogue(y, call.operands["dy"])
         builder.call_on_host(backward, call.operands, problem)
     else:
-        _Backward(builder, problem, call.operands, verdict.backend).plan(epilogue)
+        _Backward(builder, problem, call.operands, verdict.backend).plan(epilogue, kept)
     return verdict._replace(problem=problem)
 
 
@@ -194,5 +180,7 @@ def plan_state_gradient(builder: Builder, call: Call) -> Verdict:
         hopper.plan_chunk_scan(builder, problem, _mirrored(operands, operands["dy"]), reverse=True)
     else:
         mirrored = _mirrored(operands, operands["dy"])
-        portable.plan_chunk_scan(builder, problem, mirrored, reverse=True, tiles=portable.tile_dtype(operands))
+        portable.plan_chunk_scan(
+            builder, problem, mirrored, reverse=True, tiles=portable.tile_dtype(dtypes_of(operands))
+        )
     return verdict._replace(problem=problem)

@@ -1,8 +1,10 @@
 """Plans `ssd`, its pass for the states alone, and `ssd_chunked`."""
 
 from ssdnumba.ops.scan.cpu.forward import forward
+from ssdnumba.ops.scan.kernels.arguments import NO_INTERVALS
 from ssdnumba.ops.scan.plan import hopper, portable
 from ssdnumba.ops.scan.plan.backend import choose_backend
+from ssdnumba.ops.scan.plan.saved import intervals_of, saved_states_of
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.copies import copy
@@ -12,13 +14,16 @@ from ssdnumba.plan.operation import Call, Verdict
 
 def plan_forward(builder: Builder, call: Call) -> Verdict:
     """Without `out`, it makes only the final state."""
-    problem, verdict = Problem.of(call), choose_backend(builder, call)
+    problem, verdict, operands = Problem.of(call), choose_backend(builder, call), call.operands
     if builder.on_cpu:
-        builder.call_on_host(forward, call.operands, problem)
+        builder.call_on_host(forward, operands, problem)
     else:
         # TMA cannot describe an empty tensor, and all that is left to do then is to copy states.
-        on_hopper = verdict.backend == "hopper" and call.operands["x"].size > 0
-        (hopper if on_hopper else portable).plan_chunk_scan(builder, problem, call.operands)
+        on_hopper, intervals = verdict.backend == "hopper" and operands["x"].size > 0, NO_INTERVALS
+        if saved := saved_states_of(builder, call):
+            intervals = intervals_of(problem.batch, problem.seqlen, on_hopper, "initial_state" in operands)
+            operands = operands | {"saved": saved}
+        (hopper if on_hopper else portable).plan_chunk_scan(builder, problem, operands, intervals)
     return verdict._replace(problem=problem)
 
 

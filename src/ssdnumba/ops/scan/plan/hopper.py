@@ -1,49 +1,100 @@
 """Plans a chunk scan on the Hopper backend."""
 
+import functools
+
 from ssdnumba.dsl.language import ELEMENTS
-from ssdnumba.dsl.tiles.sizes import TILE, round_up
-from ssdnumba.dsl.tiles.tensor import ABSENT
-from ssdnumba.dtypes import FLOAT32, INT32, DType
+from ssdnumba.dsl.tiles.sizes import TILE, ceil_div, round_up
+from ssdnumba.dtypes import FLOAT16, DType
 from ssdnumba.layout import ALIGNMENT
-from ssdnumba.ops.scan.kernels.arguments import DELIVER, NO_INTERVALS, RESUME, STREAM_K, SUMMARISE, Carry, Intervals
-from ssdnumba.ops.scan.kernels.config import Combine, CombineArguments
-from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, ChunkScanArguments, Maps
-from ssdnumba.ops.scan.plan import schedule
-from ssdnumba.ops.scan.plan.records import dt_params_of, heads_of
+from ssdnumba.ops.scan.kernels.arguments import (
+    NO_INTERVALS,
+    Heads,
+    Intervals,
+)
+from ssdnumba.ops.scan.kernels.hopper.config import (
+    MAX_DSTATE,
+    MAX_PAIRED_DSTATE,
+    MIXED_HEADS,
+    WARP_CHANNELS,
+    ChunkScan,
+    ChunkScanArguments,
+    Maps,
+)
+from ssdnumba.ops.scan.plan.launches import choose, launch_chunk_scan, snapshots_of, states_of, takes_snapshots
+from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, heads_of
+from ssdnumba.ops.scan.plan.schedule import Bundling
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.copies import copy, repacked, scratch_along
 from ssdnumba.plan.operand import Operand, Operands, tensor_of
 from ssdnumba.plan.sequences import sequences_of
 from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, TOKEN_AXIS, tensor_map, tma_can_read
-from ssdnumba.runtime.launches import Clear
 
-TILED_INPUTS = ("x", "B", "C", "z")
-FROM_SUMMARIES = (RESUME, DELIVER)
+TILED_INPUTS = ("x", "B", "C", "z", "dy")
+# Microseconds for a block to take one chunk at dstate 128, with and without its output, by its head tiles.
+CHUNK_TIMES = {1: (0.95, 0.55), 2: (1.7, 0.75)}
+MIXING_FACTOR = 1.1
+_chunk_scan = functools.cache(ChunkScan)
+_HEAD_AXES = {
+    "x": 2,
+    "z": 2,
+    "out": 2,
+    "dy": 2,
+    "dz": 2,
+    "initial_state": 1,
+    "final_state": 1,
+    "saved": 1,
+    "snapshots": 1,
+}
 
 
-def _input_axis(problem: Problem, operands: Operands) -> int:
-    """The dense axis that leaves the least to repack."""
+def bundlings_of(problem: Problem, multiprocessors: int, may_mix: bool) -> list[Bundling]:
+    channels, width = problem.nheads // problem.ngroups * problem.headdim, max(1, problem.dstate / MAX_PAIRED_DSTATE)
+    found, apart, mixed = [], heads_of(problem).head_tiles_per_group, ceil_div(channels, TILE)
+    for mixes in (False, True) if may_mix and mixed < apart and problem.headdim % WARP_CHANNELS == 0 else (False,):
+        in_a_group, factor = (mixed, width * MIXING_FACTOR) if mixes else (apart, width)
+        pairs = in_a_group % 2 == 0 and width == 1 and (not mixes or MIXED_HEADS * problem.headdim >= 2 * TILE)
+        for head_tiles in (2, 1) if pairs else (1,):
+            bundles, (full, state_only) = problem.ngroups * in_a_group // head_tiles, CHUNK_TIMES[head_tiles]
+            found.append(
+                Bundling(head_tiles, bundles, multiprocessors, full * factor, state_only * factor, mixes, True)
+            )
+    return found
 
-    def to_repack(axis: int) -> int:
-        return sum(
-            operands[name].size for name in TILED_INPUTS if name in operands and not tma_can_read(operands[name], axis)
-        )
 
-    return CHANNEL_AXIS if problem.packed else min((CHANNEL_AXIS, TOKEN_AXIS), key=to_repack)
+def _by_group(problem: Problem, operands: Operands) -> Operands | None:
+    """With each group's heads as one, if all strides allow it."""
+    has_channel_skip = "D" in operands and any(operands["D"].byte_strides[1:])
+    regrouped = dict(operands)
+    for name, axis in (_HEAD_AXES | ({"D": 0} if has_channel_skip else {})).items():
+        if name in operands:
+            if (merged := operands[name].merged(axis)) is None:
+                return None
+            regrouped[name] = merged.unflattened(problem.ngroups, merged.shape[axis] // problem.ngroups, axis)
+    return regrouped
 
 
-def _carry(builder: Builder, kernel: ChunkScan, choice: schedule.Choice, has_initial_state: bool) -> Carry:
-    blocks, handover = choice.schedule.blocks, choice.schedule.handover
-    if not choice.has_cuts or handover not in (STREAM_K, *FROM_SUMMARIES):
-        return Carry(ABSENT, 0, 0, 0)
-    slots = 2 * blocks if handover in FROM_SUMMARIES and has_initial_state else blocks
-    states = tensor_of(builder.scratch((slots, kernel.head_tiles, TILE, kernel.dstate), FLOAT32))
-    counters = builder.scratch((blocks + 1,), INT32)
-    if handover in FROM_SUMMARIES:
-        return Carry(states, builder.scratch((slots, kernel.head_tiles), FLOAT32).address, counters.address, 0)
-    builder.launches.append(Clear("tickets and flags", counters.address, counters.size * INT32.itemsize))
-    return Carry(states, 0, counters.address, counters.indexed(blocks).address)
+def _unreadable(operands: Operands, dtype: DType, axis: int) -> list[str]:
+    return [
+        name for name in TILED_INPUTS
+        if name in operands and not (operands[name].dtype == dtype and tma_can_read(operands[name], axis))
+    ]  # fmt: skip
+
+
+def _input_axis(problem: Problem, operands: Operands) -> tuple[int, list[str]]:
+    """The dense axis that leaves the least to repack, and what that is."""
+    ways = [(CHANNEL_AXIS, _unreadable(operands, problem.dtype, CHANNEL_AXIS))]
+    is_plain = "out" in operands and "saved" not in operands and not takes_snapshots(operands) and not problem.packed
+    if not (is_plain and ways[0][1]):
+        return ways[0]
+    ways.append((TOKEN_AXIS, _unreadable(operands, problem.dtype, TOKEN_AXIS)))
+    return min(ways, key=lambda way: sum(operands[name].size for name in way[1]))
+
+
+def _output_axis(problem: Problem, operands: Operands, input_axis: int) -> int:
+    whole_vectors = problem.seqlen * problem.dtype.itemsize % ALIGNMENT == 0  # TMA stores 16 bytes at a time
+    is_chunked = input_axis == TOKEN_AXIS and "A" not in operands
+    return TOKEN_AXIS if is_chunked and whole_vectors and tma_can_read(operands["out"], TOKEN_AXIS) else CHANNEL_AXIS
 
 
 def readable(builder: Builder, name: str, operand: Operand, dtype: DType, axis: int) -> Operand:
@@ -56,55 +107,72 @@ def readable(builder: Builder, name: str, operand: Operand, dtype: DType, axis: 
 def plan_chunk_scan(
     builder: Builder, problem: Problem, operands: Operands, intervals: Intervals = NO_INTERVALS, reverse: bool = False
 ) -> None:
-    """`operands` are by `ssd`'s names and axes. Without `out`, it makes only states."""
-    out, is_plain = operands.get("out"), "out" in operands and "saved" not in operands
-    axis = _input_axis(problem, operands) if is_plain else CHANNEL_AXIS
-    operands = operands | {
-        name: readable(builder, name, operands[name], problem.dtype, axis) for name in TILED_INPUTS if name in operands
-    }
-    whole_vectors = problem.seqlen * problem.dtype.itemsize % ALIGNMENT == 0  # TMA stores 16 bytes at a time
-    is_chunked = axis == TOKEN_AXIS and "A" not in operands
-    output_axis = TOKEN_AXIS if is_chunked and whole_vectors and out and tma_can_read(out, axis) else CHANNEL_AXIS
-    y = out
-    if out and not tma_can_read(out, output_axis):
-        y = scratch_along(builder, out.shape, out.dtype, output_axis)
+    """`operands` are by `ssd`'s names and axes. Without `out`, it makes only states. With `dy`, `out` gets g."""
+    (axis, unreadable), dtype, usable = _input_axis(problem, operands), problem.dtype, dict(operands)
+    output_axis = _output_axis(problem, operands, axis)
+    for name in unreadable:
+        usable[name] = repacked(builder, name, operands[name], dtype, axis)
+    staged = [
+        name for name in ("out", "dz")
+        if name in operands and not (operands[name].dtype == dtype and tma_can_read(operands[name], output_axis))
+    ]  # fmt: skip
+    for name in staged:
+        usable[name] = scratch_along(builder, operands[name].shape, dtype, output_axis)
+    _launch(builder, problem, usable, intervals, reverse, axis, output_axis)
+    for name in staged:
+        label = "y" if name == "out" else name
+        copy(builder, f"copy of {label} to strides {operands[name].strides}", usable[name], operands[name])
 
-    final = operands.get("final_state")
-    may_replay = "initial_state" not in operands or final is None or final.address.buffer in builder.results
-    final_only = out is None and "saved" not in operands
-    choice = schedule.choose_schedule(problem, builder.gpu.multiprocessors, may_replay, final_only)
-    kernel = ChunkScan(
+
+def _launch(
+    builder: Builder,
+    problem: Problem,
+    operands: Operands,
+    intervals: Intervals,
+    reverse: bool,
+    axis: int,
+    output_axis: int,
+) -> None:
+    dstate, heads = round_up(problem.dstate, TILE), heads_of(problem)
+    # A float16 gradient's unit belongs to one head tile of one head. The widest state leaves dz no shared memory.
+    has_units, is_cramped = reverse and problem.dtype == FLOAT16, "dz" in operands and dstate == MAX_DSTATE
+    may_mix = problem.headdim % TILE and axis == CHANNEL_AXIS and not (has_units or is_cramped)
+    grouped = _by_group(problem, operands) if may_mix else None
+    choice = choose(builder, problem, operands, bundlings_of(problem, builder.gpu.multiprocessors, grouped is not None))
+    if grouped and choice.bundling.mixes_heads:
+        channels = grouped["x"].shape[3]
+        operands, heads = grouped, Heads(channels, problem.dstate, ceil_div(channels, TILE), ceil_div(channels, TILE))
+    kernel = _chunk_scan(
         element=ELEMENTS[problem.dtype],
-        dstate=round_up(problem.dstate, TILE),
-        head_tiles=choice.head_tiles,
+        dstate=dstate,
+        head_tiles=choice.bundling.head_tiles,
         time_fastest=axis == TOKEN_AXIS,
         time_fastest_output=output_axis == TOKEN_AXIS,
         gated="z" in operands,
+        mixes_heads=choice.bundling.mixes_heads,
+        takes_snapshots=takes_snapshots(operands),
         reverse=reverse,
-        saves_states=not is_plain,
-        makes_output=out is not None,
+        saves_states="saved" in operands or "out" not in operands,
+        makes_output="out" in operands,
     )
-    x, B, C, z = (tensor_map(operands.get(name), axis, problem.packed) for name in TILED_INPUTS)
+    x, B, C, z, dy, dz = (tensor_map(operands.get(name), axis, problem.packed) for name in (*TILED_INPUTS, "dz"))
+    y, saved = (
+        tensor_map(operands.get("out"), output_axis, problem.packed),
+        tensor_map(by_channel(operands.get("saved"))),
+    )
     arguments = ChunkScanArguments(
-        maps=Maps(x, B, C, z, tensor_map(y, output_axis, problem.packed), tensor_map(operands.get("saved"))),
+        maps=Maps(x, B, C, z, y, dy, dz, saved),
         schedule=choice.schedule,
         sequences=sequences_of(operands, problem.nseqs, problem.seqlen),
-        heads=heads_of(problem),
+        heads=heads,
+        headdim=problem.headdim,
+        heads_per_group=problem.nheads // problem.ngroups,
         dt_params=dt_params_of(operands, problem.options),
         D=tensor_of(operands.get("D")),
-        y=tensor_of(y),
-        initial=tensor_of(operands.get("initial_state")),
-        final=tensor_of(operands.get("final_state")),
-        carry=_carry(builder, kernel, choice, "initial_state" in operands),
+        y=tensor_of(operands.get("out")),
+        dz=tensor_of(operands.get("dz")),
+        states=states_of(builder, problem, operands, choice),
         intervals=intervals,
+        snapshots=snapshots_of(operands),
     )
-    blocks = choice.schedule.blocks
-    if choice.schedule.handover in FROM_SUMMARIES:
-        summary = arguments._replace(schedule=choice.schedule._replace(handover=SUMMARISE))
-        builder.launch("what each work range adds to the state", kernel, blocks, summary)
-        parts = TILE * kernel.dstate // Combine.block_values
-        combine = CombineArguments(arguments.carry, blocks, kernel.head_tiles, parts)
-        builder.launch("the state at each cut", Combine(), blocks * kernel.head_tiles * parts, combine)
-    builder.launch(str(choice), kernel, blocks, arguments)
-    if y and out and y is not out:
-        copy(builder, f"copy of y to strides {out.strides}", y, out)
+    launch_chunk_scan(builder, problem, choice, kernel, arguments, str(choice))

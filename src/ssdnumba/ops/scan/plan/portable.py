@@ -1,23 +1,37 @@
 """Plans a chunk scan on the portable backend. It reads any strides and dtypes, so nothing is repacked."""
 
+from collections.abc import Mapping
+
 from ssdnumba.dsl.language import ELEMENTS
-from ssdnumba.dsl.tiles.sizes import TILE, round_up
+from ssdnumba.dsl.tiles.sizes import TILE, ceil_div, round_up
 from ssdnumba.dtypes import FLOAT32, DType
 from ssdnumba.ops.scan.kernels.arguments import NO_INTERVALS, Intervals
 from ssdnumba.ops.scan.kernels.portable.config import PortableChunkScan, PortableChunkScanArguments
-from ssdnumba.ops.scan.plan.records import dt_params_of, head_tile_count, heads_of
+from ssdnumba.ops.scan.plan.launches import choose, launch_chunk_scan, snapshots_of, states_of
+from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, head_tile_count, heads_of
+from ssdnumba.ops.scan.plan.schedule import Bundling
 from ssdnumba.ops.scan.spec import Problem
-from ssdnumba.plan.builder import Builder, check_countable
-from ssdnumba.plan.operand import Operands, tensor_of
+from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.operand import Operands, dtypes_of, tensor_of
 from ssdnumba.plan.sequences import sequences_of
 
 SCRATCH_LIMIT = 32 << 20
+# Microseconds for a block to take 64 columns of the state through one chunk, with and without its output.
+CHUNK_TIMES = {2: (4.5, 2.5), 4: (8.0, 3.5)}  # by the size of the tiles' elements
 
 
-def tile_dtype(operands: Operands) -> DType:
+def tile_dtype(dtypes: Mapping[str, DType]) -> DType:
     """With mixed dtypes, rounding the tiles to x's would lose more than the accuracy contract allows."""
-    dtype = operands["x"].dtype
-    return FLOAT32 if any(operands[name].dtype != dtype for name in ("B", "C", "z") if name in operands) else dtype
+    dtype = dtypes["x"]
+    return dtype if dtypes["B"] == dtypes["C"] == dtypes.get("z", dtype) == dtype else FLOAT32
+
+
+def bundling_of(problem: Problem, kernel: PortableChunkScan, multiprocessors: int) -> Bundling:
+    parts, (full, state_only) = ceil_div(problem.dstate, TILE), CHUNK_TIMES[kernel.element.size]
+    resident = min(
+        multiprocessors * kernel.blocks_per_sm, max(1, SCRATCH_LIMIT // (parts * TILE * TILE * FLOAT32.itemsize))
+    )
+    return Bundling(1, head_tile_count(problem), resident, parts * full, parts * state_only)
 
 
 def plan_chunk_scan(
@@ -29,20 +43,15 @@ def plan_chunk_scan(
     tiles: DType | None = None,
 ) -> None:
     """`operands` are by `ssd`'s names and axes. `tiles` is their dtype in shared memory."""
-    element = ELEMENTS[tile_dtype(operands) if tiles is None else tiles]
-    kernel, head_tiles = PortableChunkScan(element, reverse), head_tile_count(problem)
-    chains = (problem.nseqs + problem.packed) * head_tiles  # packed sequences end with one of padding
-    check_countable(chains, "head tiles of 64 channels")
-    state_values = TILE * round_up(problem.dstate, TILE)
-    resident = builder.gpu.multiprocessors * kernel.blocks_per_sm
-    blocks = min(chains, resident, max(1, SCRATCH_LIMIT // (state_values * FLOAT32.itemsize)))
-    x, B, C, z, y, saved, D, initial, final = (
-        tensor_of(operands.get(name))
-        for name in ("x", "B", "C", "z", "out", "saved", "D", "initial_state", "final_state")
-    )
+    if problem.nseqs == 0 and not problem.packed:
+        return
+    kernel = PortableChunkScan(ELEMENTS[tile_dtype(dtypes_of(operands)) if tiles is None else tiles], reverse)
+    choice = choose(builder, problem, operands, [bundling_of(problem, kernel, builder.gpu.multiprocessors)])
+    x, B, C, z, y, dy, dz, D = (tensor_of(operands.get(name)) for name in ("x", "B", "C", "z", "out", "dy", "dz", "D"))
+    scratch = builder.scratch((choice.blocks, TILE, round_up(problem.dstate, TILE)), FLOAT32).address
     arguments = PortableChunkScanArguments(
-        x, B, C, z, y, saved, D, initial, final,
-        dt_params_of(operands, problem.options), sequences_of(operands, problem.nseqs, problem.seqlen),
-        heads_of(problem), intervals, head_tiles, chains, builder.scratch((blocks, state_values), FLOAT32).address,
+        x, B, C, z, y, dy, dz, tensor_of(by_channel(operands.get("saved"))), D, dt_params_of(operands, problem.options),
+        choice.schedule, sequences_of(operands, problem.nseqs, problem.seqlen), heads_of(problem),
+        states_of(builder, problem, operands, choice), intervals, snapshots_of(operands), scratch,
     )  # fmt: skip
-    builder.launch(f"{kernel.element.ptx} tiles, one head tile to a block", kernel, blocks, arguments)
+    launch_chunk_scan(builder, problem, choice, kernel, arguments, f"{kernel.element.ptx} tiles, {choice}")

@@ -1,5 +1,6 @@
 """Fills in the parameter records that both GPU backends take."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from ssdnumba.dsl.tiles.tensor import DtParams
 from ssdnumba.dtypes import FLOAT32
 from ssdnumba.ops.scan.kernels.arguments import Heads
 from ssdnumba.ops.scan.spec import Problem
-from ssdnumba.plan.operand import Operands, tensor_of
+from ssdnumba.plan.operand import Operand, Operands, tensor_of
 
 
 def heads_of(problem: Problem) -> Heads:
@@ -21,8 +22,18 @@ def head_tile_count(problem: Problem) -> int:
     return problem.nheads * ceil_div(problem.headdim, TILE)
 
 
+def by_channel(saved: Operand | None) -> Operand | None:
+    """Saved states as (slot, channel, head, dstate), so that kernels find their tiles as they do those of tokens."""
+    return saved and saved.permuted(0, 2, 1, 3)
+
+
+@functools.lru_cache(64)
+def _in_float32(limits: tuple[float, float]) -> list[float]:
+    with np.errstate(over="ignore"):
+        return list(map(float, np.array(limits, FLOAT32)))
+
+
 def dt_params_of(operands: Operands, options: Any) -> DtParams:
     dt, A, bias, log_decay = (tensor_of(operands.get(name)) for name in ("dt", "A", "dt_bias", "log_decay"))
-    with np.errstate(over="ignore"):
-        lower, upper = np.array(options.dt_limit, FLOAT32).tolist()
+    lower, upper = _in_float32(options.dt_limit)
     return DtParams(dt, A, bias, log_decay, int(options.dt_softplus), lower, upper)

@@ -6,7 +6,7 @@ from ssdnumba.dsl.language import device
 from ssdnumba.dsl.ptx.memory import set_shared_quad, shared_memory, shared_quad
 from ssdnumba.dsl.ptx.threads import elected, uniform
 from ssdnumba.dsl.tiles.pipeline import Pipeline
-from ssdnumba.dsl.tiles.sizes import CHUNK, TILE_BYTES, ceil_div
+from ssdnumba.dsl.tiles.sizes import CHUNK, ceil_div
 from ssdnumba.dsl.tiles.swizzled import Tile
 from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, Intervals
 from ssdnumba.ops.scan.kernels.decay import Decays, chunk_decay_at, decays_at
@@ -17,13 +17,12 @@ from ssdnumba.ops.scan.kernels.hopper.config import (
     SCORE_STAGES,
     WORK_STAGES,
     WORK_TILE_BYTES,
-    Y_STAGES,
     ChunkScan,
 )
 from ssdnumba.ops.scan.kernels.intervals import boundary_slot
 from ssdnumba.ops.scan.kernels.schedule import WorkTile
 
-QUEUE_OFFSET = 16 * (MAX_STAGES + SCORE_STAGES + MAX_OUTPUT_STAGES + Y_STAGES + WORK_STAGES)
+QUEUE_OFFSET = 16 * (MAX_STAGES + SCORE_STAGES + 2 * MAX_OUTPUT_STAGES + WORK_STAGES)
 
 
 class Inputs(NamedTuple):
@@ -37,9 +36,9 @@ class Inputs(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """What each token of a chunk gives to each output, for one head tile."""
+    """What each token of a chunk gives to each output, for one head."""
 
-    others: Tile  # (input token, output token); 0 on the diagonal and below
+    others: Tile  # (input token, output token); 0 on the diagonal and below. With mixed heads it is a triangle
     # A token's share in its own output, with D if that is per head. It stays float32: it often
     # dominates y, and then no other term averages its rounding away.
     diagonal: int
@@ -49,7 +48,7 @@ class Pipelines(NamedTuple):
     inputs: Pipeline  # loader and decay warp -> scores and consumers. It advances at every chunk
     scores: Pipeline  # scores -> consumers. It advances at every chunk with an output
     outputs: Pipeline  # consumers -> storer. It advances at those chunks too, and at each tile of a saved state
-    gates: Pipeline  # gate loader -> consumers. z arrives in the buffer that y will leave from
+    gates: Pipeline  # scores -> consumers. z arrives in the buffer that y will leave from, and dy in that of g
     work_tiles: Pipeline  # loader -> all others
 
 
@@ -59,36 +58,36 @@ def pipelines_of(kernel: ChunkScan) -> Pipelines:
     scores = inputs + 16 * MAX_STAGES
     outputs = scores + 16 * SCORE_STAGES
     gates = outputs + 16 * MAX_OUTPUT_STAGES
-    work_tiles = gates + 16 * Y_STAGES
+    work_tiles = gates + 16 * MAX_OUTPUT_STAGES
     return Pipelines(
         Pipeline(inputs, kernel.stages), Pipeline(scores, SCORE_STAGES), Pipeline(outputs, kernel.output_stages),
-        Pipeline(gates, Y_STAGES), Pipeline(work_tiles, WORK_STAGES),
+        Pipeline(gates, kernel.output_stages), Pipeline(work_tiles, WORK_STAGES),
     )  # fmt: skip
 
 
 @device
 def set_up_pipelines(kernel: ChunkScan) -> None:
     pipelines, consumers = pipelines_of(kernel), 4 * kernel.head_tiles
-    pipelines.inputs.set_up(tma_threads=1, producer_warps=1, consumer_warps=4 + consumers)
+    pipelines.inputs.set_up(tma_threads=1, producer_warps=1 + int(kernel.mixes_heads), consumer_warps=4 + consumers)
     pipelines.scores.set_up(tma_threads=0, producer_warps=4, consumer_warps=consumers)
     pipelines.outputs.set_up(tma_threads=0, producer_warps=consumers, consumer_warps=1)
     pipelines.gates.set_up(tma_threads=1, producer_warps=0, consumer_warps=1)
-    other_warps = 1 + kernel.decay_warps + int(kernel.gated) + 4 + consumers
-    pipelines.work_tiles.set_up(tma_threads=0, producer_warps=1, consumer_warps=other_warps)
+    pipelines.work_tiles.set_up(tma_threads=0, producer_warps=1, consumer_warps=3 + 4 + consumers)
 
 
 @device
-def inputs_at(kernel: ChunkScan, stage: int, head_tile: int) -> Inputs:
+def inputs_at(kernel: ChunkScan, stage: int, head_tile: int, head: int) -> Inputs:
+    """Both count within the block."""
     B = Tile(shared_memory() + kernel.stages_offset + stage * kernel.stage_bytes, kernel.input_order)
     C, x = B.tile(kernel.state_tiles), B.tile(kernel.bc_tiles)
-    decays = decays_at(x.tile(kernel.head_tiles).address + head_tile * DECAYS_BYTES)
+    decays = decays_at(x.tile(kernel.head_tiles).address + head * DECAYS_BYTES)
     return Inputs(B, C, x.tile(head_tile), decays, chunk_decay_at(decays, kernel.reverse))
 
 
 @device
-def scores_at(kernel: ChunkScan, stage: int, head_tile: int) -> Scores:
-    index = stage * kernel.head_tiles + head_tile
-    tile = Tile(shared_memory() + index * TILE_BYTES, kernel.score_order)
+def scores_at(kernel: ChunkScan, stage: int, head: int) -> Scores:
+    index = stage * kernel.heads + head
+    tile = Tile(shared_memory() + index * kernel.score_bytes, kernel.score_order)
     return Scores(tile, shared_memory() + kernel.diagonals_offset + index * 4 * CHUNK)
 
 
@@ -129,6 +128,11 @@ def _queue_at(kernel: ChunkScan, stage: int) -> int:
 @device
 def work_tile_count_at(kernel: ChunkScan) -> int:
     return _queue_at(kernel, WORK_STAGES)
+
+
+@device
+def handover_at(kernel: ChunkScan) -> int:
+    return work_tile_count_at(kernel) + 4
 
 
 @device

@@ -7,7 +7,7 @@ from ssdnumba.dsl.language import Count, Element, TensorMap
 from ssdnumba.dsl.tiles.order import Order
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, TILE_BYTES, WARPGROUP, round_up
 from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
-from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, Carry, GradBCJob, Heads, Intervals, Schedule
+from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, GradBCJob, Heads, Intervals, Schedule, Snapshots, States
 from ssdnumba.ops.scan.kernels.precision import Rounding
 
 SHARED_LIMIT = 227 * 1024
@@ -17,11 +17,12 @@ MAX_PAIRED_DSTATE = 128  # two wider states do not fit in the register file
 
 WORK_STAGES, WORK_TILE_BYTES = 4, 48
 SCORE_STAGES = Y_STAGES = 2
-MAX_STAGES, MAX_OUTPUT_STAGES = 4, Y_STAGES + MAX_DSTATE // TILE
+MAX_STAGES, MAX_OUTPUT_STAGES = 4, 6
 ENOUGH_STAGES = 3  # a fourth gains less than room for the saved states
-DIAGONALS_BYTES = SCORE_STAGES * 2 * 4 * CHUNK
-CONTROL_BYTES = 512  # the barriers and the queue of work tiles
-PIPELINES_LIMIT = SHARED_LIMIT - CONTROL_BYTES - DIAGONALS_BYTES
+CONTROL_BYTES = 1024  # the barriers and the queue of work tiles
+MIXED_HEADS = 4  # the most that a block's head tiles may hold between them
+WARP_CHANNELS = TILE // 4
+TRIANGLE_BYTES = 36 * 128  # the 8 x 8 matrices of a tile that reach its diagonal or lie on one side of it
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,11 @@ class ChunkScan(Rounding):
     time_fastest: bool = False  # x, B, C and z
     time_fastest_output: bool = False
     gated: bool = False
+    mixes_heads: bool = False  # a group's channels are cut into head tiles as if they were one head's
+    takes_snapshots: bool = False
     # The backward's chunk scans. In reverse x is the gradient of y, and B and C trade places.
     reverse: bool = False
-    saves_states: bool = False
+    saves_states: bool = False  # with a gate it then takes dy, and makes dz and g instead of y
     makes_output: bool = True
 
     entry = "ssdnumba.ops.scan.kernels.hopper.chunk_scan:chunk_scan"
@@ -65,9 +68,18 @@ class ChunkScan(Rounding):
         return Count(184 if self.head_tiles == 2 else 256)
 
     @property
-    def decay_warps(self) -> int:
-        """One barely keeps up, but with a gate the fourth producer loads z."""
-        return 1 if self.gated else 2
+    def heads(self) -> int:
+        """That have decays and scores of their own in a block."""
+        return MIXED_HEADS if self.mixes_heads else self.head_tiles
+
+    @property
+    def ungates(self) -> bool:
+        return self.gated and self.saves_states
+
+    @property
+    def outputs(self) -> int:
+        """Tiles that each chunk of a head tile makes."""
+        return self.makes_output + self.ungates
 
     @property
     def wide(self) -> bool:
@@ -110,20 +122,35 @@ class ChunkScan(Rounding):
 
     @property
     def stage_bytes(self) -> int:
-        """B, C, each head tile's x, then each head tile's decays."""
-        return self.bc_tiles * TILE_BYTES + self.head_tiles * (TILE_BYTES + DECAYS_BYTES)
+        """B, C, each head tile's x, then each head's decays."""
+        return (self.bc_tiles + self.head_tiles) * TILE_BYTES + self.heads * DECAYS_BYTES
+
+    @property
+    def score_bytes(self) -> int:
+        return TRIANGLE_BYTES if self.mixes_heads else TILE_BYTES
+
+    @property
+    def diagonals_bytes(self) -> int:
+        return SCORE_STAGES * max(2, self.heads) * 4 * CHUNK
+
+    @property
+    def pipelines_limit(self) -> int:
+        return SHARED_LIMIT - CONTROL_BYTES - self.diagonals_bytes
 
     @property
     def outputs_offset(self) -> int:
         """The scores lie before them."""
-        return SCORE_STAGES * self.head_tiles * TILE_BYTES if self.makes_output else 0
+        return SCORE_STAGES * self.heads * self.score_bytes if self.makes_output else 0
 
     @property
     def output_stages(self) -> int:
         """Saved states leave through these too, a tile at a time, and get the stages that fit."""
-        room, stage_bytes = PIPELINES_LIMIT - self.outputs_offset, self.head_tiles * TILE_BYTES
-        stages = min(ENOUGH_STAGES, (room - Y_STAGES * stage_bytes) // self.stage_bytes)
-        return min(Y_STAGES + self.saves_states * self.state_tiles, (room - stages * self.stage_bytes) // stage_bytes)
+        room, stage_bytes = self.pipelines_limit - self.outputs_offset, self.head_tiles * TILE_BYTES
+        wanted = min(MAX_OUTPUT_STAGES, Y_STAGES * max(1, self.outputs) + self.saves_states * self.state_tiles)
+        # z and dy are loaded ahead into these stages, past those of a saved state.
+        fewest = Y_STAGES + self.ungates * self.state_tiles
+        stages = min(ENOUGH_STAGES, (room - fewest * stage_bytes) // self.stage_bytes)
+        return min(wanted, (room - stages * self.stage_bytes) // stage_bytes)
 
     @property
     def stages_offset(self) -> int:
@@ -133,7 +160,7 @@ class ChunkScan(Rounding):
     def stages(self) -> int:
         if (self.dstate, self.head_tiles) == (TILE, 2) and self.makes_output and not (self.gated or self.saves_states):
             return 3  # a fourth fits, but measures 7% slower
-        return min(MAX_STAGES, (PIPELINES_LIMIT - self.stages_offset) // self.stage_bytes)
+        return min(MAX_STAGES, (self.pipelines_limit - self.stages_offset) // self.stage_bytes)
 
     @property
     def diagonals_offset(self) -> int:
@@ -141,7 +168,7 @@ class ChunkScan(Rounding):
 
     @property
     def control_offset(self) -> int:
-        return self.diagonals_offset + DIAGONALS_BYTES
+        return self.diagonals_offset + self.diagonals_bytes
 
     @property
     def shared_bytes(self) -> int:
@@ -154,6 +181,8 @@ class Maps(NamedTuple):
     C: TensorMap
     z: TensorMap
     y: TensorMap
+    dy: TensorMap
+    dz: TensorMap
     saved: TensorMap  # (slot, channel, head, dstate)
 
 
@@ -161,18 +190,21 @@ class ChunkScanArguments(NamedTuple):
     maps: Maps
     schedule: Schedule
     sequences: Sequences
-    heads: Heads
+    heads: Heads  # if head tiles mix heads, the tensors and this record have each group as one head
+    headdim: int  # and these two are the true sizes
+    heads_per_group: int
     dt_params: DtParams
     D: Tensor
     y: Tensor  # for the zeros of padding
-    initial: Tensor
-    final: Tensor
-    carry: Carry
+    dz: Tensor
+    states: States
     intervals: Intervals
+    snapshots: Snapshots
 
 
 GRAD_BC_STAGES = 3
 INTERVAL_DECAYS_BYTES = 5 * 4 * CHUNK  # one `IntervalDecays`
+TOKEN_SUMS_BYTES = 3 * 4 * CHUNK  # one `TokenSums`
 
 
 @dataclass(frozen=True)
@@ -183,9 +215,21 @@ class GradBC(Rounding):
     width: int  # of a part of dstate: 64 or 128
 
     entry = "ssdnumba.ops.scan.kernels.hopper.grad_bc:grad_bc"
-    threads = 3 * WARPGROUP
-    launch_registers = 168
-    producer_registers, consumer_registers = Count(40), Count(232)
+    starts_early = True
+    threads = 4 * WARPGROUP
+    launch_registers = 128
+
+    @property
+    def producer_registers(self) -> Count:
+        return Count(32 if self.width > TILE else 56)
+
+    @property
+    def gradient_registers(self) -> Count:
+        return Count(208 if self.width > TILE else 152)
+
+    @property
+    def pair_registers(self) -> Count:
+        return Count(136 if self.width > TILE else 152)
 
     @property
     def order(self) -> Order:
@@ -200,14 +244,19 @@ class GradBC(Rounding):
         return Count(TILE * self.width // WARPGROUP)
 
     @property
+    def state_rows(self) -> int:
+        """That a warpgroup reads with 16 bytes in each thread."""
+        return 8 * WARPGROUP // self.width
+
+    @property
     def state_quads(self) -> int:
         """A thread's share of half a state, in units of 16 bytes."""
         return TILE * self.width // (16 * WARPGROUP)
 
     @property
     def stage_bytes(self) -> int:
-        """Both sides' values for two chunks, a state, and the two chunks' decays."""
-        return (4 + self.dstate_tiles) * TILE_BYTES + round_up(2 * INTERVAL_DECAYS_BYTES, 1024)
+        """Both sides' values for two chunks, a state, and the two chunks' decays and sums."""
+        return (4 + self.dstate_tiles) * TILE_BYTES + round_up(2 * (INTERVAL_DECAYS_BYTES + TOKEN_SUMS_BYTES), 1024)
 
     @property
     def stages_offset(self) -> int:
@@ -220,7 +269,7 @@ class GradBC(Rounding):
 
     @property
     def shared_bytes(self) -> int:
-        return self.control_offset + 16 * GRAD_BC_STAGES
+        return self.control_offset + 32 * GRAD_BC_STAGES + 16  # the barriers, the shares of <S, E>, and the units of W
 
 
 class SideMaps(NamedTuple):

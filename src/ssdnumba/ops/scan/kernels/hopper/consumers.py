@@ -6,31 +6,41 @@ products, which may come from registers, so it never visits shared memory.
 
 from typing import NamedTuple
 
+from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import device, unrolled
-from ssdnumba.dsl.ptx.memory import FloatPair, shared_float
+from ssdnumba.dsl.ptx.arithmetic import exp2, pack
+from ssdnumba.dsl.ptx.memory import FloatPair, shared_float, shared_word
 from ssdnumba.dsl.ptx.registers import Floats, Words, counter, floats, pin, words
-from ssdnumba.dsl.ptx.threads import sync_named_barrier
-from ssdnumba.dsl.tiles.activations import silu
+from ssdnumba.dsl.ptx.threads import sync_named_barrier, uniform
+from ssdnumba.dsl.tiles.activations import silu, through_gate
 from ssdnumba.dsl.tiles.elements import load_or_zero, unpack
 from ssdnumba.dsl.tiles.fragments import (
     add_scaled_columns,
     add_scaled_rows,
+    at_columns,
+    clear,
+    fragment_column,
     fragment_row,
     load_columns,
+    load_matrix,
     round_into,
     scale,
     scale_columns,
+    store_matrix,
     weigh_columns,
 )
 from ssdnumba.dsl.tiles.pipeline import PipelineState
 from ssdnumba.dsl.tiles.products import finish, finish_earlier, start_product
-from ssdnumba.dsl.tiles.sizes import TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
+from ssdnumba.dsl.tiles.sizes import TILE, TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
 from ssdnumba.dsl.tiles.swizzled import load_fragment, store_fragment
+from ssdnumba.dsl.tiles.tensor import Matrix
 from ssdnumba.ops.scan.kernels.decay import deferred_decay
-from ssdnumba.ops.scan.kernels.heads import head_tile_at
+from ssdnumba.ops.scan.kernels.handover import Handover
+from ssdnumba.ops.scan.kernels.heads import head_tile_at, state_of
 from ssdnumba.ops.scan.kernels.hopper.buffers import (
     Inputs,
     gate_at,
+    handover_at,
     inputs_at,
     is_saved,
     output_at,
@@ -39,17 +49,26 @@ from ssdnumba.ops.scan.kernels.hopper.buffers import (
     scores_at,
     take_work_tile,
 )
-from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, ChunkScanArguments
-from ssdnumba.ops.scan.kernels.hopper.handover import pass_on_state, receive_state
+from ssdnumba.ops.scan.kernels.hopper.bundles import bundle_heads
+from ssdnumba.ops.scan.kernels.hopper.config import WARP_CHANNELS, ChunkScan, ChunkScanArguments
+from ssdnumba.ops.scan.kernels.hopper.triangles import add_triangle_product
 from ssdnumba.ops.scan.kernels.intervals import store_unit
+from ssdnumba.ops.scan.kernels.schedule import WorkTile
+from ssdnumba.ops.scan.kernels.snapshots import first_snapshot, snapshot_end, snapshot_row
 from ssdnumba.ops.scan.kernels.units import round_in_unit, unit_of
 
 
 class Consumer(NamedTuple):
     head_tile: int  # of the block's
+    head: int  # of the block's, that this warp's channels belong to
     inputs: PipelineState
     scores: PipelineState
     outputs: PipelineState
+    gates: PipelineState
+
+    @device
+    def await_inputs(self, kernel: ChunkScan) -> Inputs:
+        return inputs_at(kernel, self.inputs.wait(), self.head_tile, self.head)
 
 
 class ChannelSkip(NamedTuple):
@@ -63,15 +82,25 @@ class ChannelSkip(NamedTuple):
 def scan_head_tile(kernel: ChunkScan, args: ChunkScanArguments, head_tile: int, work_tiles: int) -> None:
     state, rounded, pipelines = floats(kernel.state_values), words(kernel.state_pairs), pipelines_of(kernel)
     inputs, scores = PipelineState(pipelines.inputs, counter()), PipelineState(pipelines.scores, counter())
-    consumer = Consumer(head_tile, inputs, scores, PipelineState(pipelines.outputs, counter()))
+    outputs, gates = PipelineState(pipelines.outputs, counter()), PipelineState(pipelines.gates, counter())
     for index in range(work_tiles):
         work = take_work_tile(kernel, index)
+        consumer = Consumer(
+            head_tile, _head_of_warp(kernel, args, work.bundle, head_tile), inputs, scores, outputs, gates
+        )
         skip = _channel_skip(kernel, args, work.bundle, head_tile)
-        receive_state(state, kernel, args, work, head_tile)
+        source = _handover(kernel, args, head_tile).await_source(work)
+        if source.rows > 0:
+            load_matrix(state, source)
+        else:
+            clear(state)
         decay = 1.0
         for _ in range(work.first_chunk, work.first_output_chunk):
             decay *= _advance_state(state, kernel, consumer)
+        snapshot = first_snapshot(args.snapshots, work) if kernel.takes_snapshots else 0
         for chunk in range(work.first_output_chunk, work.end_chunk):
+            if kernel.takes_snapshots:
+                snapshot = _take_snapshots(state, kernel, args, consumer, work, chunk, snapshot)
             saves = is_saved(kernel, args.intervals, work, chunk)
             if kernel.makes_output:
                 unit = _round_state(rounded, kernel, state, head_tile)
@@ -84,7 +113,25 @@ def scan_head_tile(kernel: ChunkScan, args: ChunkScanArguments, head_tile: int, 
                     round_into(rounded, kernel.element, state)
                     _save_state(rounded, kernel, consumer)
                 _advance_state(state, kernel, consumer)
-        pass_on_state(state, kernel, args, work, head_tile, decay)
+        handover = _handover(kernel, args, head_tile)
+        sink = handover.sink(work)
+        if sink.rows > 0:
+            store_matrix(sink, state)
+        handover.pass_on(work, decay)
+
+
+@device
+def _handover(kernel: ChunkScan, args: ChunkScanArguments, head_tile: int) -> Handover:
+    return Handover(args.states, args.heads, shared_word(handover_at(kernel)), kernel.head_tiles, head_tile)
+
+
+@device
+def _head_of_warp(kernel: ChunkScan, args: ChunkScanArguments, bundle: int, head_tile: int) -> int:
+    if not kernel.mixes_heads:
+        return head_tile
+    heads = bundle_heads(kernel, args, bundle)
+    channel = heads.channel + head_tile * TILE + (fragment_row() & -WARP_CHANNELS)
+    return uniform(min(channel // args.headdim, heads.total - 1))
 
 
 @device
@@ -100,7 +147,7 @@ def _scan_chunk(
     y, x, weighted_x = floats(TILE_VALUES), words(TILE_PAIRS), words(TILE_PAIRS)
     weights, decays, diagonal = floats(TILE_COLUMNS), floats(TILE_COLUMNS), floats(TILE_COLUMNS)
 
-    inputs = inputs_at(kernel, consumer.inputs.wait(), consumer.head_tile)
+    inputs = consumer.await_inputs(kernel)
     if not kernel.wide:
         decay = _read_update(x, weights, inputs)
     start_product(y, rounded, inputs.C.transposed(), accumulate=False)
@@ -114,7 +161,7 @@ def _scan_chunk(
     pin(weighted_x)  # before the wait, which queues behind the product too
     pin(state)
 
-    scores = scores_at(kernel, consumer.scores.wait(), consumer.head_tile)
+    scores = scores_at(kernel, consumer.scores.wait(), consumer.head)
     if not kernel.has_spare_registers:  # x and the factors take those of the rounded state
         finish(y)
         if saves and not kernel.wide:
@@ -134,14 +181,21 @@ def _scan_chunk(
         load_fragment(x, inputs.x.transposed())  # with this ptxas branches, and the usual case pays nothing
         add_scaled_rows(y, kernel.element, x, skip.weights)
 
-    start_product(y, x, scores.others, accumulate=True)
-    stage = _acquire_output(kernel, consumer.outputs)
+    if kernel.mixes_heads:  # wgmma would give all four warps the same scores
+        add_triangle_product(y, x, scores.others, is_lower=kernel.reverse)
+    else:
+        start_product(y, x, scores.others, accumulate=True)
+    stage = _acquire_output(kernel, consumer, 0)
     finish(y)
     pin(state)
     _apply_deferred_decay(state, kernel, inputs)
     consumer.inputs.release()
     consumer.scores.release()
-    _write_output(y, kernel, stage, consumer.head_tile)
+    if kernel.ungates:
+        _ungate(y, kernel, stage, _acquire_output(kernel, consumer, 1), consumer.head_tile)
+        consumer.outputs.commit()
+    else:
+        _write_output(y, kernel, stage, consumer.head_tile)
     consumer.outputs.commit()
 
 
@@ -149,7 +203,7 @@ def _scan_chunk(
 def _advance_state(state: Floats, kernel: ChunkScan, consumer: Consumer) -> float:
     """A chunk with no output. Returns its decay."""
     x, weighted_x, weights = words(TILE_PAIRS), words(TILE_PAIRS), floats(TILE_COLUMNS)
-    inputs = inputs_at(kernel, consumer.inputs.wait(), consumer.head_tile)
+    inputs = consumer.await_inputs(kernel)
     decay = _read_update(x, weights, inputs)
     weigh_columns(weighted_x, x, kernel.element, weights)
     scale(state, decay)
@@ -172,9 +226,13 @@ def _round_state(rounded: Words, kernel: ChunkScan, state: Floats, head_tile: in
 
 
 @device
-def _acquire_output(kernel: ChunkScan, outputs: PipelineState) -> int:
-    """A stage for y. With a gate it holds z."""
-    return pipelines_of(kernel).gates.wait(outputs.position()) if kernel.gated else outputs.acquire()
+def _acquire_output(kernel: ChunkScan, consumer: Consumer, which: int) -> int:
+    """A stage for one of the chunk's outputs. With a gate the first holds z, and the second dy."""
+    if not kernel.gated:
+        return consumer.outputs.acquire()
+    consumer.gates.wait()
+    consumer.gates.advance()
+    return consumer.outputs.pipeline.stage(consumer.outputs.position() + which)
 
 
 @device
@@ -217,6 +275,65 @@ def _write_output(y: Floats, kernel: ChunkScan, stage: int, head_tile: int) -> N
             sync_named_barrier(1 + head_tile, WARPGROUP)  # this warp's y lands on the other warps' z
     round_into(pairs, kernel.element, y)
     store_fragment(output_at(kernel, stage, head_tile).transposed(), pairs)
+
+
+@device
+def _ungate(y: Floats, kernel: ChunkScan, z_stage: int, dy_stage: int, head_tile: int) -> None:
+    """Turns z into dz, and dy into g, the gradient of y before the gate."""
+    z, dy = words(TILE_PAIRS), words(TILE_PAIRS)
+    z_tile, dy_tile = (
+        output_at(kernel, z_stage, head_tile).transposed(),
+        output_at(kernel, dy_stage, head_tile).transposed(),
+    )
+    load_fragment(z, z_tile)
+    load_fragment(dy, dy_tile)
+    for i in unrolled(len(z)):
+        gates, given = unpack(kernel.element, z[i]), unpack(kernel.element, dy[i])
+        low, high = through_gate(given[0], gates[0], y[2 * i]), through_gate(given[1], gates[1], y[2 * i + 1])
+        dy[i], z[i] = pack(kernel.element, low[0], high[0]), pack(kernel.element, low[1], high[1])
+    store_fragment(z_tile, z)
+    store_fragment(dy_tile, dy)
+
+
+@device
+def _take_snapshots(
+    state: Floats,
+    kernel: ChunkScan,
+    args: ChunkScanArguments,
+    consumer: Consumer,
+    work: WorkTile,
+    chunk: int,
+    index: int,
+) -> int:
+    """Those of this chunk, from number `index` on. Returns the number of the next."""
+    token, count = work.tokens(chunk, reverse=False)
+    head_tile = head_tile_at(args.heads, work.bundle * kernel.head_tiles + consumer.head_tile)
+    end = uniform(snapshot_end(args.snapshots, work, index))
+    while end <= token + count:
+        target = state_of(args.snapshots.states, args.heads, snapshot_row(args.snapshots, index), head_tile)
+        _store_state_after(target, state, kernel, consumer.await_inputs(kernel), end - token)
+        index += 1
+        end = uniform(snapshot_end(args.snapshots, work, index))
+    return index
+
+
+@device
+def _store_state_after(target: Matrix, state: Floats, kernel: ChunkScan, inputs: Inputs, tokens: int) -> None:
+    """As `_advance_state` over the chunk's first tokens, but into a copy, one tile at a time."""
+    x, weights, copy = words(TILE_PAIRS), floats(TILE_COLUMNS), floats(TILE_VALUES)
+    last = shared_float(inputs.decays.log_decay + 4 * (tokens - 1)) if tokens > 0 else 0.0
+    for j in unrolled(TILE // 8):
+        sums, dt = at_columns(inputs.decays.log_decay, j), at_columns(inputs.decays.dt, j)
+        for e in range(2):
+            weights[2 * j + e] = cuda.selp(fragment_column() + 8 * j + e < tokens, dt[e] * exp2(last - sums[e]), 0.0)
+    load_fragment(x, inputs.x.transposed())
+    weigh_columns(x, x, kernel.element, weights)
+    for part in unrolled(kernel.state_tiles):
+        for i in range(len(copy)):
+            copy[i] = state[part * len(copy) + i] * exp2(last)
+        start_product(copy, x, inputs.B.tile(part), accumulate=True)
+        finish(copy)
+        store_matrix(target.from_column(part * TILE), copy)
 
 
 @device

@@ -5,9 +5,12 @@ from typing import NamedTuple
 from ssdnumba.dsl.language import device
 from ssdnumba.dsl.ptx.memory import shared_memory
 from ssdnumba.dsl.tiles.pipeline import Pipeline
-from ssdnumba.dsl.tiles.sizes import CHUNK
+from ssdnumba.dsl.tiles.sizes import CHUNK, WARPGROUP
 from ssdnumba.dsl.tiles.swizzled import Tile
-from ssdnumba.ops.scan.kernels.hopper.config import GRAD_BC_STAGES, INTERVAL_DECAYS_BYTES, GradBC
+from ssdnumba.ops.scan.kernels.hopper.config import GRAD_BC_STAGES, INTERVAL_DECAYS_BYTES, TOKEN_SUMS_BYTES, GradBC
+
+CROSSING = 2  # among the tiles of G
+WEIGHTS_READY, CONSUMER_THREADS = 3, 3 * WARPGROUP  # a named barrier, and who meets there
 
 
 class IntervalDecays(NamedTuple):
@@ -18,6 +21,14 @@ class IntervalDecays(NamedTuple):
     row_weight: int  # 1, or dt
     column_weight: int  # dt, or 1
     crossing: int  # the decay between the token and the interval's middle; for columns, times their weight
+
+
+class TokenSums(NamedTuple):
+    """float32 vectors over one chunk, which the consumers leave for a producer to store."""
+
+    through_state: int  # r, or v
+    pairs: int  # the row's or the column's sum
+    own: int  # g . x
 
 
 class Inputs(NamedTuple):
@@ -32,6 +43,11 @@ class Inputs(NamedTuple):
     def decays_of(self, chunk: int) -> IntervalDecays:
         first, size = self.decays + chunk * INTERVAL_DECAYS_BYTES, 4 * CHUNK
         return IntervalDecays(first, first + size, first + 2 * size, first + 3 * size, first + 4 * size)
+
+    @device
+    def sums_of(self, chunk: int) -> TokenSums:
+        first = self.decays + 2 * INTERVAL_DECAYS_BYTES + chunk * TOKEN_SUMS_BYTES
+        return TokenSums(first, first + 4 * CHUNK, first + 8 * CHUNK)
 
 
 @device
@@ -57,5 +73,16 @@ def other_bc(kernel: GradBC, stage: int, chunk: int) -> Tile:
 
 @device
 def bc_products(kernel: GradBC, index: int) -> Tile:
-    """G, rounded: each chunk with itself, then the pair that crosses the middle."""
+    """G, rounded: each chunk with itself, then the pair that crosses the middle. In the end W takes its place."""
     return own_bc(kernel, 2).tile(index)
+
+
+@device
+def state_dots_at(kernel: GradBC, stage: int) -> int:
+    """Four warps' shares of <S, E>."""
+    return shared_memory() + kernel.control_offset + 16 * (GRAD_BC_STAGES + stage)
+
+
+@device
+def weights_unit_at(kernel: GradBC, index: int) -> int:
+    return state_dots_at(kernel, GRAD_BC_STAGES) + 4 * index

@@ -2,13 +2,15 @@
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.cuda import ALL_LANES
-from ssdnumba.dsl.language import TensorMap, device
+from ssdnumba.dsl.language import TensorMap, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import exp2
 from ssdnumba.dsl.ptx.barriers import arrive_expecting
+from ssdnumba.dsl.ptx.memory import set_global_float_quad, shared_float_quad
 from ssdnumba.dsl.ptx.registers import floats, words
 from ssdnumba.dsl.ptx.threads import elected
 from ssdnumba.dsl.ptx.tma import Coordinates, load_box
 from ssdnumba.dsl.tiles.boxes import corner, rows_from, rows_of
+from ssdnumba.dsl.tiles.quads import quad_of
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, TILE_BYTES
 from ssdnumba.dsl.tiles.swizzled import Tile
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE, C_SIDE, GradBCJob
@@ -18,13 +20,20 @@ from ssdnumba.ops.scan.kernels.decay import (
     fetch_dt,
     fill_log_decays,
     head_params,
+    lane_token,
     store_vector,
     sum_logs,
 )
 from ssdnumba.ops.scan.kernels.heads import head_tile_at
 from ssdnumba.ops.scan.kernels.hopper.config import GRAD_BC_STAGES, GradBC, SideMaps
-from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import grad_bc_pipeline, inputs_at, other_bc, own_bc
-from ssdnumba.ops.scan.kernels.intervals import Task, leaving_unit
+from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import (
+    grad_bc_pipeline,
+    inputs_at,
+    other_bc,
+    own_bc,
+    state_dots_at,
+)
+from ssdnumba.ops.scan.kernels.intervals import Task, leaving_unit, pair_of_sums, state_dots_of, token_sums_at
 
 
 @device
@@ -71,18 +80,17 @@ def load_interval(kernel: GradBC, job: GradBCJob, task: Task, own: SideMaps, oth
 
 @device
 def sum_interval_decays(kernel: GradBC, job: GradBCJob, task: Task, rank: int) -> None:
-    """Each warp serves one stage, with half a warp for each chunk."""
+    """Each warp serves one stage, with half a warp for each chunk. It also stores the sums that were left there."""
     raw, dt, sums, vector = words(RAW_WORDS), floats(LANE_TOKENS), floats(LANE_TOKENS), floats(LANE_TOKENS)
     to_end = floats(LANE_TOKENS)
     pipeline, interval = grad_bc_pipeline(kernel), task.interval
     chunk, backwards = cuda.laneid >> 4, task.side == B_SIDE
-    count, is_far = (
-        interval.live - chunk * CHUNK,
-        chunk != task.side,
-    )  # far from the state, with the other chunk between
-    for position in range(rank, task.head_tiles + 2, GRAD_BC_STAGES):
+    count = interval.live - chunk * CHUNK
+    is_far = chunk != task.side  # from the state, with the other chunk between
+    for position in range(rank, task.head_tiles + 1 + GRAD_BC_STAGES, GRAD_BC_STAGES):
         if position == 0 or position > task.head_tiles:
             pipeline.acquire(position)
+            _store_sums(kernel, job, task, position - GRAD_BC_STAGES)
             pipeline.commit(position)
             continue
         head = head_tile_at(job.heads, task.first_head_tile + position - 1).head
@@ -107,4 +115,26 @@ def sum_interval_decays(kernel: GradBC, job: GradBCJob, task: Task, rank: int) -
         for i in range(len(vector)):
             vector[i] = exp2(sums[i] if chunk else to_end[i]) * (1.0 if chunk or backwards else dt[i])
         store_vector(decays.crossing, vector)
+        _store_sums(kernel, job, task, position - GRAD_BC_STAGES)
         pipeline.commit(position)
+
+
+@device
+def _store_sums(kernel: GradBC, job: GradBCJob, task: Task, position: int) -> None:
+    token = cuda.laneid * LANE_TOKENS.count
+    if position < 1 or token >= task.interval.live:
+        return
+    stage, head_tile = grad_bc_pipeline(kernel).stage(position), task.first_head_tile + position - 1
+    if cuda.laneid == 0:
+        set_global_float_quad(state_dots_of(job, task, head_tile), shared_float_quad(state_dots_at(kernel, stage)))
+    left = inputs_at(kernel, stage).sums_of(cuda.laneid >> 4)
+    through_state, pairs = (
+        shared_float_quad(left.through_state + 4 * lane_token()),
+        shared_float_quad(left.pairs + 4 * lane_token()),
+    )
+    own, first, second = shared_float_quad(left.own + 4 * lane_token()), floats(LANE_TOKENS), floats(LANE_TOKENS)
+    for i in unrolled(len(first)):
+        first[i], second[i] = pair_of_sums(task.side, through_state[i], pairs[i], own[i])
+    address = token_sums_at(job, task, head_tile) + 4 * token
+    set_global_float_quad(address, quad_of(first, 0))
+    set_global_float_quad(address + job.sums.tokens.strides[1], quad_of(second, 0))

@@ -6,10 +6,10 @@ In reverse the outputs are the earlier tokens, and dt is theirs.
 """
 
 from ssdnumba.dsl import cuda
+from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import exp2, pack
 from ssdnumba.dsl.ptx.barriers import fence_for_async_readers
-from ssdnumba.dsl.ptx.memory import FloatPair
 from ssdnumba.dsl.ptx.registers import Floats, counter, floats, words
 from ssdnumba.dsl.tiles.elements import load_or_zero
 from ssdnumba.dsl.tiles.fragments import (
@@ -25,43 +25,48 @@ from ssdnumba.dsl.tiles.products import finish, start_shared_product
 from ssdnumba.dsl.tiles.quads import quad_of
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE_PAIRS, TILE_VALUES
 from ssdnumba.dsl.tiles.swizzled import store_square
-from ssdnumba.ops.scan.kernels.decay import Decays
-from ssdnumba.ops.scan.kernels.heads import head_tile_at
-from ssdnumba.ops.scan.kernels.hopper.buffers import Scores, inputs_at, pipelines_of, scores_at, take_work_tile
+from ssdnumba.ops.scan.kernels.hopper.buffers import inputs_at, pipelines_of, scores_at, take_work_tile
+from ssdnumba.ops.scan.kernels.hopper.bundles import bundle_heads
 from ssdnumba.ops.scan.kernels.hopper.config import SCORE_STAGES, ChunkScan, ChunkScanArguments
+from ssdnumba.ops.scan.kernels.hopper.producers import load_gates
+from ssdnumba.ops.scan.kernels.hopper.triangles import store_triangle_square
 
 
 @device
 def make_scores(kernel: ChunkScan, args: ChunkScanArguments, warp: int, work_tiles: int) -> None:
     pipelines = pipelines_of(kernel)
     inputs, scores = PipelineState(pipelines.inputs, counter()), PipelineState(pipelines.scores, counter())
-    if kernel.makes_output:
+    outputs, gates = PipelineState(pipelines.outputs, counter()), PipelineState(pipelines.gates, counter())
+    if kernel.makes_output and not kernel.mixes_heads:
         _clear_scores(kernel)
     for index in range(work_tiles):
         work = take_work_tile(kernel, index)
-        skips = (
-            _skip_of(args, work.bundle * kernel.head_tiles),
-            _skip_of(args, (work.bundle + 1) * kernel.head_tiles - 1),
-        )
+        heads = bundle_heads(kernel, args, work.bundle)
+        skips = load_or_zero(args.D, heads.head(cuda.laneid), 0, args.D.strides[1] == 0)  # unless D is per channel
         for chunk in range(work.first_chunk, work.end_chunk):
-            stage = inputs.wait()
-            if kernel.makes_output and chunk >= work.first_output_chunk:
-                _score_chunk(kernel, stage, scores, skips, warp)
+            stage, has_output = inputs.wait(), kernel.makes_output and chunk >= work.first_output_chunk
+            if has_output:
+                _score_chunk(kernel, stage, scores, heads.total, skips, warp)
             inputs.release()
+            if kernel.gated and has_output and warp == 3:  # its part of the triangle is the smallest
+                load_gates(kernel, args, work, chunk, outputs, gates)
 
 
 @device
-def _score_chunk(kernel: ChunkScan, stage: int, scores: PipelineState, skips: FloatPair, warp: int) -> None:
-    """The head tiles share the product of B and C."""
-    products, inputs = floats(TILE_VALUES), inputs_at(kernel, stage, 0)
+def _score_chunk(kernel: ChunkScan, stage: int, scores: PipelineState, heads: int, skips: float, warp: int) -> None:
+    """The heads share the product of B and C. Lane i has the D of head i."""
+    products, inputs = floats(TILE_VALUES), inputs_at(kernel, stage, 0, 0)
     start_shared_product(products, inputs.B, inputs.C.transposed(), kernel.dstate, accumulate=False)
     score_stage = scores.acquire()
     finish(products)
     for constant_warp in unrolled(4):  # each warp gets code for its own part of the triangle
         if constant_warp == warp:
-            for head_tile in unrolled(kernel.head_tiles):
-                target, decays = scores_at(kernel, score_stage, head_tile), inputs_at(kernel, stage, head_tile).decays
-                _decay_and_mask(target, kernel, products, decays, skips[1] if head_tile else skips[0], constant_warp)
+            if kernel.mixes_heads:
+                for head in range(heads):
+                    _score_head(kernel, products, stage, score_stage, head, skips, constant_warp)
+            else:
+                for head in unrolled(kernel.heads):
+                    _score_head(kernel, products, stage, score_stage, head, skips, constant_warp)
     fence_for_async_readers()
     scores.commit()
 
@@ -75,15 +80,12 @@ def _clear_scores(kernel: ChunkScan) -> None:
 
 
 @device
-def _skip_of(args: ChunkScanArguments, head_tile: int) -> float:
-    """D, unless it is per channel."""
-    return load_or_zero(args.D, head_tile_at(args.heads, head_tile).head, 0, args.D.strides[1] == 0)
-
-
-@device
-def _decay_and_mask(
-    target: Scores, kernel: ChunkScan, products: Floats, decays: Decays, skip: float, warp: int
+def _score_head(
+    kernel: ChunkScan, products: Floats, stage: int, score_stage: int, head: int, skips: float, warp: int
 ) -> None:
+    """Decays and masks the products. `warp` must be a constant."""
+    target, decays = scores_at(kernel, score_stage, head), inputs_at(kernel, stage, 0, head).decays
+    skip = cuda.shfl_sync(ALL_LANES, skips, head)
     pairs, row_sums, dt = words(TILE_PAIRS), at_rows(decays.log_decay), at_rows(decays.dt)
     later = -1 if kernel.reverse else 1  # the direction of the outputs, along the columns
     gap = later * (fragment_column() - (fragment_row() & 7))
@@ -100,6 +102,9 @@ def _decay_and_mask(
                 pairs[2 * j + i] = pack(kernel.element, left, right) if later * (j - 2 * warp - i) >= 0 else 0
     for square in unrolled(4):
         if later * (square - warp) >= 0:
-            store_square(target.others, square, quad_of(pairs, square))
+            if kernel.mixes_heads:
+                store_triangle_square(target.others, warp, square, quad_of(pairs, square), is_lower=kernel.reverse)
+            else:
+                store_square(target.others, square, quad_of(pairs, square))
     own = diagonal_of(products, warp)
     store_diagonal(target.diagonal, cuda.fma(own[0], dt[0], skip), cuda.fma(own[1], dt[1], skip))

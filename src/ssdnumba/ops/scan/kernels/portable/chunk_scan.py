@@ -1,14 +1,25 @@
-"""The portable chunk scan. A block of four warps walks one head tile of one sequence at a time.
+"""The portable chunk scan. A block of four warps walks one head tile at a time, as the schedule says.
 
 The state lies in the block's scratch and passes through registers 64 columns at a time, so one
 variant serves every dstate.
 """
 
+from typing import NamedTuple
+
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import Pointer, device, unrolled, widen
-from ssdnumba.dsl.ptx.memory import global_float_quad, set_global_float_quad, wait_for_copies
+from ssdnumba.dsl.language import Pointer, device, to_double, to_single, unrolled, widen
+from ssdnumba.dsl.ptx.memory import (
+    global_float_quad,
+    set_global_float_quad,
+    set_shared_quad,
+    set_shared_word,
+    shared_memory,
+    shared_quad,
+    shared_word,
+    wait_for_copies,
+)
 from ssdnumba.dsl.ptx.registers import Floats, floats
-from ssdnumba.dsl.tiles.activations import silu
+from ssdnumba.dsl.tiles.activations import silu, through_gate
 from ssdnumba.dsl.tiles.elements import load_or_zero
 from ssdnumba.dsl.tiles.fragments import (
     at_rows,
@@ -23,11 +34,13 @@ from ssdnumba.dsl.tiles.fragments import (
 )
 from ssdnumba.dsl.tiles.padded import PaddedTile, add_product, read_fragment, write_fragment
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
-from ssdnumba.dsl.tiles.sequences import Extent, extent_of
-from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, TILE_VALUES, WARPGROUP, ceil_div
+from ssdnumba.dsl.tiles.sequences import NO_ROW
+from ssdnumba.dsl.tiles.sizes import TILE, TILE_VALUES, WARP, WARPGROUP, ceil_div
 from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
 from ssdnumba.dsl.tiles.transfers import start_load, store_tile
+from ssdnumba.ops.scan.kernels.arguments import Carry, Schedule
 from ssdnumba.ops.scan.kernels.decay import HeadParams, deferred_decay, head_params
+from ssdnumba.ops.scan.kernels.handover import Handover, claim_work_range
 from ssdnumba.ops.scan.kernels.heads import HeadTile, head_tile_at, state_of, tokens_of
 from ssdnumba.ops.scan.kernels.intervals import boundary_slot, saved_state, store_unit
 from ssdnumba.ops.scan.kernels.portable.buffers import (
@@ -39,70 +52,109 @@ from ssdnumba.ops.scan.kernels.portable.buffers import (
     weigh_by_dt,
 )
 from ssdnumba.ops.scan.kernels.portable.config import PortableChunkScan, PortableChunkScanArguments
-from ssdnumba.ops.scan.kernels.schedule import NO_SLOT
+from ssdnumba.ops.scan.kernels.schedule import (
+    NO_SLOT,
+    PADDING,
+    Cut,
+    WorkRange,
+    WorkTile,
+    settled,
+    work_tile_at,
+    work_tile_count,
+)
+from ssdnumba.ops.scan.kernels.snapshots import first_snapshot, snapshot_end, snapshot_row, with_a_chunk
 from ssdnumba.ops.scan.kernels.units import inverse_of, unit_of
 
 X, WEIGHTED_X, B, C, SPARE = range(5)  # tiles. The spare holds the rounded state, then the scores
 
 
+class Chunk(NamedTuple):
+    """Some tokens of one head tile, and what to make of them."""
+
+    head_tile: HeadTile
+    head: HeadParams
+    token: int
+    tokens: int
+    has_output: bool
+    saved_slot: int  # for the state that enters
+    snapshot: int  # the row that gets the state that leaves, which is then not kept; or NO_ROW
+
+
 def portable_chunk_scan(kernel: PortableChunkScan, args: PortableChunkScanArguments) -> None:
-    state = floats(TILE_VALUES)
-    for chain in range(cuda.blockIdx.x, args.chains, cuda.gridDim.x):
-        extent, head_tile = (
-            extent_of(args.sequences, chain // args.head_tiles),
-            head_tile_at(args.heads, chain % args.head_tiles),
-        )
-        if extent.padding:
-            if args.y.present():
-                _write_zeros(kernel, args, extent, head_tile)
+    state, schedule = floats(TILE_VALUES), settled(args.schedule)
+    work_range = _work_range_of_block(kernel, schedule, args.states.carry)
+    handover = Handover(args.states, args.heads, schedule.handover, 1, 0)
+    for index in range(work_tile_count(schedule, args.sequences, work_range)):
+        work = work_tile_at(schedule, args.sequences, work_range, index)
+        if work.sequence == PADDING:
+            _write_zeros(kernel, args, work)
             continue
+        source = handover.await_source(work)
         for column in range(0, args.heads.dstate, TILE):
-            load_matrix(state, state_of(args.initial, args.heads, extent.initial_row, head_tile).from_column(column))
+            load_matrix(state, source.from_column(column))
             _park(args, column, state)
-        head = head_params(args.dt_params, extent.batch, head_tile.head)
-        chunks = ceil_div(extent.stop - extent.start, CHUNK)
-        for chunk in range(chunks):
-            token = extent.start + CHUNK * (chunks - 1 - chunk if kernel.reverse else chunk)
-            edge = token + CHUNK if kernel.reverse else token
-            slot = NO_SLOT
-            if args.saved.present():
-                slot = boundary_slot(
-                    args.intervals, chain // args.head_tiles, extent.batch, extent.start, extent.stop, edge
-                )
-            _scan_chunk(kernel, args, extent, head_tile, head, token, slot)
+        decay = _scan_work_tile(kernel, args, with_a_chunk(work) if args.snapshots.pool else work)
         for column in range(0, args.heads.dstate, TILE):
             _fetch(state, args, column)
-            store_matrix(state_of(args.final, args.heads, extent.final_row, head_tile).from_column(column), state)
+            store_matrix(handover.sink(work).from_column(column), state)
+        handover.pass_on(work, decay)
 
 
 @device
-def _scan_chunk(
-    kernel: PortableChunkScan,
-    args: PortableChunkScanArguments,
-    extent: Extent,
-    head_tile: HeadTile,
-    head: HeadParams,
-    token: int,
-    slot: int,
-) -> None:
+def _work_range_of_block(kernel: PortableChunkScan, schedule: Schedule, carry: Carry) -> WorkRange:
+    address = shared_memory() + kernel.work_range_offset
+    if cuda.threadIdx.x < WARP:
+        block, begin, end = claim_work_range(schedule, carry)
+        if cuda.laneid == 0:
+            set_shared_quad(address, (begin.chain, begin.chunk, end.chain, end.chunk))
+            set_shared_word(address + 16, block)
+    cuda.syncthreads()
+    cuts = shared_quad(address)
+    return WorkRange(shared_word(address + 16), Cut(cuts[0], cuts[1]), Cut(cuts[2], cuts[3]))
+
+
+@device
+def _scan_work_tile(kernel: PortableChunkScan, args: PortableChunkScanArguments, work: WorkTile) -> float:
+    """Returns the decay over all its chunks."""
+    head_tile, decay, index = head_tile_at(args.heads, work.bundle), to_double(1.0), work.first_chunk
+    head, snapshot = head_params(args.dt_params, work.batch, head_tile.head), first_snapshot(args.snapshots, work)
+    while index < work.end_chunk:
+        (token, tokens), end = work.tokens(index, kernel.reverse), snapshot_end(args.snapshots, work, snapshot)
+        is_ours, slot = index >= work.first_output_chunk, NO_SLOT
+        is_snapshot = is_ours and end <= token + tokens
+        if is_ours and args.saved.present():
+            edge = token + tokens if kernel.reverse else token
+            slot = boundary_slot(args.intervals, work.sequence, work.batch, work.start, work.stop, edge)
+        chunk = Chunk(head_tile, head, token, tokens, is_ours and args.y.present(), slot, NO_ROW)
+        if is_snapshot:  # the same chunk, cut short
+            chunk = Chunk(head_tile, head, token, end - token, False, NO_SLOT, snapshot_row(args.snapshots, snapshot))
+        _scan_chunk(kernel, args, chunk)
+        if not is_ours:
+            decays = precise_decays(kernel)
+            rounded, error = decays.across_chunk()
+            decay *= to_double(rounded) + to_double(error)
+            if kernel.carries_float16_gradient:
+                decay *= deferred_decay(decays.vectors)
+        index, snapshot = index + int(not is_snapshot), snapshot + int(is_snapshot)
+    return to_single(decay)
+
+
+@device
+def _scan_chunk(kernel: PortableChunkScan, args: PortableChunkScanArguments, chunk: Chunk) -> None:
     y, scores, state = floats(TILE_VALUES), floats(TILE_VALUES), floats(TILE_VALUES)
     x, weighted_x, spare = tile_at(kernel, X), tile_at(kernel, WEIGHTED_X), tile_at(kernel, SPARE)
-    b, c, decays = tile_at(kernel, B), tile_at(kernel, C), precise_decays(kernel)
-    count = min(CHUNK, extent.stop - token)
+    b, c, decays, head_tile = tile_at(kernel, B), tile_at(kernel, C), precise_decays(kernel), chunk.head_tile
     clear(y)
     clear(scores)
     for column in range(0, args.heads.dstate, TILE):
         cuda.syncthreads()  # everyone is done with the tiles
-        start_load(
-            b, tokens_of(args.B, extent.batch, token, count, head_tile.group, args.heads.dstate).from_column(column)
-        )
-        start_load(
-            c, tokens_of(args.C, extent.batch, token, count, head_tile.group, args.heads.dstate).from_column(column)
-        )
-        if column == 0:
-            start_load(x, _channels(args.x, args, extent, head_tile, token))
-            fill_decays(kernel, args.dt_params, head, token, count, kernel.reverse)
+        start_load(b, _of_group(args.B, args, chunk).from_column(column))
+        if chunk.has_output:
+            start_load(c, _of_group(args.C, args, chunk).from_column(column))
         _fetch(state, args, column)
+        if column == 0:
+            start_load(x, _channels(args.x, args, chunk))
+            fill_decays(kernel, args.dt_params, chunk.head, chunk.token, chunk.tokens, kernel.reverse)
         unit = unit_of(state, barrier=1) if kernel.carries_float16_gradient else 1.0
         inverse = inverse_of(unit) if kernel.carries_float16_gradient else 1.0
         scale(state, inverse)
@@ -112,27 +164,30 @@ def _scan_chunk(
         cuda.syncthreads()
         if column == 0:
             _weigh_x(weighted_x, kernel)
-        if slot != NO_SLOT:
-            store_tile(saved_state(args.saved, args.heads, slot, head_tile).from_column(column), spare)
+        if chunk.saved_slot != NO_SLOT:
+            store_tile(saved_state(args.saved, args.heads, chunk.saved_slot, head_tile).from_column(column), spare)
             if kernel.carries_float16_gradient:
                 index = head_tile.head * args.heads.head_tiles_per_head + head_tile.channel // TILE
-                store_unit(args.intervals, slot, index, column // TILE, unit)
-        if args.y.present():
+                store_unit(args.intervals, chunk.saved_slot, index, column // TILE, unit)
+        _advance(state, kernel, decays)
+        if chunk.snapshot == NO_ROW:
+            _park(args, column, state)
+        else:
+            store_matrix(
+                state_of(args.snapshots.states, args.heads, chunk.snapshot, head_tile).from_column(column), state
+            )
+        if chunk.has_output:
             add_product(scores, c, b.transposed(), TILE)
             scale(y, inverse)
             add_product(y, c, spare.transposed(), TILE)
             scale(y, unit)
-        _decay(state, decays)
-        add_product(state, weighted_x.transposed(), b, TILE)
-        if kernel.carries_float16_gradient:
-            scale(state, deferred_decay(decays.vectors))
-        _park(args, column, state)
-    if not args.y.present():
+    if not chunk.has_output:
         return
-
     cuda.syncthreads()
     if args.z.present():
-        start_load(b, _channels(args.z, args, extent, head_tile, token))
+        start_load(b, _channels(args.z, args, chunk))
+    if not kernel.reverse and args.dy.present():
+        start_load(weighted_x, _channels(args.dy, args, chunk))
     weigh_by_dt(scores, decays, kernel.reverse)
     upper, lower = own_diagonal(scores)
     store_diagonal(decays.diagonal, upper, lower)
@@ -141,20 +196,25 @@ def _scan_chunk(
     write_fragment(spare, scores)
     cuda.syncwarp()  # a warp reads only its own rows of the scores
     add_product(y, spare, x, TILE)
-    _skip_and_gate(y, kernel, args, head_tile)
+    _skip(y, kernel, args, head_tile)
+    if not kernel.reverse and args.z.present():
+        _gate(y, kernel, args)
     write_fragment(c, y)
     cuda.syncthreads()
-    store_tile(_channels(args.y, args, extent, head_tile, token), c)
+    store_tile(_channels(args.y, args, chunk), c)
+    if not kernel.reverse and args.dy.present():
+        store_tile(_channels(args.dz, args, chunk), b)
 
 
 @device
-def _channels(
-    tensor: Tensor, args: PortableChunkScanArguments, extent: Extent, head_tile: HeadTile, token: int
-) -> Matrix:
-    count = min(CHUNK, extent.stop - token)
-    return tokens_of(tensor, extent.batch, token, count, head_tile.head, args.heads.headdim).from_column(
-        head_tile.channel
-    )
+def _channels(tensor: Tensor, args: PortableChunkScanArguments, chunk: Chunk) -> Matrix:
+    whole = tokens_of(tensor, chunk.head.batch, chunk.token, chunk.tokens, chunk.head_tile.head, args.heads.headdim)
+    return whole.from_column(chunk.head_tile.channel)
+
+
+@device
+def _of_group(tensor: Tensor, args: PortableChunkScanArguments, chunk: Chunk) -> Matrix:
+    return tokens_of(tensor, chunk.head.batch, chunk.token, chunk.tokens, chunk.head_tile.group, args.heads.dstate)
 
 
 @device
@@ -167,41 +227,64 @@ def _weigh_x(target: PaddedTile, kernel: PortableChunkScan) -> None:
 
 
 @device
-def _decay(state: Floats, decays: PreciseDecays) -> None:
-    rounded, error = decays.across_chunk()
+def _advance(state: Floats, kernel: PortableChunkScan, decays: PreciseDecays) -> None:
+    """Tensor cores round their sums towards zero, which must not pile up from chunk to chunk."""
+    added, (rounded, error) = floats(TILE_VALUES), decays.across_chunk()
+    clear(added)
+    add_product(added, tile_at(kernel, WEIGHTED_X).transposed(), tile_at(kernel, B), TILE)
     for i in range(len(state)):
-        state[i] = cuda.fma(state[i], rounded, state[i] * error)
+        state[i] = cuda.fma(state[i], rounded, cuda.fma(state[i], error, added[i]))
+    if kernel.carries_float16_gradient:
+        scale(state, deferred_decay(decays.vectors))
 
 
 @device
-def _skip_and_gate(y: Floats, kernel: PortableChunkScan, args: PortableChunkScanArguments, head_tile: HeadTile) -> None:
-    values, own = floats(TILE_VALUES), at_rows(precise_decays(kernel).diagonal)
+def _skip(y: Floats, kernel: PortableChunkScan, args: PortableChunkScanArguments, head_tile: HeadTile) -> None:
+    """With each token's share in its own output."""
+    values, own, per_channel = floats(TILE_VALUES), at_rows(precise_decays(kernel).diagonal), args.D.strides[1] != 0
+    skip = load_or_zero(args.D, head_tile.head, 0, not per_channel)
     read_fragment(values, tile_at(kernel, X))
-    for j in unrolled(TILE // 8):
-        for e in range(2):
-            channel = head_tile.channel + fragment_column() + 8 * j + e
-            skip = load_or_zero(args.D, head_tile.head, channel, channel < args.heads.headdim)
-            for i in range(2):
-                y[4 * j + 2 * i + e] += (own[i] + skip) * values[4 * j + 2 * i + e]
-    if args.z.present():
-        wait_for_copies()
-        cuda.syncthreads()
-        read_fragment(values, tile_at(kernel, B))
-        for i in unrolled(len(y)):
-            y[i] *= silu(values[i])
+    for i in unrolled(len(y)):
+        y[i] = cuda.fma((own[1] if i & 2 else own[0]) + skip, values[i], y[i])
+    if per_channel:
+        for j in unrolled(TILE // 8):
+            for e in range(2):
+                channel = head_tile.channel + fragment_column() + 8 * j + e
+                skip = load_or_zero(args.D, head_tile.head, channel, channel < args.heads.headdim)
+                for i in range(2):
+                    y[4 * j + 2 * i + e] += skip * values[4 * j + 2 * i + e]
 
 
 @device
-def _write_zeros(
-    kernel: PortableChunkScan, args: PortableChunkScanArguments, extent: Extent, head_tile: HeadTile
-) -> None:
-    zeros = floats(TILE_VALUES)
+def _gate(y: Floats, kernel: PortableChunkScan, args: PortableChunkScanArguments) -> None:
+    """With dy, y becomes g and z becomes dz."""
+    z, dy = floats(TILE_VALUES), floats(TILE_VALUES)
+    wait_for_copies()
+    cuda.syncthreads()
+    read_fragment(z, tile_at(kernel, B))
+    if args.dy.present():
+        read_fragment(dy, tile_at(kernel, WEIGHTED_X))
+        for i in unrolled(len(y)):
+            y[i], z[i] = through_gate(dy[i], z[i], y[i])
+        write_fragment(tile_at(kernel, B), z)
+    else:
+        for i in unrolled(len(y)):
+            y[i] *= silu(z[i])
+
+
+@device
+def _write_zeros(kernel: PortableChunkScan, args: PortableChunkScanArguments, work: WorkTile) -> None:
+    zeros, head_tile = floats(TILE_VALUES), head_tile_at(args.heads, work.bundle)
     clear(zeros)
     cuda.syncthreads()
     write_fragment(tile_at(kernel, C), zeros)
     cuda.syncthreads()
-    for token in range(extent.start, extent.stop, CHUNK):
-        store_tile(_channels(args.y, args, extent, head_tile, token), tile_at(kernel, C))
+    for index in range(work.first_output_chunk, work.end_chunk):
+        token, tokens = work.tokens(index, reverse=False)
+        chunk = Chunk(head_tile, HeadParams(work.batch, 0, 0.0, 0.0), token, tokens, True, NO_SLOT, NO_ROW)
+        for target in (args.y, args.dz):
+            if target.present():
+                store_tile(_channels(target, args, chunk), tile_at(kernel, C))
 
 
 @device

@@ -7,7 +7,7 @@ from ssdnumba.dsl.language import F32, Element, Pointer
 from ssdnumba.dsl.tiles.order import Order
 from ssdnumba.dsl.tiles.sizes import TILE, WARPGROUP
 from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
-from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, Heads, Intervals
+from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, Heads, Intervals, Schedule, Snapshots, States
 from ssdnumba.ops.scan.kernels.precision import Rounding
 
 VECTOR_BYTES = DECAYS_BYTES + 3 * 4 * TILE + 16  # `PreciseDecays`
@@ -34,6 +34,10 @@ class Portable(Rounding):
 
     @property
     def shared_bytes(self) -> int:
+        return self.work_range_offset + 32
+
+    @property
+    def work_range_offset(self) -> int:
         return self.vectors_offset + VECTOR_BYTES
 
     @property
@@ -61,14 +65,15 @@ class PortableChunkScanArguments(NamedTuple):
     C: Tensor
     z: Tensor
     y: Tensor  # absent in a pass for the states alone
+    dy: Tensor  # with it, y gets g, the gradient of y before the gate
+    dz: Tensor
     saved: Tensor  # (slot, channel, head, dstate)
     D: Tensor
-    initial: Tensor
-    final: Tensor
     dt_params: DtParams
+    schedule: Schedule
     sequences: Sequences
     heads: Heads
+    states: States
     intervals: Intervals
-    head_tiles: int  # of one sequence
-    chains: int
+    snapshots: Snapshots
     scratch: Pointer  # each block's float32 state

@@ -2,19 +2,22 @@
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import device, unrolled
-from ssdnumba.dsl.ptx.memory import FloatPair, wait_for_copies
+from ssdnumba.dsl.ptx.memory import FloatPair, set_global_float, wait_for_copies
 from ssdnumba.dsl.ptx.registers import Floats, floats, pin
 from ssdnumba.dsl.tiles.fragments import (
     at_rows,
     clear,
     clear_diagonal,
     dot_rows,
+    fragment_row,
+    holds_diagonal,
     own_diagonal,
     scale,
     store_matrix,
+    sum_of_diagonal,
 )
 from ssdnumba.dsl.tiles.padded import PaddedTile, add_product, read_fragment, write_fragment
-from ssdnumba.dsl.tiles.sizes import TILE, TILE_VALUES
+from ssdnumba.dsl.tiles.sizes import TILE, TILE_VALUES, WARP
 from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
 from ssdnumba.dsl.tiles.transfers import start_load
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE, GradBCJob
@@ -22,14 +25,16 @@ from ssdnumba.ops.scan.kernels.decay import head_params
 from ssdnumba.ops.scan.kernels.heads import head_tile_at, tokens_of
 from ssdnumba.ops.scan.kernels.intervals import (
     Interval,
+    Task,
     gradient_of,
     leaving_unit,
+    pair_of_sums,
     saved_state,
     sides_of,
+    state_dots_of,
     store_bc_diagonal,
-    store_state_dot,
-    store_token_sums,
     task_of_block,
+    token_sums_at,
 )
 from ssdnumba.ops.scan.kernels.portable.buffers import decay_and_mask, fill_decays, precise_decays, tile_at, weigh_by_dt
 from ssdnumba.ops.scan.kernels.portable.config import PortableGradBC
@@ -78,7 +83,9 @@ def portable_grad_bc(kernel: PortableGradBC, job: GradBCJob) -> None:
 
         read_fragment(products, state)
         shares = _dot_rows(products, spare)
-        store_state_dot(job, task, index, 0.0 if backwards else shares[0] + shares[1])
+        share = sum_of_diagonal(0.0 if backwards else shares[0] + shares[1])
+        if cuda.laneid == 0:
+            set_global_float(state_dots_of(job, task, index) + 4 * (cuda.threadIdx.x // WARP), share)
 
         _multiply(products, own, state)
         if kernel.is_float16 and backwards:
@@ -96,7 +103,7 @@ def portable_grad_bc(kernel: PortableGradBC, job: GradBCJob) -> None:
         if not backwards:
             weigh_by_dt(products, decays, reverse=False)
         through_state = shares[0] * decay[0], shares[1] * decay[1]
-        store_token_sums(job, task, index, 0, through_state, dot_rows(products, G), diagonal)
+        _store_token_sums(job, task, index, through_state, dot_rows(products, G), diagonal)
         if backwards:
             weigh_by_dt(products, decays, reverse=True)
         for i in unrolled(len(weights)):
@@ -114,6 +121,19 @@ def portable_grad_bc(kernel: PortableGradBC, job: GradBCJob) -> None:
     add_product(gradient, own, spare, TILE)
     scale(gradient, unit)
     store_matrix(gradient_of(job, task, 0, TILE), gradient)
+
+
+@device
+def _store_token_sums(
+    job: GradBCJob, task: Task, head_tile: int, through_state: FloatPair, pairs: FloatPair, own: FloatPair
+) -> None:
+    """Of this thread's two rows. `own` is only in the threads that hold the diagonal."""
+    start = token_sums_at(job, task, head_tile) + 4 * fragment_row()
+    for i in range(2):
+        first, second = pair_of_sums(task.side, through_state[i], pairs[i], own[i])
+        if holds_diagonal() and fragment_row() + 8 * i < task.interval.live:
+            set_global_float(start + 32 * i, first)
+            set_global_float(start + 32 * i + job.sums.tokens.strides[1], second)
 
 
 @device

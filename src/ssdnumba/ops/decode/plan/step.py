@@ -1,23 +1,24 @@
 """Plans `ssd_step`."""
 
-from collections.abc import Iterator
-
 from ssdnumba.dsl.language import ELEMENTS
 from ssdnumba.dsl.tiles.sizes import WARP, ceil_div
-from ssdnumba.dtypes import FLOAT32
+from ssdnumba.errors import ArgumentError
 from ssdnumba.layout import ALIGNMENT
 from ssdnumba.ops.decode.cpu import step
 from ssdnumba.ops.decode.kernels.config import Decode, DecodeArguments
-from ssdnumba.ops.decode.spec import STEP
+from ssdnumba.ops.decode.plan.buffered_step import plan_buffered
 from ssdnumba.ops.scan.plan import choose_backend, dt_params_of
 from ssdnumba.plan.builder import Builder, check_countable
-from ssdnumba.plan.catalogue import Example, Model, example, misaligned
 from ssdnumba.plan.operand import tensor_of
-from ssdnumba.plan.operation import Call, Operation, Verdict, can_start_early
+from ssdnumba.plan.operation import Call, Verdict, can_start_early
 
 
 def plan_step(builder: Builder, call: Call) -> Verdict:
     operands, state, verdict = call.operands, call.operands["state"], choose_backend(builder, call)
+    if "buffer" in operands:
+        return plan_buffered(builder, call)._replace(backend=verdict.backend)
+    if "tokens" in call.sizes:
+        raise ArgumentError("the step has a token axis, so buffer is needed")
     if builder.on_cpu:
         builder.call_on_host(step, operands, call.options)
         return verdict
@@ -44,12 +45,3 @@ def plan_step(builder: Builder, call: Call) -> Verdict:
     purpose = "16 bytes of state at a time" if vectors else "one value of state at a time"
     builder.launch(purpose, kernel, ceil_div(warps, kernel.threads // WARP), arguments)
     return verdict._replace(reason="the step is the same on every GPU")
-
-
-SSD_STEP = Operation(STEP, plan_step)
-
-
-def step_examples(model: Model) -> Iterator[Example]:
-    sizes = {"batch": 1, "nheads": 1, "ngroups": 1} | model._asdict()
-    for state in (model.dtype, FLOAT32):
-        yield from (call := example(SSD_STEP, sizes, model.dtype, {"state": state}), misaligned(call))

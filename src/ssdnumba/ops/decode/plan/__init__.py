@@ -1,0 +1,13 @@
+"""From a step's tensors to its launches. Other operations use decoding through these names."""
+
+from ssdnumba.ops.decode import spec
+from ssdnumba.ops.decode.plan.buffer import rollback_of
+from ssdnumba.ops.decode.plan.buffered_step import new_buffer, plan_buffered, plan_new_buffer
+from ssdnumba.ops.decode.plan.step import plan_step
+from ssdnumba.plan.operation import Operation
+
+__all__ = ["SSD_FLUSH", "SSD_STEP", "STEP_BUFFER", "rollback_of"]
+
+SSD_STEP = Operation(spec.STEP, plan_step)
+SSD_FLUSH = Operation(spec.FLUSH, plan_buffered)
+STEP_BUFFER = Operation(spec.NEW_BUFFER, plan_new_buffer, keeps=new_buffer)

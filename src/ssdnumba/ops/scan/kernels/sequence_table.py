@@ -1,0 +1,67 @@
+"""Lists the packed sequences that have work, each with its place on the line. One block does it."""
+
+from ssdnumba.dsl import cuda
+from ssdnumba.dsl.cuda import ALL_LANES
+from ssdnumba.dsl.language import device, unrolled
+from ssdnumba.dsl.ptx.memory import set_global_quad, set_global_word, set_shared_quad, shared_memory, shared_quad
+from ssdnumba.dsl.ptx.threads import join_earlier_kernels
+from ssdnumba.dsl.tiles.sizes import WARP
+from ssdnumba.ops.scan.kernels.config import ListSequences, ListSequencesArguments
+from ssdnumba.ops.scan.kernels.schedule import PADDING, cost_of, entry_address, entry_of, figures_for
+
+Totals = tuple[int, int, int]  # of some sequences: their positions, their entries, and the longest chain's positions
+
+
+def list_sequences(kernel: ListSequences, args: ListSequencesArguments) -> None:
+    join_earlier_kernels(kernel)
+    schedule, sequences, totals = args.schedule, args.sequences, (0, 0, 0)
+    for index in range(cuda.threadIdx.x, args.counter_count, kernel.threads):
+        set_global_word(args.counters + 4 * index, 0)
+    for first in range(0, sequences.total + 1, kernel.threads):  # the last is the padding after them
+        sequence = first + cuda.threadIdx.x
+        entry = entry_of(sequences, min(sequence, sequences.total))
+        cost = cost_of(entry, args.writes_padding != 0) if sequence <= sequences.total else 0
+        ours = min(cost, schedule.line), int(cost > 0), 0 if entry.sequence == PADDING else cost
+        through, totals = _scan_block(kernel, totals, ours, schedule.line)
+        if cost > 0:
+            address = entry_address(schedule.table, through[1] - 1)
+            position = through[0] if through[0] == schedule.line else through[0] - cost
+            set_global_quad(address, (entry.start, entry.stop, position, entry.sequence))
+            set_global_quad(address + 16, (entry.initial_row, entry.final_row, 0, 0))
+    if cuda.threadIdx.x == 0:
+        set_global_quad(schedule.table, figures_for(schedule, totals[0], totals[1], totals[2]))
+
+
+@device
+def _joined(first: Totals, second: Totals, limit: int) -> Totals:
+    """Only offsets that decrease reach the limit."""
+    return first[0] + min(second[0], limit - first[0]), first[1] + second[1], max(first[2], second[2])
+
+
+@device
+def _scan_warp(ours: Totals, limit: int) -> Totals:
+    for bit in unrolled(5):
+        positions, entries = (
+            cuda.shfl_up_sync(ALL_LANES, ours[0], 1 << bit),
+            cuda.shfl_up_sync(ALL_LANES, ours[1], 1 << bit),
+        )
+        longest = cuda.shfl_up_sync(ALL_LANES, ours[2], 1 << bit)
+        if cuda.laneid >= 1 << bit:
+            ours = _joined((positions, entries, longest), ours, limit)
+    return ours
+
+
+@device
+def _scan_block(kernel: ListSequences, before: Totals, ours: Totals, limit: int) -> tuple[Totals, Totals]:
+    """The totals up to and with this thread's sequence, and those up to the block's last."""
+    through, warp = _scan_warp(ours, limit), cuda.threadIdx.x // WARP
+    cuda.syncthreads()
+    if cuda.laneid == WARP - 1:
+        set_shared_quad(shared_memory() + 16 * warp, (through[0], through[1], through[2], 0))
+    cuda.syncthreads()
+    for other in unrolled(kernel.threads // WARP):
+        if other == warp:
+            through = _joined(before, through, limit)
+        positions, entries, longest, _ = shared_quad(shared_memory() + 16 * other)
+        before = _joined(before, (positions, entries, longest), limit)
+    return through, before

@@ -1,0 +1,94 @@
+"""The launches of one chunk scan on either backend, and the workspace through which its blocks pass states."""
+
+import typing
+from typing import TypeVar
+
+from ssdnumba.dsl.language import Address, Kernel
+from ssdnumba.dsl.tiles.sizes import TILE, round_up
+from ssdnumba.dsl.tiles.tensor import ABSENT
+from ssdnumba.dtypes import BYTE, FLOAT32, INT32
+from ssdnumba.ops.scan.kernels.arguments import (
+    DELIVER,
+    REPLAY,
+    RESUME,
+    SUMMARISE,
+    TABLE_ENTRY_BYTES,
+    Carry,
+    Snapshots,
+    States,
+)
+from ssdnumba.ops.scan.kernels.config import Combine, CombineArguments, ListSequences, ListSequencesArguments
+from ssdnumba.ops.scan.kernels.hopper.config import ChunkScanArguments
+from ssdnumba.ops.scan.kernels.portable.config import PortableChunkScanArguments
+from ssdnumba.ops.scan.plan import schedule
+from ssdnumba.ops.scan.plan.schedule import Bundling, Choice
+from ssdnumba.ops.scan.spec import Problem
+from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.operand import Operands, tensor_of
+from ssdnumba.plan.operation import can_start_early
+from ssdnumba.runtime.launches import Clear
+
+Arguments = TypeVar("Arguments", ChunkScanArguments, PortableChunkScanArguments)
+
+_FROM_SUMMARIES = (RESUME, DELIVER)
+_NO_CARRY = Carry(ABSENT, 0, 0, 0)
+
+
+def choose(builder: Builder, problem: Problem, operands: Operands, bundlings: list[Bundling]) -> Choice:
+    final = operands.get("final_state")
+    may_replay = "initial_state" not in operands or final is None or final.address.buffer in builder.results
+    return schedule.choose_schedule(problem, bundlings, may_replay, "out" not in operands and "saved" not in operands)
+
+
+def states_of(builder: Builder, problem: Problem, operands: Operands, choice: Choice) -> States:
+    initial, final = tensor_of(operands.get("initial_state")), tensor_of(operands.get("final_state"))
+    blocks, handover, head_tiles = choice.blocks, choice.handover, choice.bundling.head_tiles
+    if not choice.has_cuts or handover == REPLAY:
+        return States(initial, final, _NO_CARRY)
+    has_summaries = handover in _FROM_SUMMARIES
+    slots = 2 * blocks if has_summaries and "initial_state" in operands else blocks
+    states = tensor_of(builder.scratch((slots, head_tiles, TILE, round_up(problem.dstate, TILE)), FLOAT32))
+    decays = builder.scratch((slots, head_tiles, 4), FLOAT32).address if has_summaries else 0
+    flags = builder.scratch((blocks + 1,), INT32).address
+    may_hand_on = problem.packed or not has_summaries  # with packed sequences the GPU decides
+    return States(initial, final, Carry(states, decays, flags, flags.moved(4 * blocks) if may_hand_on else 0))
+
+
+def snapshots_of(operands: Operands) -> Snapshots:
+    offsets, rows = (
+        operands.get("snapshot_offsets", operands.get("checkpoint_offsets")),
+        operands.get("checkpoint_indices"),
+    )
+    states = operands["final_state"] if rows else operands.get("snapshots")
+    return Snapshots(tensor_of(offsets), tensor_of(rows), states.shape[0] if states else 0, tensor_of(states))
+
+
+def takes_snapshots(operands: Operands) -> bool:
+    return "snapshots" in operands or "checkpoint_indices" in operands
+
+
+def launch_chunk_scan(
+    builder: Builder, problem: Problem, choice: Choice, kernel: Kernel, arguments: Arguments, purpose: str
+) -> None:
+    carry, blocks, starts_early = arguments.states.carry, choice.blocks, can_start_early(builder)
+    counters = blocks + 1 if isinstance(carry.tickets, Address) else 0
+    if problem.packed:
+        table = builder.scratch((problem.nseqs + 2, TABLE_ENTRY_BYTES), BYTE).address
+        arguments = arguments._replace(schedule=arguments.schedule._replace(table=table))
+        writes_padding = int(isinstance(arguments.y.address, Address))
+        listing = ListSequencesArguments(arguments.schedule, arguments.sequences, writes_padding, carry.flags, counters)
+        builder.launch("each packed sequence's share of the work", ListSequences(starts_early), 1, listing)
+    elif counters:
+        builder.launches.append(
+            Clear("tickets and flags", typing.cast(Address, carry.flags), counters * INT32.itemsize)
+        )
+    if choice.handover in _FROM_SUMMARIES:
+        summary = arguments._replace(
+            schedule=arguments.schedule._replace(handover=SUMMARISE),
+            states=arguments.states._replace(carry=carry._replace(tickets=0)),
+        )
+        builder.launch("what each work range adds to the state", kernel, blocks, summary)
+        head_tiles, parts = choice.bundling.head_tiles, TILE * round_up(problem.dstate, TILE) // Combine.block_values
+        combine = CombineArguments(carry, blocks, head_tiles, parts)
+        builder.launch("the state at each cut", Combine(starts_early), blocks * head_tiles * parts, combine)
+    builder.launch(purpose, kernel, blocks, arguments)
