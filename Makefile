@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(TEST)/pytest
 PARALLEL := -n auto --maxprocesses=16 --dist worksteal
 comma := ,
 
-.PHONY: demo test kernels test-gpu stress lint test-versions
+.PHONY: demo test kernels test-gpu stress lint test-versions test-vllm
 
 demo: .venv-demo/installed
 	$(DEMO)/ssdnumba run --iterations=10
@@ -33,6 +33,12 @@ test-versions: .venv-test/installed
 	$(call beside_transformers,newest-kernels,"transformers[kernels]<6")
 	$(call build_with,oldest,cu13,numba==0.65.0 cuda-core==1.2.0 cuda-bindings==13.0.3 cuda-toolkit==13.0.2 "nvidia-nvjitlink==13.0.*")
 	$(call build_with,cu12,cu12,)
+
+# Not in CI: vLLM and what it needs take several GB.
+test-vllm:
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet "vllm==0.33.*" --editable ".[test]"
+	.venv-vllm/bin/pytest tests/adapters/test_vllm.py tests/adapters/test_vllm_layer.py
 
 define beside_transformers
 	$(TEST)/pip install --quiet --upgrade --target .venv-transformers-$(1) $(2)

@@ -67,8 +67,7 @@ def expected_products(kernel):
     over_dstate, over_chunk = kernel.dstate // 16, 4
     if not kernel.makes_output:
         return {over_chunk}
-    snapshot = {over_dstate} if kernel.takes_snapshots else set()
-    return {over_chunk, over_dstate, over_dstate + (1 if kernel.mixes_heads else 2) * over_chunk} | snapshot
+    return {over_chunk, over_dstate, over_dstate + (1 if kernel.mixes_heads else 2) * over_chunk}
 
 
 def check(kernel, capability, folder):

@@ -3,7 +3,6 @@
 import ast
 import functools
 import inspect
-import math
 import textwrap
 from types import ModuleType
 from typing import Any
@@ -12,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ssdnumba.errors import PlatformError
+from ssdnumba.spec.common import WIDTHS
+from ssdnumba.spec.options import ACTIVATIONS, NO_LIMIT
 from ssdnumba_adapters._conventions import resets_of
 from ssdnumba_adapters._documents import Forward
 from ssdnumba_adapters._twin import DIFFERENTIABLE
@@ -24,8 +25,6 @@ _OF_A_LAYER = {
     "out_proj", "ssm_in_multiplier", "ssm_state_size", "time_step_limit", "training",
 }  # fmt: skip
 _OF_A_NORM = {"group_size", "n_groups", "norm_before_gate", "variance_epsilon", "weight"}
-WIDTHS, ACTIVATIONS = (2, 3, 4), (None, "silu", "swish")
-UNLIMITED = -math.inf, math.inf  # the layers give dt no limit in a step
 
 
 def _attributes_used(owner: type, known: set[str]) -> set[str]:
@@ -47,15 +46,11 @@ def _is_plain(norm: Any, norm_class: Any, device: torch.device) -> bool:
 
 
 def _norm_options(norm: Any, used: set[str]) -> dict[str, Any]:
-    channels = len(norm.weight)
+    own_size = len(norm.weight) // (norm.n_groups if "n_groups" in used else 1)
     return {
         "norm_weight": norm.weight,
         "eps": norm.variance_epsilon,
-        "group_size": norm.group_size
-        if "group_size" in used
-        else channels // norm.n_groups
-        if "n_groups" in used
-        else channels,
+        "group_size": norm.group_size if "group_size" in used else own_size,
         "norm_before_gate": "norm_before_gate" in used and norm.norm_before_gate,
     }
 
@@ -66,7 +61,7 @@ def _mix(layer: Any, zxbcdt: Tensor, given: dict[str, Any], cache: Any, marks: d
     if cache is not None and cache.has_previous_state(index):
         conv_state, state = cache.layers[index].conv_states[0], cache.layers[index].recurrent_states[0]
         is_step = zxbcdt.shape[1] == 1
-        given = given | {"dt_limit": UNLIMITED} if is_step else given
+        given = given | {"dt_limit": NO_LIMIT} if is_step else given  # the layers give dt no limit in a step
         if torch.is_grad_enabled():  # the cache overwrites them before the backward
             conv_state, state = conv_state.clone(), state.clone()
         elif is_step and marks["mask"] is None:

@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from ssdnumba.errors import PlatformError
+from ssdnumba.spec.common import WIDTHS
+from ssdnumba.spec.options import ACTIVATIONS, NO_LIMIT
 from ssdnumba_adapters._causal_conv1d import causal_conv1d_fn
 from ssdnumba_adapters._documents import marking_documents, numbered, remembering_markers
-from ssdnumba_adapters._layer import ACTIVATIONS, UNLIMITED, WIDTHS, fused_forward
+from ssdnumba_adapters._layer import fused_forward
 from ssdnumba_adapters._patches import Patcher, Patches
 from ssdnumba_adapters.mamba_ssm import mamba_chunk_scan_combined
 from ssdnumba_adapters.torch import ssd_step
@@ -72,12 +74,12 @@ def _step(
         torch.is_grad_enabled()
         and any(t is not None and t.requires_grad for t in (state, x, dt, A, B, C, D, dt_bias, z))
     ):
-        return ssd_step(state, x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=UNLIMITED)
+        return ssd_step(state, x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=NO_LIMIT)
     # The step has no gradient, so scan one token. The layers expand dt, A and dt_bias from one value for each head.
     y, final = mamba_chunk_scan_combined(
         x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None], 1, D,
         z=None if z is None else z[:, None], dt_bias=None if dt_bias is None else dt_bias[:, 0],
-        initial_states=state.clone(), dt_softplus=dt_softplus, dt_limit=UNLIMITED, return_final_states=True,
+        initial_states=state.clone(), dt_softplus=dt_softplus, dt_limit=NO_LIMIT, return_final_states=True,
     )  # fmt: skip
     state.copy_(final)
     return torch.squeeze(y, 1)

@@ -6,6 +6,7 @@ from ssdnumba.errors import ArgumentError
 from ssdnumba.spec.args import Arg, Indices, Kept, Offsets
 from ssdnumba.spec.op_spec import Derivation, Shapes, Sizes
 
+WIDTHS = (2, 3, 4)  # of the convolution
 CU_SEQLENS = Offsets("cu_seqlens", "nseqs+1")
 # The adapters' markers of documents and of padding. The state is forgotten before a token whose reset is not 0,
 # which is a very negative log decay. The convolution gives 0 for a token whose mask is 0.
@@ -44,7 +45,7 @@ def check_heads(sizes: Sizes, _: Any) -> None:
 
 
 def check_width(sizes: Sizes, _: Any) -> None:
-    if not 2 <= sizes["width"] <= 4:
+    if sizes["width"] not in WIDTHS:
         raise ArgumentError(f"the convolution's weight has width {sizes['width']}; 2 to 4 is needed")
 
 

@@ -2,12 +2,13 @@
 
 import math
 import operator
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from ssdnumba.dtypes import CPU_FLOATS, DType
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 
 BACKENDS = ("hopper", "portable", "cpu")
+ACTIVATIONS = (None, "silu", "swish")
 NO_LIMIT = (-math.inf, math.inf)
 
 
@@ -33,7 +34,7 @@ def _limits(name: str, value: Any) -> tuple[float, float]:
 
 
 def _activation(name: str, value: Any) -> str | None:
-    if value not in (None, "silu", "swish"):
+    if value not in ACTIVATIONS:
         raise ArgumentError(f"{name} is {value!r}; 'silu' (or 'swish'), or None, is needed")
     return None if value is None else "silu"
 
@@ -76,3 +77,7 @@ Epsilon = Annotated[float, _epsilon]
 Flag = Annotated[bool, _flag]
 Backend = Annotated[str | None, _backend]
 Limits = Annotated[tuple[float, float], _limits]
+
+
+class BackendOnly(NamedTuple):
+    backend: Backend = None

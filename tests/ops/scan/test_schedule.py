@@ -190,6 +190,7 @@ def test_packed_sequences_cost_what_their_tokens_cost(lengths, needs_summaries):
     schedule = candidates(problem, 132, may_replay=True)[0].schedule
     blocks = [work_tiles for _, work_tiles in work_by_block(schedule, problem, offsets, has_states=False)]
     assert all(work.end_chunk > work.first_chunk for work_tiles in blocks for work in work_tiles)
-    chunks = [sum(work.end_chunk - work.first_chunk for work in work_tiles) for work_tiles in blocks]
-    assert max(chunks) <= 1.25 * sum(chunks) / 132
+    # Starting a work tile takes about as long as a chunk.
+    chunks = [sum(work.end_chunk - work.first_chunk + 1 for work in work_tiles) for work_tiles in blocks]
+    assert max(chunks) <= 1.15 * sum(chunks) / 132
     assert bool(summaries(schedule, problem, offsets)) == needs_summaries

@@ -70,10 +70,11 @@ def read_fragment(values: Floats, tile: PaddedTile) -> None:
 
 
 @device
-def _four_matrices(tile: PaddedTile, row: int, column: int) -> Quad:
-    """16 x 16 values as 8 x 8 matrices: top left, bottom left, top right, bottom right."""
-    lane = cuda.threadIdx.x % WARP
-    row, column, line = row + (lane & 8), column + (lane >> 4) * 8, lane & 7
+def _four_matrices(tile: PaddedTile, row: int, column: int, by_rows: bool) -> Quad:
+    """16 rows of 32 bytes as four matrices. A right operand needs those of 8 rows in neighbouring registers."""
+    lane, width = cuda.threadIdx.x % WARP, 16 // tile.order.element.size
+    down, across = (lane >> 4, lane >> 3 & 1) if by_rows else (lane >> 3 & 1, lane >> 4)
+    row, column, line = row + 8 * down, column + width * across, lane & 7
     address = tile.at(row + line, column) if tile.order.row_major else tile.at(row, column + line)
     return load_matrices(tile.order, address)
 
@@ -86,11 +87,11 @@ def add_product(total: Floats, a: PaddedTile, b: PaddedTile, depth: int) -> None
         return
     element = a.order.element
     for k in unrolled(depth // 16):
-        left = _four_matrices(a, 16 * (cuda.threadIdx.x // WARP), 16 * k)
+        left = _four_matrices(a, 16 * (cuda.threadIdx.x // WARP), 16 * k, by_rows=False)
         for j in unrolled(len(total) // 8):
-            first, second, third, fourth = _four_matrices(b.transposed(), 16 * j, 16 * k)
+            first, second, third, fourth = _four_matrices(b.transposed(), 16 * j, 16 * k, by_rows=True)
             for half in range(2):
-                right = (second, fourth) if half else (first, third)
+                right = (third, fourth) if half else (first, second)
                 set_quad(total, 2 * j + half, mma_16x8x16(element, left, right, quad_of(total, 2 * j + half)))
 
 
@@ -101,17 +102,17 @@ def tf32_rest(bits: int) -> int:
 
 
 @device
-def _float32_operand(tile: PaddedTile, row: int, k: int, interleaved: bool) -> Quad:
-    """16 rows and 8 summed values, in the order of a left operand.
+def _float32_operand(tile: PaddedTile, row: int, k: int, interleaved: bool, by_rows: bool) -> Quad:
+    """As `_four_matrices`.
 
     Lines that run across the summed axis would meet in the same banks, so both operands then take it in another order.
     """
-    lane = cuda.threadIdx.x % WARP
     if not interleaved:
-        return load_matrices(tile.order, tile.at(row + (lane & 15), k + (lane >> 4) * 4))
-    row, k = row + (lane >> 2), k + 2 * (lane & 3)
-    upper, lower = shared_word(tile.at(row, k)), shared_word(tile.at(row + 8, k))
-    return upper, lower, shared_word(tile.at(row, k + 1)), shared_word(tile.at(row + 8, k + 1))
+        return _four_matrices(tile, row, k, by_rows)
+    row, k = row + (cuda.threadIdx.x % WARP >> 2), k + 2 * (cuda.threadIdx.x & 3)
+    first, below = shared_word(tile.at(row, k)), shared_word(tile.at(row + 8, k))
+    beside, last = shared_word(tile.at(row, k + 1)), shared_word(tile.at(row + 8, k + 1))
+    return (first, beside, below, last) if by_rows else (first, below, beside, last)
 
 
 @device
@@ -120,12 +121,14 @@ def _add_float32_product(total: Floats, a: PaddedTile, b: PaddedTile, depth: int
     interleaved = b.order.row_major or not a.order.row_major
     for k in range(0, opaque(depth), 16):
         for half in unrolled(2):
-            left = _float32_operand(a, 16 * (cuda.threadIdx.x // WARP), k + 8 * half, interleaved)
+            left = _float32_operand(a, 16 * (cuda.threadIdx.x // WARP), k + 8 * half, interleaved, by_rows=False)
             small_left = tf32_rest(left[0]), tf32_rest(left[1]), tf32_rest(left[2]), tf32_rest(left[3])
             for j in unrolled(len(total) // 8):
-                first, second, third, fourth = _float32_operand(b.transposed(), 16 * j, k + 8 * half, interleaved)
+                first, second, third, fourth = _float32_operand(
+                    b.transposed(), 16 * j, k + 8 * half, interleaved, by_rows=True
+                )
                 for i in range(2):
-                    right = (second, fourth) if i else (first, third)
+                    right = (third, fourth) if i else (first, second)
                     sums = mma_tf32(small_left, right, quad_of(total, 2 * j + i))
                     sums = mma_tf32(left, (tf32_rest(right[0]), tf32_rest(right[1])), sums)
                     set_quad(total, 2 * j + i, mma_tf32(left, right, sums))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ssdnumba.spec.args import Arg, Indices, Kept, Output
 from ssdnumba.spec.common import ACCEPTED, BUFFER, check_heads
 from ssdnumba.spec.op_spec import OpSpec
-from ssdnumba.spec.options import NO_LIMIT, Backend, Flag, FloatType, Limits, Size
+from ssdnumba.spec.options import NO_LIMIT, Backend, BackendOnly, Flag, FloatType, Limits, Size
 
 CAPACITY = 16  # tokens in a step buffer. More would save writes of the state, and cost as much in reads of the buffer
 MAX_TOKENS = 8  # in one step: the columns of a tensor-core product
@@ -22,10 +22,6 @@ class BufferOptions(NamedTuple):
     ngroups: Size
     dtype: FloatType
     max_tokens: Size = 1
-
-
-class FlushOptions(NamedTuple):
-    backend: Backend = None
 
 
 _A = Arg("A", "nheads | nheads headdim dstate")
@@ -56,7 +52,7 @@ FLUSH = OpSpec(
     "ssd_flush",
     (_STATE, replace(BUFFER, optional=False, trailing=False), _A, Indices("state_indices", "batch"), ACCEPTED),
     (),
-    FlushOptions,
+    BackendOnly,
     leader="state",
     returns=lambda: None,
 )

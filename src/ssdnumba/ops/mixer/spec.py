@@ -22,7 +22,7 @@ from ssdnumba.spec.common import (
     state_length,
 )
 from ssdnumba.spec.op_spec import Derivation, OpSpec, Shapes, Sizes
-from ssdnumba.spec.options import NO_LIMIT, Activation, Backend, Epsilon, Flag, Limits, OptionalSize, Size
+from ssdnumba.spec.options import NO_LIMIT, Activation, Backend, BackendOnly, Epsilon, Flag, Limits, OptionalSize, Size
 
 
 class MixerOptions(NamedTuple):
@@ -36,10 +36,6 @@ class MixerOptions(NamedTuple):
     backend: Backend = None
     batch_invariant: Flag = False
     return_final_state: Flag = True
-
-
-class FlushOptions(NamedTuple):
-    backend: Backend = None
 
 
 class MixerGradients(NamedTuple):
@@ -137,7 +133,7 @@ FLUSH = OpSpec(
     "mixer_flush",
     (*_POOLS, replace(BUFFER, optional=False, trailing=False), Arg("A", "nheads"), ACCEPTED),
     (),
-    FlushOptions,
+    BackendOnly,
     leader="state",
     returns=lambda: None,
 )

@@ -20,6 +20,8 @@ from ssdnumba.dsl.ptx.memory import (
     Quad,
     global_float,
     global_quad,
+    global_word,
+    prefetch,
     set_global_float,
     set_global_quad,
     set_shared_float,
@@ -78,16 +80,44 @@ class Shared(NamedTuple):
 
 def buffered_step(kernel: BufferedStep, args: BufferedStepArguments) -> None:
     join_earlier_kernels(kernel)
-    head_tiles = ceil_div(args.headdim, TILE)
-    rest, channel = cuda.blockIdx.x // head_tiles, cuda.blockIdx.x % head_tiles * TILE
-    batch, head = rest // args.nheads, rest % args.nheads
-    row, group = pool_row(args.indices, batch, args.pool), head // args.heads_per_group
+    place, later = (
+        _place_of(args, cuda.blockIdx.x),
+        _place_of(args, min(cuda.blockIdx.x + args.ahead, cuda.gridDim.x - 1)),
+    )
+    batch, row, head, _, channel, _ = place
     if row != NO_ROW:
-        _take_head_tile(kernel, args, Place(batch, row, head, group, channel, 0))
+        count, later_x = (
+            _prefetch_state(kernel, args, later),
+            args.stored.x.at(later.row, later.head, cuda.threadIdx.x, later.channel),
+        )
+        _take_head_tile(kernel, args, place)
+        if cuda.threadIdx.x < min(count, CAPACITY):
+            prefetch(later_x)
         return
     channel += cuda.threadIdx.x % TILE
     for token in range(cuda.threadIdx.x // TILE, args.tokens, kernel.threads // TILE):
         store_element(args.y.at(batch, token, head, channel), args.y.dtype, channel < args.headdim, 0.0)
+
+
+@device
+def _place_of(args: BufferedStepArguments, block: int) -> Place:
+    head_tiles = ceil_div(args.headdim, TILE)
+    rest, channel = block // head_tiles, block % head_tiles * TILE
+    batch, head = rest // args.nheads, rest % args.nheads
+    return Place(batch, pool_row(args.indices, batch, args.pool), head, head // args.heads_per_group, channel, 0)
+
+
+@device
+def _prefetch_state(kernel: BufferedStep, args: BufferedStepArguments, later: Place) -> int:
+    """Returns the number of tokens in that block's buffer."""
+    channel = later.channel + (cuda.threadIdx.x >> 1)
+    if later.row == NO_ROW or args.ahead == 0:
+        return 0
+    if channel < args.headdim:
+        for column in range((cuda.threadIdx.x & 1) * 128 // kernel.state.size, args.dstate, 256 // kernel.state.size):
+            prefetch(args.state.at(later.row, later.head, channel, column))
+    prefetch(args.stored.dt.at(later.row, later.head, later.channel // TILE, 0))
+    return global_word(args.stored.header.at(later.row, later.head, later.channel // TILE, 0))
 
 
 @device

@@ -1,5 +1,6 @@
 """The kernels' variants and parameters. No Numba here."""
 
+import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -99,7 +100,7 @@ class BufferedStep(Kernel):
     def blocks_per_sm(self) -> int:
         if self.wide or not self.vectors:
             return 3 if self.vectors else 2
-        return 4 + self.packs_state - (self.stored.size == 4)
+        return 4 + self.packs_state - (self.stored.size == 4) - int(os.environ.get("LESS", 0))
 
 
 class Stored(NamedTuple):
@@ -125,6 +126,7 @@ class BufferedStepArguments(NamedTuple):
     accepted: Tensor
     dt_params: DtParams
     tokens: int  # 0 to flush
+    ahead: int  # each block asks L2 for the memory of the block this many later
     pool: int
     nheads: int
     heads_per_group: int

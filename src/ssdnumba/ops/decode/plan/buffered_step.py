@@ -22,6 +22,8 @@ from ssdnumba.runtime.launches import Clear
 from ssdnumba.spec.op_spec import Results, Sizes
 from ssdnumba.spec.options import read_dtype
 
+AHEAD = 2
+
 
 def _per_head(name: str, operand: Operand, rank: int) -> Operand:
     """Frameworks spell one value for each head as a broadcast over its channels."""
@@ -71,7 +73,7 @@ def plan_buffered(builder: Builder, call: Call) -> Verdict:
     tensors = (tensor_of(operands.get(name)) for name in ("x", "B", "C", "D", "z", "out", "state_indices", "accepted"))
     arguments = BufferedStepArguments._make((
         tensor_of(state), Stored(header, dt, x, B, buffer.shape[2]), *tensors, dt_params_of(operands, options),
-        tokens, pool, nheads, nheads // buffer.shape[1], headdim, dstate,
+        tokens, AHEAD * builder.gpu.multiprocessors, pool, nheads, nheads // buffer.shape[1], headdim, dstate,
     ))  # fmt: skip
     purpose = f"{tokens} tokens into the buffer" if tokens else "the buffer into the state"
     builder.launch(

@@ -36,6 +36,7 @@ class Schedule(NamedTuple):
     per_block: int
     remainder: int
     handover: int
+    team: int  # blocks whose work ranges are alike
     table: Pointer = 0  # of packed sequences. `line` is then an upper limit, and the table has the true figures
     entries: int = 0  # of the table
 
@@ -49,7 +50,7 @@ DELIVER = 4  # or, when the final state is all that is wanted, only copies each 
 
 TABLE_ENTRY_BYTES = 32  # the figures come first, and take as much
 # What a packed sequence takes of the line. They are in proportion to the times.
-CHUNK_COST, PADDING_CHUNK_COST, SEQUENCE_COST, STATES_COST = 4, 2, 1, 4
+CHUNK_COST, PADDING_CHUNK_COST, SEQUENCE_COST, STATES_COST = 4, 2, 5, 3
 
 
 class States(NamedTuple):

@@ -6,6 +6,9 @@ neighbours read the same B and C at the same time. The other chains lie end to e
 a chunk, and every block gets an equal range of the positions, as in stream-K. Such a work range
 may begin and end in the middle of a chain; `handover` says how the state crosses such a cut.
 
+The cuts repeat, so a `team` of blocks is always at the same token. The lines are ordered so that its blocks
+have neighbouring bundles, whose rows share pages of memory.
+
 In a batch, `line` is the length of a chain. With packed sequences it is the length of all the chains
 of one bundle. The host does not know their lengths, so `sequence_table.py` lays them out on the GPU.
 """
@@ -119,8 +122,9 @@ def settled(schedule: Schedule) -> Schedule:
     if schedule.handover == SUMMARISE:
         positions, handover = positions if handover == RESUME else 0, SUMMARISE
     return Schedule(
-        blocks, schedule.bundles, 0, line, positions // blocks, positions % blocks, handover, schedule.table, entries
-    )
+        blocks, schedule.bundles, 0, line, positions // blocks, positions % blocks, handover, schedule.team,
+        schedule.table, entries,
+    )  # fmt: skip
 
 
 @device
@@ -190,12 +194,22 @@ def _chain_at(schedule: Schedule, work_range: WorkRange, index: int) -> int:
 
 
 @device
+def _in_teams(schedule: Schedule, line: int, lines: int) -> int:
+    period = lines // schedule.team
+    return line % period * schedule.team + line // period
+
+
+@device
 def work_tile_at(schedule: Schedule, sequences: Sequences, work_range: WorkRange, index: int) -> WorkTile:
     chain, handover = _chain_at(schedule, work_range, index), schedule.handover
     if schedule.table != 0:
-        bundle, batch, entry = chain // schedule.entries, 0, _entry_at(schedule, chain % schedule.entries)
+        bundle = _in_teams(schedule, chain // schedule.entries, schedule.bundles)
+        batch, entry = 0, _entry_at(schedule, chain % schedule.entries)
     else:
-        bundle, batch = chain % schedule.bundles, chain // schedule.bundles
+        whole, number = schedule.rounds * schedule.blocks, chain
+        if chain >= whole:
+            number = whole + _in_teams(schedule, chain - whole, sequences.total * schedule.bundles - whole)
+        bundle, batch = number % schedule.bundles, number // schedule.bundles
         entry = entry_of(sequences, batch)
     hands_on = chain == work_range.end.chain
     first = work_range.begin.chunk if chain == work_range.begin.chain else 0

@@ -3,6 +3,7 @@
 Each candidate gets an estimated time from a few constants that were measured on an H100.
 """
 
+import math
 import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -23,9 +24,8 @@ from ssdnumba.plan.builder import check_countable
 
 STREAM_K_TIME = 4.0  # the memset, and a state through L2
 SUMMARY_TIME = 19.0  # two more launches, and the states through memory
-# Blocks that share B and C but read them at different times fetch them again, unless L2 holds them.
-L2_BYTES_FOR_B_AND_C = 16 << 20
-OUT_OF_SYNC_IN_L2, OUT_OF_SYNC = 1.15, 1.25
+# Blocks that read neighbouring heads at different times open memory's pages, and fetch B and C, more often.
+OUT_OF_SYNC = 0.2  # of the time, for teams of one
 
 
 class Bundling(NamedTuple):
@@ -52,8 +52,10 @@ class Choice(NamedTuple):
 
     @property
     def schedule(self) -> Schedule:
-        per_block, remainder = divmod((self.lines - self.rounds * self.blocks) * self.line, self.blocks)
-        return Schedule(self.blocks, self.bundling.bundles, self.rounds, self.line, per_block, remainder, self.handover)
+        lines = self.lines - self.rounds * self.blocks
+        per_block, remainder = divmod(lines * self.line, self.blocks)
+        sizes = self.blocks, self.bundling.bundles, self.rounds, self.line, per_block, remainder
+        return Schedule(*sizes, self.handover, team=math.gcd(lines, self.blocks))
 
     def __str__(self) -> str:
         ways = {
@@ -67,6 +69,11 @@ class Choice(NamedTuple):
             cuts = f"stream-K, {ways[self.handover]} at the cuts"
         tiles = "two head tiles" if self.bundling.head_tiles == 2 else "one head tile"
         return f"{tiles} to a block{', cut across heads' * self.bundling.mixes_heads}, {cuts}"
+
+
+def _with_teams(resident: int) -> set[int]:
+    """Numbers of blocks. A few less may make larger teams."""
+    return {resident, resident & -16 or resident}
 
 
 def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_only: bool) -> Iterator[Choice]:
@@ -83,12 +90,10 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         lines = bundles * problem.nseqs
         positions = line = max(1, ceil_div(problem.seqlen, CHUNK))
     check_countable(lines * positions, "chunks")
-    shared_bytes = 4 * problem.batch * problem.seqlen * problem.ngroups * problem.dstate
-    out_of_sync = OUT_OF_SYNC_IN_L2 if shared_bytes <= L2_BYTES_FOR_B_AND_C else OUT_OF_SYNC
 
     def choice(time: float, blocks: int, handover: int, rounds: int = 0, has_cuts: bool = True) -> Choice:
-        is_slowed = bundling.minds_sync and blocks % lines and lines % blocks
-        time *= out_of_sync if is_slowed else 1
+        if bundling.minds_sync and has_cuts and blocks % lines:
+            time *= 1 + OUT_OF_SYNC / math.gcd(lines, blocks)
         return Choice(time, has_cuts, bundling, lines, positions, blocks, handover, rounds)
 
     # Whole lines, in as few rounds as the GPU allows.
@@ -97,8 +102,9 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         yield choice(rounds * line * full, lines // rounds, STREAM_K, 0 if packed else rounds, has_cuts=False)
     if lines > resident:
         # The work ranges keep a whole round to themselves, so no chain is cut twice.
-        whole_rounds = 0 if packed else lines // resident - 1
-        yield choice(lines * line / resident * full + STREAM_K_TIME, resident, STREAM_K, whole_rounds)
+        for blocks in _with_teams(resident):
+            whole_rounds = 0 if packed else lines // blocks - 1
+            yield choice(lines * line / blocks * full + STREAM_K_TIME, blocks, STREAM_K, whole_rounds)
         return
     if final_only and not packed and not invariant:
         # Only a work range that hands on is summarised, so each chain gets one more range, past its last chunk.

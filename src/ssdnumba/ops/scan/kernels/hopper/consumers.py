@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import device, unrolled
-from ssdnumba.dsl.ptx.arithmetic import exp2, pack
+from ssdnumba.dsl.ptx.arithmetic import exp2, opaque, pack
 from ssdnumba.dsl.ptx.memory import FloatPair, shared_float, shared_word
 from ssdnumba.dsl.ptx.registers import Floats, Words, counter, floats, pin, words
 from ssdnumba.dsl.ptx.threads import sync_named_barrier, uniform
@@ -328,11 +328,14 @@ def _store_state_after(target: Matrix, state: Floats, kernel: ChunkScan, inputs:
             weights[2 * j + e] = cuda.selp(fragment_column() + 8 * j + e < tokens, dt[e] * exp2(last - sums[e]), 0.0)
     load_fragment(x, inputs.x.transposed())
     weigh_columns(x, x, kernel.element, weights)
-    for part in unrolled(kernel.state_tiles):
-        for i in range(len(copy)):
-            copy[i] = state[part * len(copy) + i] * exp2(last)
-        start_product(copy, x, inputs.B.tile(part), accumulate=True)
+    for part in range(opaque(kernel.state_tiles)):
+        start_product(copy, x, inputs.B.tile(part), accumulate=False)
         finish(copy)
+        for constant_part in unrolled(kernel.state_tiles):
+            if constant_part == part:
+                for i in range(len(copy)):
+                    copy[i] = cuda.fma(state[constant_part * len(copy) + i], exp2(last), copy[i])
+                pin(copy)
         store_matrix(target.from_column(part * TILE), copy)
 
 
