@@ -1,6 +1,5 @@
 """Everything between a layer's projections, and its convolution and norm alone."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ import ssdnumba
 from benchmarks import oracle
 from benchmarks.cases import Case, Tensors
 from benchmarks.report import Measurement, Row
-from benchmarks.timing import device_microseconds, floor_microseconds, peak_mebibytes
+from benchmarks.timing import device_microseconds, floor_microseconds, peak_mebibytes, settle
 from ssdnumba.accuracy import MIXER_BOUNDS
 from ssdnumba.dtypes import BFLOAT16
 from ssdnumba_adapters.mamba_ssm import mamba_split_conv1d_scan_combined
@@ -43,7 +42,7 @@ def _check(name: str, exact: Callable[..., Any], tensors: Tensors, dy: Any, y: A
     for key, parts in found.items():
         want = torch.cat(parts) if key in by_row else sum(parts)
         oracle.require_close(f"the gradient of {name}'s {key}", gradients[key], want, None, BOUNDS.gradients)
-    time.sleep(1)  # that work leaves the card at its power limit, with slower clocks
+    settle()
 
 
 def _fused(case: Case) -> Row:

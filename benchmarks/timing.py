@@ -13,6 +13,14 @@ CALLS_PER_GRAPH = 8
 REPLAYS = 15
 
 
+def settle() -> None:
+    """After a check in float64. The driver clears the memory that it frees, which takes bandwidth for a while."""
+    torch.cuda.synchronize()
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep(min(1.0, (reserved - torch.cuda.memory_reserved()) / 20e9))
+
+
 def device_microseconds(calls: Sequence[Call], replays: int = REPLAYS, calls_per_graph: int = CALLS_PER_GRAPH) -> float:
     """The median replay of a CUDA graph, per call. Each call has inputs of its own, so none finds them in L2."""
     rounds = [*calls] * max(1, calls_per_graph // len(calls))

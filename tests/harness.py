@@ -137,12 +137,12 @@ def forced_schedule(multiprocessors, pick):
         found = schedule.candidates(problem, [each._replace(resident=multiprocessors) for each in bundlings], *rest)
         return next(filter(pick, found)) if callable(pick) else found[pick % len(found)]
 
-    call._prepare.cache_clear()
+    call.forget_plans()
     try:
         with mock.patch.object(schedule, "choose_schedule", choose):
             yield
     finally:
-        call._prepare.cache_clear()
+        call.forget_plans()
 
 
 def absolute_scan(inputs, **options):

@@ -8,7 +8,7 @@ import pytest
 from ssdnumba.dsl import compiler
 from ssdnumba.dsl.language import BF16, F16, F32
 from ssdnumba.dtypes import BFLOAT16, FLOAT16
-from ssdnumba.ops.decode.kernels.config import Decode
+from ssdnumba.ops.decode.kernels.config import BufferedStep, Decode
 from ssdnumba.ops.rmsnorm.kernels.config import NORM_FIRST, Norm
 from ssdnumba.ops.scan.kernels.config import GradDt
 from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, GradBC
@@ -60,10 +60,7 @@ def short_name(value):
 def expected_products(kernel):
     """The wgmma instructions in each main loop. One sums over 16 values."""
     if isinstance(kernel, GradBC):
-        return {
-            2 * 4 * kernel.dstate_tiles,
-            2 * 2 * 4,
-        }  # the state for two chunks; their pairs over up to two head tiles
+        return {4 * kernel.dstate_tiles + 2 * 2 * 4}  # the state, then two chunks of pairs over up to two head tiles
     over_dstate, over_chunk = kernel.dstate // 16, 4
     if not kernel.makes_output:
         return {over_chunk}
@@ -84,6 +81,8 @@ def check(kernel, capability, folder):
         assert not sass.touches_of_operands_in_flight(code)
     elif isinstance(kernel, Portable):
         assert sass.opcodes(code)["HMMA"]
+    elif isinstance(kernel, BufferedStep):  # it trades a few spills for more blocks, but its state stays in registers
+        assert int(re.search(r"(\d+) bytes stack frame", binary.log)[1]) < 4 * kernel.state_words.count
     else:
         assert "0 bytes stack frame" in binary.log
 

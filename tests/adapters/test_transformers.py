@@ -310,6 +310,7 @@ def test_these_models_notice_any_one_wrong_part(family, monkeypatch):
 
     monkeypatch.setattr(Builder, "call_on_host", call_on_host)
     monkeypatch.setattr(call, "_prepare", call._prepare.__wrapped__)
+    monkeypatch.setattr(call, "_last", mock.MagicMock(get=lambda _, nothing: nothing))
     checks = test_logits_and_parameter_gradients, test_greedy_generation
     for check in checks:
         check(family, "cpu", torch.float32, padded=False)

@@ -123,7 +123,7 @@ def test_precompile_from_a_program():
 @pytest.mark.gpu
 def test_the_first_forward_of_training_builds_the_backward_too(monkeypatch):
     monkeypatch.undo()  # the usual cache
-    loader.loaded.clear(), call._prepare.cache_clear()
+    loader.loaded.clear(), call.forget_plans()
     inputs = leaves_of(torch_inputs("hopper", 1, 200, 2))
     y, _ = adapter.ssd(**inputs)
     with mock.patch.object(loader, "cubins_for", side_effect=AssertionError("a new kernel")):

@@ -81,7 +81,7 @@ def test_a_thread_that_compiles_stalls_no_other():
         assert may_end.wait(60), "the other thread was stalled"
         return real(kernel, capability)
 
-    loader.loaded.clear(), call._prepare.cache_clear()
+    loader.loaded.clear(), call.forget_plans()
     ssdnumba.cumsum(ones := torch.ones(9, device="cuda"))
     with mock.patch.object(loader, "cubins_for", slowly), ThreadPoolExecutor(1) as thread:
         compiling = thread.submit(ssdnumba.ssd, **torch_inputs("hopper", 1, 10, 2))

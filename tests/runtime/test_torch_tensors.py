@@ -67,7 +67,7 @@ def test_a_side_stream_with_a_slow_producer(backend, named):
 @pytest.mark.parametrize("sizes", SCHEDULES.values(), ids=SCHEDULES)
 def test_a_first_call_during_capture_replays_on_new_inputs(backend, sizes):
     inputs, graph = torch_inputs(backend, *sizes), torch.cuda.CUDAGraph()
-    call._prepare.cache_clear()
+    call.forget_plans()
     loader.loaded.clear()
     with torch.cuda.graph(graph):
         results = ssd(**inputs, dt_softplus=True, backend=backend)

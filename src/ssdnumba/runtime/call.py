@@ -25,21 +25,14 @@ from ssdnumba.spec.indices import check_indices
 from ssdnumba.spec.op_spec import OpSpec
 
 CACHED_PLANS = 512
+_SEQUENCES = list, tuple, range
 
 
-class Plannable(typing.Protocol):
+class Plannable(typing.Hashable, typing.Protocol):
     spec: OpSpec
 
     def plan(self, layouts: Layouts, options: Any, gpu: Gpu | None, overwritten: tuple[str, ...] = ()) -> Plan: ...
     def backward_kernels(self, layouts: Layouts, options: Any, gpu: Gpu) -> list[Kernel]: ...
-
-
-class _Descriptions(tuple[Description, ...]):
-    __slots__ = ()
-
-    def __hash__(self) -> int:
-        """Of the first shape alone. All are compared anyway, and hashing them too costs a microsecond."""
-        return hash(self[0][0]) if self else 0
 
 
 class _Prepared:
@@ -65,6 +58,13 @@ class _Prepared:
 
 
 _prepare = functools.lru_cache(CACHED_PLANS)(_Prepared)
+_last: dict[Plannable, tuple[Any, _Prepared]] = {}
+_NO_CALL: Any = None, None
+
+
+def forget_plans() -> None:
+    _prepare.cache_clear()
+    _last.clear()
 
 
 def _framework_of(name: str, arguments: Tensors) -> Framework:
@@ -72,7 +72,7 @@ def _framework_of(name: str, arguments: Tensors) -> Framework:
     stream = arguments.get("stream")
     handle = None if stream is None else stream_handle(stream)
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
-        return Torch(x, x.get_device() if x.is_cuda else device_of(name, x), handle)
+        return Torch(x.get_device() if x.is_cuda else device_of(name, x), handle)
     if isinstance(x, np.ndarray):
         return Framework(HOST, 0)
     return CuPy(x, handle) if is_instance(x, "cupy", "ndarray") else AnyProducer(x, device_of(name, x), handle)
@@ -90,13 +90,16 @@ def _check_index_values(framework: Framework, spec: OpSpec, prepared: _Prepared,
 def _read(framework: Framework, operation: Plannable, arguments: Tensors, options: Any) -> tuple[Pointers, _Prepared]:
     spec = operation.spec
     for name in spec.indices:
-        if isinstance(indices := arguments.get(name), list | tuple | range):
+        if (indices := arguments.get(name)) is not None and isinstance(indices, _SEQUENCES):
             arguments = arguments | {name: np.array(indices) if indices else np.empty(0, INT64)}
     descriptions, pointers = framework.read(spec.names, arguments)
-    key: Any = operation, tuple(pointers), _Descriptions(descriptions), options
-    prepared = _prepare(*key, ())
+    # Most calls are like the operation's last, and comparing takes a third of the time of hashing.
+    key, (last_key, prepared) = (options, list(pointers), descriptions), _last.get(operation, _NO_CALL)
+    if key != last_key:
+        prepared = _prepare(operation, tuple(pointers), tuple(descriptions), options, ())
+        _last[operation] = key, prepared
     if prepared.written and (overwritten := prepared.overlaps.overwritten_inputs(pointers)):
-        prepared = _prepare(*key, overwritten)
+        prepared = _prepare(operation, tuple(pointers), tuple(descriptions), options, overwritten)
     if prepared.indices:
         _check_index_values(framework, spec, prepared, pointers)
     return pointers, prepared

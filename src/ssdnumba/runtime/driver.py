@@ -1,5 +1,6 @@
 """The CUDA driver: its errors, its devices and their contexts. Nothing is loaded before a GPU is needed."""
 
+import ctypes
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,6 +41,16 @@ def api() -> Any:
     except RuntimeError as error:
         raise PlatformError(f"no usable GPU: {error}") from error
     return driver
+
+
+def raw_function(name: str, *parameters: Any) -> Any:
+    """For those that every call needs. The bindings make an object of each argument and result, which takes longer."""
+    address = checked(api().cuGetProcAddress(name.encode(), 12000, 0)[:2])
+    return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(int(address))
+
+
+def fail(status: int) -> None:
+    checked((api().CUresult(status),))
 
 
 def check_driver(driver: int, packages: int) -> None:

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from ssdnumba.dsl.language import NO_MAP, Address, Long, Pointer, TensorMap
-from ssdnumba.runtime.driver import api, checked
+from ssdnumba.runtime.driver import fail, raw_function
 
 PLACEHOLDER_ADDRESS = 1 << 40  # in a tensor map, until a call gives the true one
 _MAP_BYTES = 128
+_MAP = struct.Struct(f"{_MAP_BYTES}s")
+_STEPS = struct.pack("5I", 1, 1, 1, 1, 1)
 _FORMATS: dict[Any, str] = {int: "i4x", Long: "q", Pointer: "q", float: "f4x"}  # every scalar gets 8 bytes
 
 
@@ -55,19 +57,20 @@ _signature_of = functools.cache(_Signature)
 
 @functools.cache
 def _encoder() -> Any:
-    """The bindings' own function wants an object for each number, and takes five times as long."""
-    address = checked(api().cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)[:2])
     word, pointer = ctypes.c_uint32, ctypes.c_void_p
-    return ctypes.CFUNCTYPE(ctypes.c_int, pointer, word, word, *[pointer] * 5, *[word] * 4)(int(address))
+    return raw_function("cuTensorMapEncodeTiled", pointer, word, word, *[pointer] * 5, *[word] * 4)
 
 
-def _encode(tensor_map: TensorMap, target: int) -> None:
+@functools.lru_cache(64)  # x and y have one layout, and so have B and C
+def _encoded(sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
     uint16, rank, no_interleave, swizzle_128b, promote_128b, fill_zeros = 1, 5, 0, 3, 2, 0
-    sizes, strides = struct.pack("5Q", *tensor_map.sizes), struct.pack("4Q", *tensor_map.byte_strides)
-    box, steps = struct.pack("5I", *tensor_map.box), struct.pack("5I", 1, 1, 1, 1, 1)
+    memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
+    skipped = -ctypes.addressof(memory) % _MAP_BYTES
+    arrays = struct.pack("5Q", *sizes), struct.pack("4Q", *byte_strides), struct.pack("5I", *box), _STEPS
     options = no_interleave, swizzle_128b, promote_128b, fill_zeros
-    if failure := _encoder()(target, uint16, rank, PLACEHOLDER_ADDRESS, sizes, strides, box, steps, *options):
-        checked((api().CUresult(failure),))
+    if status := _encoder()(ctypes.addressof(memory) + skipped, uint16, rank, PLACEHOLDER_ADDRESS, *arrays, *options):
+        fail(status)
+    return memory.raw[skipped : skipped + _MAP_BYTES]
 
 
 class Parameters:
@@ -87,9 +90,10 @@ class Parameters:
             for place in signature.pointers
             if type(value := scalars[place]) is Address
         ]
-        self.maps: list[tuple[int, Any, str, int]] = []
-        for index, tensor_map in enumerate(maps):
-            if tensor_map is not NO_MAP:
-                _encode(tensor_map, base + index * _MAP_BYTES)
-                encoded = api().CUtensorMap(_ptr=base + index * _MAP_BYTES)
-                self.maps.append((len(self.maps), encoded, tensor_map.address.buffer, int(tensor_map.address)))
+        self.maps: list[tuple[int, int, str, int]] = []
+        for index, each in enumerate(maps):
+            if each is not NO_MAP:
+                _MAP.pack_into(
+                    self.memory, skipped + index * _MAP_BYTES, _encoded(each.sizes, each.byte_strides, each.box)
+                )
+                self.maps.append((len(self.maps), base + index * _MAP_BYTES, each.address.buffer, int(each.address)))

@@ -1,6 +1,7 @@
 """Runs a plan's launches. Parameters are packed once; a call swaps in its pointers and launches."""
 
 import contextlib
+import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 from ssdnumba.dsl.language import Kernel
 from ssdnumba.errors import ArgumentError
-from ssdnumba.runtime.driver import api, checked, is_capturing, on_device, primary_context
+from ssdnumba.runtime.driver import api, checked, fail, is_capturing, on_device, primary_context, raw_function
 from ssdnumba.runtime.frameworks import Pointers
 from ssdnumba.runtime.launches import AnyLaunch, Clear, Launch, Upload
 from ssdnumba.runtime.loader import load, loaded
@@ -19,8 +20,19 @@ from ssdnumba.runtime.views import as_numpy
 _UNKNOWN = -1  # stands for a value while it changes, so that Ctrl-C cannot leave the old one on record
 
 
+@functools.cache
+def _raw_functions() -> tuple[Any, Any, Any]:
+    pointer = ctypes.c_void_p
+    return (
+        raw_function("cuLaunchKernelEx", pointer, pointer, pointer, pointer),
+        raw_function("cuTensorMapReplaceAddress", pointer, pointer),
+        raw_function("cuCtxGetCurrent", pointer),
+    )
+
+
 @functools.lru_cache(1024)
-def _configuration(kernel: Kernel, blocks: int, threads: int, stream: int) -> Any:
+def _configuration(kernel: Kernel, blocks: int, threads: int, stream: int) -> tuple[int, int, Any]:
+    """The stream, the configuration's address, and what owns that."""
     cuda = api()
     configuration = cuda.CUlaunchConfig()
     configuration.gridDimX, configuration.blockDimX = blocks, threads or kernel.threads
@@ -31,13 +43,14 @@ def _configuration(kernel: Kernel, blocks: int, threads: int, stream: int) -> An
         attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
         configuration.attrs, configuration.numAttrs = [attribute], 1
-    return configuration
+    return stream, configuration.getPtr(), configuration
 
 
 class _PackedLaunch:
     def __init__(self, launch: Launch, device: int) -> None:
-        self._launch, self._function, self._cuda = launch, loaded[launch.kernel, device], api()
-        self._parameters, self._configured = Parameters(launch.arguments), (_UNKNOWN, None)
+        self._launch, self._function = launch, int(loaded[launch.kernel, device])
+        self._launch_kernel, self._replace_address, _ = _raw_functions()
+        self._parameters, self._configured = Parameters(launch.arguments), (_UNKNOWN, 0, None)
         self._map_addresses = [PLACEHOLDER_ADDRESS] * len(self._parameters.maps)
 
     def __call__(self, pointers: Pointers, stream: int) -> None:
@@ -48,12 +61,14 @@ class _PackedLaunch:
         for index, tensor_map, buffer, offset in parameters.maps:
             if (address := pointers[buffer] + offset) != known[index]:  # allocators often repeat themselves
                 known[index] = _UNKNOWN
-                checked(self._cuda.cuTensorMapReplaceAddress(tensor_map, address))
+                if status := self._replace_address(tensor_map, address):
+                    fail(status)
                 known[index] = address
         if stream != self._configured[0]:
             launch = self._launch
-            self._configured = stream, _configuration(launch.kernel, launch.blocks, launch.threads, stream)
-        checked(self._cuda.cuLaunchKernelEx(self._configured[1], self._function, parameters.table, 0))
+            self._configured = _configuration(launch.kernel, launch.blocks, launch.threads, stream)
+        if status := self._launch_kernel(self._configured[1], self._function, parameters.table, None):
+            fail(status)
 
 
 def _clear(launch: Clear, pointers: Pointers, stream: int) -> None:
@@ -83,15 +98,18 @@ class Program:
         self._device, self._context = device, int(primary_context(device))
         self._lock = threading.Lock()  # the packed parameters are shared until the driver has copied them
         load([launch.kernel for launch in launches if isinstance(launch, Launch)], device)
-        self._current_context = api().cuCtxGetCurrent
-        with contextlib.nullcontext() if int(self._current_context()[1]) == self._context else on_device(device):
+        self._get_context, self._current = _raw_functions()[2], (ctypes.c_void_p * 1)()
+        with contextlib.nullcontext() if self._is_current() else on_device(device):
             self._launches = [_prepare(launch, device) for launch in launches]
 
+    def _is_current(self) -> bool:
+        return not self._get_context(self._current) and self._current[0] == self._context
+
     def run(self, pointers: Pointers, stream: int) -> None:
-        if int(self._current_context()[1]) == self._context:
-            with self._lock:
+        with self._lock:
+            if self._is_current():
                 for launch in self._launches:
                     launch(pointers, stream)
-        else:
-            with on_device(self._device):
-                self.run(pointers, stream)
+                return
+        with on_device(self._device):
+            self.run(pointers, stream)

@@ -57,10 +57,10 @@ def torch_stream(handle: int, device: Any) -> Any:
 
 
 class Torch(Framework):
-    def __init__(self, x: Any, device: int, stream: int | None) -> None:
+    def __init__(self, device: int, stream: int | None) -> None:
         torch, short = sys.modules["torch"], shortcuts()
         current = short.current_stream(device) if device >= 0 else 0
-        self._torch, self._x, self._shortcuts = torch, x, short
+        self._torch, self._shortcuts = torch, short
         self.device, self.owners, self.borrows = device, [], False
         self.stream = current if stream is None or device < 0 else stream
         self._on_current_stream = self.stream == current
@@ -69,9 +69,8 @@ class Torch(Framework):
         return isinstance(tensor, self._torch.Tensor)
 
     def read(self, names: Iterable[str], tensors: Tensors) -> tuple[list[Description], Pointers]:
-        torch, x = self._torch, self._x
-        # Outside forward-mode autograd, unpacking returns the tensor itself.
-        if self._on_current_stream and torch.autograd.forward_ad.unpack_dual(x)[0] is x:
+        torch = self._torch
+        if self._on_current_stream and getattr(torch.autograd.forward_ad, "_current_level", 0) < 0:  # no tangents
             try:
                 return self._read_quickly(names, tensors)
             except RuntimeError:  # from a tensor without dense storage, which the careful way names
@@ -88,15 +87,16 @@ class Torch(Framework):
         for name in names:
             if (t := tensors.get(name)) is None:
                 continue
-            is_plain = (type(t) is plain or type(t) is parameter) and not (
-                t.is_neg() or (tracks_gradients and t.requires_grad)
-            )
-            if is_plain and (address := t.data_ptr()) > _LOWEST_USUAL_ADDRESS:
-                description = t.shape, t.stride(), t.dtype, t.device, address % ALIGNMENT, True
+            if (
+                (type(t) is plain or type(t) is parameter)
+                and not (t.is_neg() or (tracks_gradients and t.requires_grad))
+                and (address := t.data_ptr()) > _LOWEST_USUAL_ADDRESS
+            ):
+                descriptions.append((t.shape, t.stride(), t.dtype, t.device, address % ALIGNMENT, True))
             else:
                 description, address, owner = self.view(name, t)
+                descriptions.append(description)
                 self.owners.append(owner)
-            descriptions.append(description)
             pointers[name] = address
         return descriptions, pointers
 

@@ -48,8 +48,10 @@ class OpSpec:
         self._required = {name for name, arg in self.args.items() if not arg.optional}
         self._dependent = {name for name, arg in self.args.items() if arg.needs}
         hints = typing.get_type_hints(options, include_extras=True)
+        # A default needs no check. `torch.compile` cannot tell if a tuple is the default, so those are always read.
         self._readers = [
-            (name, hint.__metadata__[0], defaults.get(name), name in defaults) for name, hint in hints.items()
+            (name, hint.__metadata__[0], defaults.get(name), not isinstance(defaults.get(name, ()), tuple))
+            for name, hint in hints.items()
         ]
 
     def keeping(self, name: str, *kept: Kept) -> "OpSpec":
@@ -62,9 +64,9 @@ class OpSpec:
 
     def read_options(self, arguments: Mapping[str, Any]) -> Any:
         values = []
-        for name, read, default, has_default in self._readers:  # most are left alone, and a default needs no check
+        for name, read, default, may_skip in self._readers:
             value = arguments.get(name, default)
-            values.append(value if value is default and has_default else read(name, value))
+            values.append(value if value is default and may_skip else read(name, value))
         return tuple.__new__(self.options, values)
 
     def returned(self, allocated: Mapping[str, Any], given: Mapping[str, Any], options: Any) -> Any:

@@ -36,6 +36,10 @@ else:
 def shared_word(address: int) -> int: ...
 
 
+@instruction("ld.shared.u16 <result>, [<address>];")
+def shared_half(address: int) -> int: ...
+
+
 @instruction("ld.shared.v4.b32 <result>, [<address>];")
 def shared_quad(address: int) -> Quad: ...
 
@@ -189,7 +193,7 @@ def prefetch(address: Pointer) -> None: ...
 
 @instruction("cp.async.cg.shared.global [<target>], [<source>], 16, <size>;")
 def start_copy(target: int, source: Pointer, size: int) -> None:
-    """Copy `size` bytes, and fill the rest of 16 with zeros."""
+    """Copy `size` bytes, and fill the rest of 16 with zeros. With 0 it reads nothing, wherever `source` points."""
 
 
 @instruction("cp.async.wait_all;")

@@ -15,12 +15,12 @@ from ssdnumba.dsl.ptx.memory import (
     shared_word,
 )
 from ssdnumba.dsl.ptx.mma import mma_16x8x16, mma_tf32
-from ssdnumba.dsl.ptx.registers import Floats
+from ssdnumba.dsl.ptx.registers import Floats, words
 from ssdnumba.dsl.tiles.elements import unpack
 from ssdnumba.dsl.tiles.fragments import fragment_column, fragment_row
 from ssdnumba.dsl.tiles.order import Order
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
-from ssdnumba.dsl.tiles.sizes import WARP
+from ssdnumba.dsl.tiles.sizes import TILE_PAIRS, WARP
 
 TF32_BITS = -(1 << 13)
 
@@ -119,16 +119,15 @@ def _float32_operand(tile: PaddedTile, row: int, k: int, interleaved: bool, by_r
 def _add_float32_product(total: Floats, a: PaddedTile, b: PaddedTile, depth: int) -> None:
     """Each operand is two TF32 numbers. Only the product of the two small ones is left out."""
     interleaved = b.order.row_major or not a.order.row_major
+    right = words(TILE_PAIRS)
     for k in range(0, opaque(depth), 16):
         for half in unrolled(2):
             left = _float32_operand(a, 16 * (cuda.threadIdx.x // WARP), k + 8 * half, interleaved, by_rows=False)
             small_left = tf32_rest(left[0]), tf32_rest(left[1]), tf32_rest(left[2]), tf32_rest(left[3])
             for j in unrolled(len(total) // 8):
-                first, second, third, fourth = _float32_operand(
-                    b.transposed(), 16 * j, k + 8 * half, interleaved, by_rows=True
-                )
-                for i in range(2):
-                    right = (third, fourth) if i else (first, second)
-                    sums = mma_tf32(small_left, right, quad_of(total, 2 * j + i))
-                    sums = mma_tf32(left, (tf32_rest(right[0]), tf32_rest(right[1])), sums)
-                    set_quad(total, 2 * j + i, mma_tf32(left, right, sums))
+                set_quad(right, j, _float32_operand(b.transposed(), 16 * j, k + 8 * half, interleaved, by_rows=True))
+            for term in unrolled(3):  # outermost, so that a sum's next product need not wait for its last
+                for j in unrolled(len(total) // 4):
+                    pair = right[2 * j], right[2 * j + 1]
+                    pair = (tf32_rest(pair[0]), tf32_rest(pair[1])) if term == 2 else pair
+                    set_quad(total, j, mma_tf32(small_left if term == 1 else left, pair, quad_of(total, j)))

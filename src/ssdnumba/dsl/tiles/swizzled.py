@@ -44,20 +44,15 @@ def _matrices_at(tile: Tile, k: int) -> int:
 
 
 @device
-def load_square(tile: Tile, k: int) -> Quad:
-    """The 16 x 16 values in this warp's rows and columns 16 `k` on."""
-    return load_matrices(tile.order, _matrices_at(tile, k))
-
-
-@device
 def load_fragment(pairs: Words, tile: Tile) -> None:
     """A warpgroup reads one tile into registers."""
     for k in range(4):
-        set_quad(pairs, k, load_square(tile, k))
+        set_quad(pairs, k, load_matrices(tile.order, _matrices_at(tile, k)))
 
 
 @device
 def store_square(tile: Tile, k: int, pairs: Quad) -> None:
+    """The 16 x 16 values in this warp's rows and columns 16 `k` on."""
     store_matrices(tile.order, _matrices_at(tile, k), pairs)
 
 

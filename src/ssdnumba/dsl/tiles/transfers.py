@@ -3,7 +3,13 @@
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import BF16, F32, Element, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import bits_of
-from ssdnumba.dsl.ptx.memory import global_float_quad_if, set_global_quad, shared_quad, start_copy
+from ssdnumba.dsl.ptx.memory import (
+    global_float_quad_if,
+    set_global_float_quad_if,
+    set_global_quad,
+    shared_float_quad,
+    start_copy,
+)
 from ssdnumba.dsl.ptx.registers import floats, words
 from ssdnumba.dsl.tiles.elements import load_element, pack_as, store_element, to_float
 from ssdnumba.dsl.tiles.padded import PaddedTile
@@ -20,6 +26,11 @@ def _vector_at(element: Element, k: int) -> tuple[int, int]:
     width = 16 // element.size
     index = k * WARPGROUP + cuda.threadIdx.x
     return index // (TILE // width), index % (TILE // width) * width
+
+
+@device
+def _rows_at_a_time(element: Element) -> int:
+    return 16 * WARPGROUP // (TILE * element.size)
 
 
 @device
@@ -43,10 +54,11 @@ def start_load(tile: PaddedTile, matrix: Matrix) -> None:
     """The tile is whole after `wait_for_copies` and a barrier."""
     element = tile.order.element
     if matrix.aligned(element.code, element.size, 16):
+        (row, column), rows = _vector_at(element, 0), _rows_at_a_time(element)
+        source, size = matrix.at(row, column), max(0, min(16, (matrix.columns - column) * element.size))
         for k in unrolled(2 * element.size):
-            row, column = _vector_at(element, k)
-            size = min(16, (matrix.columns - column) * element.size) if matrix.holds(row, column) else 0
-            start_copy(tile.at(row, column), matrix.at(row, column) if size else matrix.address, size)
+            start_copy(tile.at(row + k * rows, column), source, size if row + k * rows < matrix.rows else 0)
+            source += rows * matrix.row_stride
     elif _is_narrow_and_aligned(tile, matrix):
         raw = floats(TILE_PAIRS)
         for k in unrolled(4):
@@ -69,10 +81,11 @@ def start_load(tile: PaddedTile, matrix: Matrix) -> None:
 def store_tile(matrix: Matrix, tile: PaddedTile) -> None:
     element = tile.order.element
     if matrix.aligned(element.code, element.size, 16) and matrix.columns % (16 // element.size) == 0:
+        (row, column), rows = _vector_at(element, 0), _rows_at_a_time(element)
+        target, last = matrix.at(row, column), matrix.rows - row if column < matrix.columns else 0
         for k in unrolled(2 * element.size):
-            row, column = _vector_at(element, k)
-            if matrix.holds(row, column):
-                set_global_quad(matrix.at(row, column), shared_quad(tile.at(row, column)))
+            set_global_float_quad_if(k * rows < last, target, shared_float_quad(tile.at(row + k * rows, column)))
+            target += rows * matrix.row_stride
     elif _is_narrow_and_aligned(tile, matrix):
         pairs = words(QUAD)
         for k in unrolled(4):

@@ -1,16 +1,16 @@
 """The kernels' variants and parameters. No Numba here."""
 
-import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.dsl.language import Count, Element, Kernel
+from ssdnumba.dsl.language import F32, Count, Element, Kernel
 from ssdnumba.dsl.tiles.sizes import TILE, WARPGROUP
-from ssdnumba.dsl.tiles.tensor import DtParams, Tensor, Vector
+from ssdnumba.dsl.tiles.tensor import DtParams, Tensor
 from ssdnumba.ops.decode.spec import CAPACITY, MAX_TOKENS
 
 PASS_COLUMNS = 2 * TILE  # of the state, that a block holds at a time for 64 channels
-CHANNELS_PITCH = 4 * (TILE + 8)  # bytes in a shared row of x
+SHARED_SLOTS = CAPACITY + MAX_TOKENS  # the buffer's, and the new tokens when those are folded
+SUMS_PITCH = 4 * (TILE + 4)  # bytes for a token's S C
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class BufferedStep(Kernel):
 
     state: Element
     vectors: bool  # the state moves 16 bytes at a time
-    stored: Element  # the buffer's
+    stored: Element  # the buffer's, and that of x and B
+    C: Element  # the same, or float32
     wide: bool  # the state has more columns than one pass takes
     starts_early: bool = False
 
@@ -70,6 +71,11 @@ class BufferedStep(Kernel):
         return self.vectors and self.state.size == 2
 
     @property
+    def held(self) -> Element:
+        """The type of the state in the registers."""
+        return self.state if self.packs_state else F32
+
+    @property
     def width(self) -> int:
         """Neighbours in a row of the state that one thread holds."""
         return 8 if self.packs_state else 4
@@ -79,28 +85,30 @@ class BufferedStep(Kernel):
         return Count(TILE * PASS_COLUMNS // WARPGROUP * 4 // self.width)
 
     @property
-    def stored_vector(self) -> Vector:
-        return Vector(self.stored, 4)
+    def B_pitch(self) -> int:
+        """Bytes in a shared row. The padding spreads the products' reads over the banks."""
+        return PASS_COLUMNS * self.stored.size + 64
 
     @property
-    def stored_words(self) -> Count:
-        """Of a thread's four vectors of B and two of x."""
-        return Count(6 * self.stored_vector.words)
+    def C_pitch(self) -> int:
+        return PASS_COLUMNS * self.C.size + 64
 
     @property
-    def pitch(self) -> int:
-        """Bytes in a shared row of B or C. The padding spreads the fold's reads over the banks."""
-        return 4 * (PASS_COLUMNS + (4 if self.packs_state else 16))
+    def x_pitch(self) -> int:
+        return TILE * self.stored.size + 16
 
     @property
     def shared_bytes(self) -> int:
-        return (CAPACITY + 2 * MAX_TOKENS) * (self.pitch + CHANNELS_PITCH) + 4 * MAX_TOKENS * (2 * CAPACITY + 1)
+        return SHARED_SLOTS * (self.B_pitch + self.x_pitch) + MAX_TOKENS * (
+            self.C_pitch + SUMS_PITCH + 8 * CAPACITY + 4
+        )
 
     @property
     def blocks_per_sm(self) -> int:
+        """The time is that of waiting for memory, so more is better."""
         if self.wide or not self.vectors:
-            return 3 if self.vectors else 2
-        return 4 + self.packs_state - (self.stored.size == 4) - int(os.environ.get("LESS", 0))
+            return 2 + self.packs_state
+        return (7 if self.packs_state else 4) - (self.C.size == 4)
 
 
 class Stored(NamedTuple):
@@ -116,7 +124,7 @@ class Stored(NamedTuple):
 class BufferedStepArguments(NamedTuple):
     state: Tensor
     stored: Stored
-    x: Tensor  # (batch, token, head, channel)
+    x: Tensor  # (batch, token, head, channel). It, B and C are aligned and dense along their last axis
     B: Tensor
     C: Tensor
     D: Tensor
@@ -126,7 +134,6 @@ class BufferedStepArguments(NamedTuple):
     accepted: Tensor
     dt_params: DtParams
     tokens: int  # 0 to flush
-    ahead: int  # each block asks L2 for the memory of the block this many later
     pool: int
     nheads: int
     heads_per_group: int

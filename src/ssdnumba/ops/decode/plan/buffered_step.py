@@ -6,7 +6,7 @@ from typing import Any
 
 from ssdnumba.dsl.language import ELEMENTS
 from ssdnumba.dsl.tiles.sizes import TILE, ceil_div
-from ssdnumba.dtypes import GPU_FLOATS, DType
+from ssdnumba.dtypes import FLOAT32, GPU_FLOATS, DType
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.layout import ALIGNMENT
 from ssdnumba.ops.decode import cpu
@@ -15,14 +15,13 @@ from ssdnumba.ops.decode.plan.buffer import buffer_shape, parts_of
 from ssdnumba.ops.decode.spec import StepOptions
 from ssdnumba.ops.scan.plan import dt_params_of
 from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.copies import repacked
 from ssdnumba.plan.operand import Operand, Operands, tensor_of
 from ssdnumba.plan.operation import Call, Verdict, can_start_early, on_any_gpu
 from ssdnumba.runtime.driver import Gpu
 from ssdnumba.runtime.launches import Clear
 from ssdnumba.spec.op_spec import Results, Sizes
 from ssdnumba.spec.options import read_dtype
-
-AHEAD = 2
 
 
 def _per_head(name: str, operand: Operand, rank: int) -> Operand:
@@ -65,15 +64,24 @@ def plan_buffered(builder: Builder, call: Call) -> Verdict:
         builder.call_on_host(cpu.buffered_step, operands | stored, options)
         return on_any_gpu(builder, call)
     (pool, nheads, headdim, dstate), tokens = state.shape, operands["x"].shape[1] if "x" in operands else 0
+    C_dtype = buffer.dtype if operands.get("C", buffer).dtype == buffer.dtype else FLOAT32
+    for name, dtype in {"x": buffer.dtype, "B": buffer.dtype, "C": C_dtype}.items() if tokens else ():
+        if operands[name].dtype != dtype or not operands[name].is_vectorisable(3):
+            operands[name] = repacked(builder, name, operands[name], dtype, axis=3)
     vectors = dstate * state.dtype.itemsize % ALIGNMENT == 0 and state.is_vectorisable(3)
     kernel = BufferedStep(
-        ELEMENTS[state.dtype], vectors, ELEMENTS[buffer.dtype], dstate > PASS_COLUMNS, can_start_early(builder)
+        ELEMENTS[state.dtype],
+        vectors,
+        ELEMENTS[buffer.dtype],
+        ELEMENTS[C_dtype],
+        dstate > PASS_COLUMNS,
+        can_start_early(builder),
     )
     header, dt, x, B = (tensor_of(parts[name]) for name in ("header", "dt", "x", "B"))
     tensors = (tensor_of(operands.get(name)) for name in ("x", "B", "C", "D", "z", "out", "state_indices", "accepted"))
     arguments = BufferedStepArguments._make((
         tensor_of(state), Stored(header, dt, x, B, buffer.shape[2]), *tensors, dt_params_of(operands, options),
-        tokens, AHEAD * builder.gpu.multiprocessors, pool, nheads, nheads // buffer.shape[1], headdim, dstate,
+        tokens, pool, nheads, nheads // buffer.shape[1], headdim, dstate,
     ))  # fmt: skip
     purpose = f"{tokens} tokens into the buffer" if tokens else "the buffer into the state"
     builder.launch(

@@ -195,6 +195,8 @@ def _chain_at(schedule: Schedule, work_range: WorkRange, index: int) -> int:
 
 @device
 def _in_teams(schedule: Schedule, line: int, lines: int) -> int:
+    if schedule.team == lines:  # as in short calls, where two divisions would show
+        return line
     period = lines // schedule.team
     return line % period * schedule.team + line // period
 

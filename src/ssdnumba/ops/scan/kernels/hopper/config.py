@@ -91,6 +91,11 @@ class ChunkScan(Rounding):
         return self.head_tiles == 1 and not self.wide
 
     @property
+    def updates_last(self) -> bool:
+        """Or the reads of a triangle would queue behind the state's product."""
+        return self.mixes_heads and not self.has_spare_registers
+
+    @property
     def input_order(self) -> Order:
         """Of a (token, channel) tile."""
         return Order(self.element, not self.time_fastest)
@@ -216,20 +221,9 @@ class GradBC(Rounding):
 
     entry = "ssdnumba.ops.scan.kernels.hopper.grad_bc:grad_bc"
     starts_early = True
-    threads = 4 * WARPGROUP
-    launch_registers = 128
-
-    @property
-    def producer_registers(self) -> Count:
-        return Count(32 if self.width > TILE else 56)
-
-    @property
-    def gradient_registers(self) -> Count:
-        return Count(208 if self.width > TILE else 152)
-
-    @property
-    def pair_registers(self) -> Count:
-        return Count(136 if self.width > TILE else 152)
+    threads = 3 * WARPGROUP
+    launch_registers = 168
+    producer_registers, consumer_registers = Count(40), Count(232)
 
     @property
     def order(self) -> Order:
@@ -269,7 +263,7 @@ class GradBC(Rounding):
 
     @property
     def shared_bytes(self) -> int:
-        return self.control_offset + 32 * GRAD_BC_STAGES + 16  # the barriers, the shares of <S, E>, and the units of W
+        return self.control_offset + 32 * GRAD_BC_STAGES  # the barriers, and the shares of <S, E>
 
 
 class SideMaps(NamedTuple):

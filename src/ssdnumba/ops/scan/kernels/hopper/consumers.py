@@ -31,9 +31,8 @@ from ssdnumba.dsl.tiles.fragments import (
 )
 from ssdnumba.dsl.tiles.pipeline import PipelineState
 from ssdnumba.dsl.tiles.products import finish, finish_earlier, start_product
-from ssdnumba.dsl.tiles.sizes import TILE, TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
+from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
 from ssdnumba.dsl.tiles.swizzled import load_fragment, store_fragment
-from ssdnumba.dsl.tiles.tensor import Matrix
 from ssdnumba.ops.scan.kernels.decay import deferred_decay
 from ssdnumba.ops.scan.kernels.handover import Handover
 from ssdnumba.ops.scan.kernels.heads import head_tile_at, state_of
@@ -53,7 +52,6 @@ from ssdnumba.ops.scan.kernels.hopper.bundles import bundle_heads
 from ssdnumba.ops.scan.kernels.hopper.config import WARP_CHANNELS, ChunkScan, ChunkScanArguments
 from ssdnumba.ops.scan.kernels.hopper.triangles import add_triangle_product
 from ssdnumba.ops.scan.kernels.intervals import store_unit
-from ssdnumba.ops.scan.kernels.schedule import WorkTile
 from ssdnumba.ops.scan.kernels.snapshots import first_snapshot, snapshot_end, snapshot_row
 from ssdnumba.ops.scan.kernels.units import round_in_unit, unit_of
 
@@ -98,9 +96,12 @@ def scan_head_tile(kernel: ChunkScan, args: ChunkScanArguments, head_tile: int, 
         for _ in range(work.first_chunk, work.first_output_chunk):
             decay *= _advance_state(state, kernel, consumer)
         snapshot = first_snapshot(args.snapshots, work) if kernel.takes_snapshots else 0
+        end = uniform(snapshot_end(args.snapshots, work, snapshot)) if kernel.takes_snapshots else 0
         for chunk in range(work.first_output_chunk, work.end_chunk):
-            if kernel.takes_snapshots:
-                snapshot = _take_snapshots(state, kernel, args, consumer, work, chunk, snapshot)
+            while kernel.takes_snapshots and end <= min(work.start + (chunk + 1) * CHUNK, work.stop):
+                _take_snapshot(state, kernel, args, consumer, work.bundle, snapshot, end - work.start - chunk * CHUNK)
+                snapshot += 1
+                end = uniform(snapshot_end(args.snapshots, work, snapshot))
             saves = is_saved(kernel, args.intervals, work, chunk)
             if kernel.makes_output:
                 unit = _round_state(rounded, kernel, state, head_tile)
@@ -169,7 +170,8 @@ def _scan_chunk(
         load_fragment(x, inputs.x.transposed())
     load_columns(decays, inputs.decays.out_of_state)
     load_columns(diagonal, scores.diagonal)
-    start_product(state, weighted_x, inputs.B, accumulate=True)
+    if not kernel.updates_last:
+        start_product(state, weighted_x, inputs.B, accumulate=True)
     if kernel.has_spare_registers:
         finish_earlier(y)
         if saves:
@@ -183,6 +185,9 @@ def _scan_chunk(
 
     if kernel.mixes_heads:  # wgmma would give all four warps the same scores
         add_triangle_product(y, x, scores.others, is_lower=kernel.reverse)
+        if kernel.updates_last:
+            pin(y)
+            start_product(state, weighted_x, inputs.B, accumulate=True)
     else:
         start_product(y, x, scores.others, accumulate=True)
     stage = _acquire_output(kernel, consumer, 0)
@@ -296,30 +301,15 @@ def _ungate(y: Floats, kernel: ChunkScan, z_stage: int, dy_stage: int, head_tile
 
 
 @device
-def _take_snapshots(
-    state: Floats,
-    kernel: ChunkScan,
-    args: ChunkScanArguments,
-    consumer: Consumer,
-    work: WorkTile,
-    chunk: int,
-    index: int,
-) -> int:
-    """Those of this chunk, from number `index` on. Returns the number of the next."""
-    token, count = work.tokens(chunk, reverse=False)
-    head_tile = head_tile_at(args.heads, work.bundle * kernel.head_tiles + consumer.head_tile)
-    end = uniform(snapshot_end(args.snapshots, work, index))
-    while end <= token + count:
-        target = state_of(args.snapshots.states, args.heads, snapshot_row(args.snapshots, index), head_tile)
-        _store_state_after(target, state, kernel, consumer.await_inputs(kernel), end - token)
-        index += 1
-        end = uniform(snapshot_end(args.snapshots, work, index))
-    return index
-
-
-@device
-def _store_state_after(target: Matrix, state: Floats, kernel: ChunkScan, inputs: Inputs, tokens: int) -> None:
+def _take_snapshot(
+    state: Floats, kernel: ChunkScan, args: ChunkScanArguments, consumer: Consumer, bundle: int, index: int, tokens: int
+) -> None:
     """As `_advance_state` over the chunk's first tokens, but into a copy, one tile at a time."""
+    head_tile, inputs = (
+        head_tile_at(args.heads, bundle * kernel.head_tiles + consumer.head_tile),
+        consumer.await_inputs(kernel),
+    )
+    target = state_of(args.snapshots.states, args.heads, snapshot_row(args.snapshots, index), head_tile)
     x, weights, copy = words(TILE_PAIRS), floats(TILE_COLUMNS), floats(TILE_VALUES)
     last = shared_float(inputs.decays.log_decay + 4 * (tokens - 1)) if tokens > 0 else 0.0
     for j in unrolled(TILE // 8):

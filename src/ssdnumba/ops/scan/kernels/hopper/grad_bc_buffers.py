@@ -5,12 +5,11 @@ from typing import NamedTuple
 from ssdnumba.dsl.language import device
 from ssdnumba.dsl.ptx.memory import shared_memory
 from ssdnumba.dsl.tiles.pipeline import Pipeline
-from ssdnumba.dsl.tiles.sizes import CHUNK, WARPGROUP
+from ssdnumba.dsl.tiles.sizes import CHUNK
 from ssdnumba.dsl.tiles.swizzled import Tile
 from ssdnumba.ops.scan.kernels.hopper.config import GRAD_BC_STAGES, INTERVAL_DECAYS_BYTES, TOKEN_SUMS_BYTES, GradBC
 
 CROSSING = 2  # among the tiles of G
-WEIGHTS_READY, CONSUMER_THREADS = 3, 3 * WARPGROUP  # a named barrier, and who meets there
 
 
 class IntervalDecays(NamedTuple):
@@ -73,7 +72,7 @@ def other_bc(kernel: GradBC, stage: int, chunk: int) -> Tile:
 
 @device
 def bc_products(kernel: GradBC, index: int) -> Tile:
-    """G, rounded: each chunk with itself, then the pair that crosses the middle. In the end W takes its place."""
+    """G, rounded: each chunk with itself, then the pair that crosses the middle."""
     return own_bc(kernel, 2).tile(index)
 
 
@@ -81,8 +80,3 @@ def bc_products(kernel: GradBC, index: int) -> Tile:
 def state_dots_at(kernel: GradBC, stage: int) -> int:
     """Four warps' shares of <S, E>."""
     return shared_memory() + kernel.control_offset + 16 * (GRAD_BC_STAGES + stage)
-
-
-@device
-def weights_unit_at(kernel: GradBC, index: int) -> int:
-    return state_dots_at(kernel, GRAD_BC_STAGES) + 4 * index

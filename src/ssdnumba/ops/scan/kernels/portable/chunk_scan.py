@@ -10,7 +10,6 @@ from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import Pointer, device, to_double, to_single, unrolled, widen
 from ssdnumba.dsl.ptx.memory import (
     global_float_quad,
-    prefetch,
     set_global_float_quad,
     set_shared_quad,
     set_shared_word,
@@ -129,9 +128,6 @@ def _scan_work_tile(kernel: PortableChunkScan, args: PortableChunkScanArguments,
         chunk = Chunk(head_tile, head, token, tokens, is_ours and args.y.present(), slot, NO_ROW)
         if is_snapshot:  # the same chunk, cut short
             chunk = Chunk(head_tile, head, token, end - token, False, NO_SLOT, snapshot_row(args.snapshots, snapshot))
-        if index + 1 < work.end_chunk:
-            token, tokens = work.tokens(index + 1, kernel.reverse)
-            _prefetch_chunk(args, Chunk(head_tile, head, token, tokens, chunk.has_output, NO_SLOT, NO_ROW))
         _scan_chunk(kernel, args, chunk)
         if not is_ours:
             decays = precise_decays(kernel)
@@ -141,22 +137,6 @@ def _scan_work_tile(kernel: PortableChunkScan, args: PortableChunkScanArguments,
                 decay *= deferred_decay(decays.vectors)
         index, snapshot = index + int(not is_snapshot), snapshot + int(is_snapshot)
     return to_single(decay)
-
-
-@device
-def _prefetch_chunk(args: PortableChunkScanArguments, chunk: Chunk) -> None:
-    """Shared memory has no room for the next chunk, but L2 has."""
-    token, dt = cuda.threadIdx.x >> 1, args.dt_params.dt
-    if token >= chunk.tokens:
-        return
-    prefetch(dt.at(chunk.head.batch, chunk.token + token, chunk.head.head, 0))
-    x, column = _channels(args.x, args, chunk), (cuda.threadIdx.x & 1) * (TILE // 2)
-    if column < x.columns:
-        prefetch(x.at(token, column))
-    for first in range(column, args.heads.dstate, TILE):
-        prefetch(_of_group(args.B, args, chunk).at(token, first))
-        if chunk.has_output:
-            prefetch(_of_group(args.C, args, chunk).at(token, first))
 
 
 @device
