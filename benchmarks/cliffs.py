@@ -14,7 +14,7 @@ from benchmarks.cases import CASES, Case, Tensors
 from benchmarks.forward import input_sets, timed
 from benchmarks.report import Measurement, Row
 from benchmarks.special import figure
-from benchmarks.timing import device_microseconds, settle
+from benchmarks.timing import device_microseconds
 from benchmarks.training import ours, training_step
 from ssdnumba_adapters.mamba_ssm import mamba_chunk_scan_combined
 
@@ -37,7 +37,6 @@ def _training(name: str, target: str, dtype: torch.dtype, gated: bool = False) -
     dy = torch.randn_like(sets[0]["x"])
     calls = [partial(training_step, ours, tensors, dy) for tensors in sets]
     oracle.check_gradients(sets[0], dy, calls[0]())
-    settle()
     return figure(name, device_microseconds(calls, replays=7), "us", target)
 
 

@@ -9,7 +9,7 @@ import ssdnumba
 from benchmarks import oracle, peers
 from benchmarks.cases import Case, Tensors
 from benchmarks.report import Measurement, Row
-from benchmarks.timing import CALLS_PER_GRAPH, device_microseconds, floor_microseconds, settle
+from benchmarks.timing import CALLS_PER_GRAPH, device_microseconds, floor_microseconds
 
 SWEEP_HEADS, SWEEP_BATCHES = (8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 144, 192, 256), (1, 2, 3, 4, 8, 16, 32)
 SWEEP_LENGTHS = (2048, 4096, 8192, 32768, 131072)
@@ -25,7 +25,6 @@ def timed(sets: list[Tensors], **options: Any) -> tuple[float, float, float]:
     calls = [partial(ssdnumba.ssd, **tensors, dt_softplus=True, **options) for tensors in sets]
     results = calls[0]()
     error = oracle.check_forward(sets[0], *results)
-    settle()
     return device_microseconds(calls), floor_microseconds([*sets[0].values(), *results]), error
 
 

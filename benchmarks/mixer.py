@@ -10,7 +10,7 @@ import ssdnumba
 from benchmarks import oracle
 from benchmarks.cases import Case, Tensors
 from benchmarks.report import Measurement, Row
-from benchmarks.timing import device_microseconds, floor_microseconds, peak_mebibytes, settle
+from benchmarks.timing import device_microseconds, floor_microseconds, peak_mebibytes
 from ssdnumba.accuracy import MIXER_BOUNDS
 from ssdnumba.dtypes import BFLOAT16
 from ssdnumba_adapters.mamba_ssm import mamba_split_conv1d_scan_combined
@@ -42,7 +42,6 @@ def _check(name: str, exact: Callable[..., Any], tensors: Tensors, dy: Any, y: A
     for key, parts in found.items():
         want = torch.cat(parts) if key in by_row else sum(parts)
         oracle.require_close(f"the gradient of {name}'s {key}", gradients[key], want, None, BOUNDS.gradients)
-    settle()
 
 
 def _fused(case: Case) -> Row:

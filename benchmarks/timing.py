@@ -11,14 +11,15 @@ Call = Callable[[], object]
 
 CALLS_PER_GRAPH = 8
 REPLAYS = 15
+CLEARED_PER_SECOND = 100e9  # bytes, at least
 
 
-def settle() -> None:
-    """After a check in float64. The driver clears the memory that it frees, which takes bandwidth for a while."""
+def _free_unused_memory() -> None:
+    """A capture would. The driver then clears that memory, and takes bandwidth from the replays unless we wait."""
     torch.cuda.synchronize()
     reserved = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
-    time.sleep(min(1.0, (reserved - torch.cuda.memory_reserved()) / 20e9))
+    time.sleep((reserved - torch.cuda.memory_reserved()) / CLEARED_PER_SECOND)
 
 
 def device_microseconds(calls: Sequence[Call], replays: int = REPLAYS, calls_per_graph: int = CALLS_PER_GRAPH) -> float:
@@ -29,6 +30,7 @@ def device_microseconds(calls: Sequence[Call], replays: int = REPLAYS, calls_per
     with torch.cuda.stream(stream):
         for call in calls:
             call()
+    _free_unused_memory()
     with torch.cuda.graph(graph, stream=stream):
         # Results stay alive for a round, or every call would write to the same memory.
         results: list[object] = [None] * len(calls)

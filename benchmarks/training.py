@@ -9,7 +9,7 @@ import torch
 from benchmarks import oracle, peers
 from benchmarks.cases import Case, Tensors
 from benchmarks.report import Measurement, Row
-from benchmarks.timing import device_microseconds, host_microseconds, peak_mebibytes, settle
+from benchmarks.timing import device_microseconds, host_microseconds, peak_mebibytes
 from ssdnumba_adapters.torch import ssd
 
 REPEATS = 10
@@ -51,7 +51,6 @@ def _measure(case: Case) -> Row:
     saving = [partial(training_step, partial(ours, save_states=True), *arguments) for arguments in sets]
     if not all(all(map(torch.equal, call(), gradients)) for call in [calls[0], saving[0]] * REPEATS):
         raise AssertionError(f"{case.name}: the gradients differ between runs")
-    settle()
     took, (their_time, their_memory) = device_microseconds(calls, replays=7), MAMBA_SSM[case.name]
     with torch.autograd.set_multithreading_enabled(False):  # without the two hand-overs to autograd's own thread
         one_thread = host_microseconds(calls[0], calls=20)

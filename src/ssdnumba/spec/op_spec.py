@@ -66,7 +66,7 @@ class OpSpec:
         values = []
         for name, read, default, may_skip in self._readers:
             value = arguments.get(name, default)
-            values.append(value if value is default and may_skip else read(name, value))
+            values.append(value if may_skip and value is default else read(name, value))
         return tuple.__new__(self.options, values)
 
     def returned(self, allocated: Mapping[str, Any], given: Mapping[str, Any], options: Any) -> Any:

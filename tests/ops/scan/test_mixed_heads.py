@@ -37,7 +37,11 @@ def test_the_bits_are_those_of_separate_heads(headdim, heads_per_group, head_til
         assert_same_bits(got, want)
     if dstate < 256 or variant == "plain":
         inputs = with_output_gradients(inputs)
-        assert_gradients_match(tiled(ssd_backward, inputs, True, head_tiles), inputs, True, dt_softplus=True)
+        gradients = tiled(ssd_backward, inputs, True, head_tiles)
+        assert_gradients_match(gradients, inputs, is_ordinary=False, dt_softplus=True)  # ddt's L2 needs 2,048 tokens
+        for got, want in zip(gradients, tiled(ssd_backward, inputs, False), strict=True):
+            if want is not None:
+                assert_same_bits(got, want)
 
 
 @pytest.mark.parametrize("name", ["x", "dt", "initial_state"])

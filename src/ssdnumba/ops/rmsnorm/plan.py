@@ -33,7 +33,7 @@ from ssdnumba.plan.operand import Operands, common_vector, tensor_of, with_fewer
 from ssdnumba.plan.operation import Call, Operation, Verdict, can_start_early, on_any_gpu
 from ssdnumba.plan.row_sums import add_rows
 
-WIDEST_WHOLE_GROUP = 8192  # that one block's registers hold, in 16 bits and without a bias
+WIDEST_WHOLE_GROUP = 16 * MOST_THREADS  # that one block's registers hold, in 16 bits and without a bias
 _READ, _WRITTEN = ("x", "z", "dy"), ("out", "dx", "dz")
 
 
@@ -56,9 +56,13 @@ def _as_rows(builder: Builder, operands: Operands) -> Iterator[Operands]:
         copy(builder, f"copy of {name} to strides {given[name].strides}", dense[name], given[name])
 
 
+def _group_size(call: Call) -> int:
+    return call.options.group_size or call.sizes["channels"]
+
+
 def _variant(call: Call, rows: Operands) -> tuple[Vector, int, bool, bool]:
     tensors = [operand for name, operand in rows.items() if name != "live"]
-    group_size, biased = call.options.group_size or call.sizes["channels"], "bias" in call.operands
+    group_size, biased = _group_size(call), "bias" in call.operands
     vector = common_vector(tensors, ALIGNMENT // rows["x"].dtype.itemsize, group_size)
     gate = NO_GATE if "z" not in rows else NORM_FIRST if call.options.norm_before_gate else GATE_FIRST
     return vector, gate, biased, biased or vector.count < 8 or group_size > WIDEST_WHOLE_GROUP
@@ -76,7 +80,7 @@ class _Grid(NamedTuple):
 
 def _grid(builder: Builder, call: Call, rows: Operands, kernel: Norm) -> _Grid:
     outer, inner, channels = rows["x"].shape
-    group_size, rows_per_block = call.options.group_size or channels, 1
+    group_size, rows_per_block = _group_size(call), 1
     groups, parts = channels // group_size, ceil_div(group_size, MOST_THREADS * kernel.values.count)
     threads = round_up(ceil_div(group_size, parts * kernel.values.count), WARP)
     if isinstance(kernel, NormBackward):  # one wave of blocks, since each leaves a share of dweight
