@@ -42,6 +42,7 @@ FAULTS = {
             MASK,
         ),
         "tail": Fault("ops/scan/kernels/decay.py", "lane_token() + i < count", "lane_token() + i <= count", MASK),
+        "shared scores": Fault("ops/scan/kernels/portable/scores.py", " + (token - work.start) // CHUNK", "", MASK),
     },
     "hopper": {
         "mask": Fault("ops/scan/kernels/hopper/scores.py", "cuda.selp(gap > 0, left", "cuda.selp(gap >= 0, left", MASK),

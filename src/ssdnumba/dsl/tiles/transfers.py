@@ -1,16 +1,18 @@
 """Four warps move a row-major padded tile of 64 x 64 to and from global memory, in any dtype and strides."""
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import BF16, F32, Element, device, unrolled
+from ssdnumba.dsl.language import BF16, F32, Element, Pointer, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import bits_of
 from ssdnumba.dsl.ptx.memory import (
+    global_float_quad,
     global_float_quad_if,
+    set_global_float_quad,
     set_global_float_quad_if,
     set_global_quad,
     shared_float_quad,
     start_copy,
 )
-from ssdnumba.dsl.ptx.registers import floats, words
+from ssdnumba.dsl.ptx.registers import Floats, floats, words
 from ssdnumba.dsl.tiles.elements import load_element, pack_as, store_element, to_float
 from ssdnumba.dsl.tiles.padded import PaddedTile
 from ssdnumba.dsl.tiles.quads import QUAD, quad_of, set_quad
@@ -101,3 +103,16 @@ def store_tile(matrix: Matrix, tile: PaddedTile) -> None:
             left, right = tile.pair(row, column)
             store_element(matrix.at(row, column), matrix.dtype, matrix.holds(row, column), left)
             store_element(matrix.at(row, column + 1), matrix.dtype, matrix.holds(row, column + 1), right)
+
+
+@device
+def store_in_register_order(address: Pointer, values: Floats) -> None:
+    """For a block of one warpgroup. Each thread later reads only what it, or its like in another block, wrote."""
+    for i in unrolled(len(values) // 4):
+        set_global_float_quad(address + 16 * (WARPGROUP * i + cuda.threadIdx.x), quad_of(values, i))
+
+
+@device
+def load_in_register_order(values: Floats, address: Pointer) -> None:
+    for i in unrolled(len(values) // 4):
+        set_quad(values, i, global_float_quad(address + 16 * (WARPGROUP * i + cuda.threadIdx.x)))

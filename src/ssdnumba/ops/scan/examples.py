@@ -51,7 +51,7 @@ def scan_examples(model: Model) -> Iterator[Example]:
         yield from (*calls, *map(_with_heads_apart, calls))
         if model.chunked:
             yield example(SSD_CHUNKED, sizes, dtype, others)
-    sizes |= {"segments": 1, "chains": 1, "values": 1}
+    sizes |= {"seqlen": 64, "segments": 1, "chains": 1, "values": 1}
     yield example(SSD, sizes | {"nseqs+1": 2}, dtype, {"cu_seqlens": INT32})
     yield example(JOIN, sizes, FLOAT32)
     yield from (

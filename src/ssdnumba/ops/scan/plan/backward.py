@@ -14,7 +14,7 @@ from ssdnumba.ops.scan.kernels.hopper.config import MAX_PAIRED_DSTATE, GradBC, G
 from ssdnumba.ops.scan.kernels.portable.config import PortableGradBC
 from ssdnumba.ops.scan.plan import hopper, portable
 from ssdnumba.ops.scan.plan.backend import choose_backend
-from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, head_tile_count, heads_of
+from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, head_tile_count, heads_of, interval_count
 from ssdnumba.ops.scan.plan.saved import intervals_of, saved_states_of, slot_count
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder, check_countable
@@ -51,19 +51,13 @@ class _Backward:
         self.tile_dtype = problem.dtype if self.on_hopper else portable.tile_dtype(dtypes_of(operands))
         has_initial, has_final = "initial_state" in operands, "dfinal_state" in operands
         self.intervals = intervals_of(problem.batch, problem.seqlen, self.on_hopper, has_initial, has_final)
-        length = self.intervals.length
         if self.tile_dtype == FLOAT16:
             parts = 1 if self.on_hopper else ceil_div(problem.dstate, TILE)  # Hopper rounds a head tile's state whole
             units = builder.scratch(
                 (slot_count(self.intervals, problem.nseqs, has_final), head_tile_count(problem), parts), FLOAT32
             )
             self.intervals = self.intervals._replace(units=tensor_of(units))
-        # Packed sequences, and the padding after them, may each end in a partial interval.
-        self.interval_count = (
-            problem.seqlen // length + problem.nseqs + 1
-            if problem.packed
-            else problem.batch * ceil_div(problem.seqlen, length)
-        )
+        self.interval_count = interval_count(problem, self.intervals.length)
         check_countable(self.interval_count + problem.nseqs, "intervals")
 
     def plan(self, epilogue: Epilogue | None, kept: Operand | None) -> None:

@@ -1,14 +1,21 @@
 """Plans a chunk scan on the portable backend. It reads any strides and dtypes, so nothing is repacked."""
 
+import math
 from collections.abc import Mapping
 
-from ssdnumba.dsl.language import ELEMENTS
-from ssdnumba.dsl.tiles.sizes import TILE, ceil_div, round_up
+from ssdnumba.dsl.language import ELEMENTS, Element
+from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, ceil_div, round_up
+from ssdnumba.dsl.tiles.tensor import ABSENT, Tensor
 from ssdnumba.dtypes import FLOAT32, DType
 from ssdnumba.ops.scan.kernels.arguments import NO_INTERVALS, Intervals
-from ssdnumba.ops.scan.kernels.portable.config import PortableChunkScan, PortableChunkScanArguments
+from ssdnumba.ops.scan.kernels.portable.config import (
+    PortableChunkScan,
+    PortableChunkScanArguments,
+    PortableScores,
+    PortableScoresArguments,
+)
 from ssdnumba.ops.scan.plan.launches import choose, launch_chunk_scan, snapshots_of, states_of
-from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, head_tile_count, heads_of
+from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, head_tile_count, heads_of, interval_count
 from ssdnumba.ops.scan.plan.schedule import Bundling
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder
@@ -34,6 +41,19 @@ def bundling_of(problem: Problem, kernel: PortableChunkScan, multiprocessors: in
     return Bundling(1, head_tile_count(problem), resident, parts * full, parts * state_only)
 
 
+def _shared_scores(builder: Builder, problem: Problem, operands: Operands, element: Element) -> Tensor:
+    """C B^T from a launch of its own, if head tiles share it and it takes little memory."""
+    chunks, x = interval_count(problem, CHUNK), operands["x"]
+    shape, limit = (chunks, problem.ngroups, CHUNK * CHUNK), max(SCRATCH_LIMIT, x.size * x.dtype.itemsize // 8)
+    if "out" not in operands or heads_of(problem).head_tiles_per_group < 2 or math.prod(shape) * 4 > limit:
+        return ABSENT
+    B, C, scores = map(tensor_of, (operands["B"], operands["C"], builder.scratch(shape, FLOAT32)))
+    sequences, as_intervals = sequences_of(operands, problem.nseqs, problem.seqlen), NO_INTERVALS._replace(length=CHUNK)
+    arguments = PortableScoresArguments(B, C, scores, sequences, as_intervals, problem.ngroups, problem.dstate)
+    builder.launch("C B^T of each chunk", PortableScores(element), chunks * problem.ngroups, arguments)
+    return scores
+
+
 def plan_chunk_scan(
     builder: Builder,
     problem: Problem,
@@ -52,6 +72,7 @@ def plan_chunk_scan(
     arguments = PortableChunkScanArguments(
         x, B, C, z, y, dy, dz, tensor_of(by_channel(operands.get("saved"))), D, dt_params_of(operands, problem.options),
         choice.schedule, sequences_of(operands, problem.nseqs, problem.seqlen), heads_of(problem),
-        states_of(builder, problem, operands, choice), intervals, snapshots_of(operands), scratch,
+        states_of(builder, problem, operands, choice), intervals, snapshots_of(operands),
+        _shared_scores(builder, problem, operands, kernel.element), scratch,
     )  # fmt: skip
     launch_chunk_scan(builder, problem, choice, kernel, arguments, f"{kernel.element.ptx} tiles, {choice}")

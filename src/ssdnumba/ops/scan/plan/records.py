@@ -37,3 +37,10 @@ def dt_params_of(operands: Operands, options: Any) -> DtParams:
     dt, A, bias, log_decay = (tensor_of(operands.get(name)) for name in ("dt", "A", "dt_bias", "log_decay"))
     lower, upper = _in_float32(options.dt_limit)
     return DtParams(dt, A, bias, log_decay, int(options.dt_softplus), lower, upper)
+
+
+def interval_count(problem: Problem, length: int) -> int:
+    """Packed sequences, and the padding after them, may each end in a partial interval."""
+    if problem.packed:
+        return problem.seqlen // length + problem.nseqs + 1
+    return problem.batch * ceil_div(problem.seqlen, length)

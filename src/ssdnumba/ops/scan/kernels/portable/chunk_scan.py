@@ -9,8 +9,6 @@ from typing import NamedTuple
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import Pointer, device, to_double, to_single, unrolled, widen
 from ssdnumba.dsl.ptx.memory import (
-    global_float_quad,
-    set_global_float_quad,
     set_shared_quad,
     set_shared_word,
     shared_memory,
@@ -33,11 +31,10 @@ from ssdnumba.dsl.tiles.fragments import (
     store_matrix,
 )
 from ssdnumba.dsl.tiles.padded import PaddedTile, add_product, read_fragment, write_fragment
-from ssdnumba.dsl.tiles.quads import quad_of, set_quad
 from ssdnumba.dsl.tiles.sequences import NO_ROW
-from ssdnumba.dsl.tiles.sizes import TILE, TILE_VALUES, WARP, WARPGROUP, ceil_div
+from ssdnumba.dsl.tiles.sizes import TILE, TILE_VALUES, WARP, ceil_div
 from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
-from ssdnumba.dsl.tiles.transfers import start_load, store_tile
+from ssdnumba.dsl.tiles.transfers import load_in_register_order, start_load, store_in_register_order, store_tile
 from ssdnumba.ops.scan.kernels.arguments import Carry, Schedule
 from ssdnumba.ops.scan.kernels.decay import HeadParams, deferred_decay, head_params
 from ssdnumba.ops.scan.kernels.handover import Handover, claim_work_range
@@ -52,6 +49,7 @@ from ssdnumba.ops.scan.kernels.portable.buffers import (
     weigh_by_dt,
 )
 from ssdnumba.ops.scan.kernels.portable.config import PortableChunkScan, PortableChunkScanArguments
+from ssdnumba.ops.scan.kernels.portable.scores import scores_at
 from ssdnumba.ops.scan.kernels.schedule import (
     NO_SLOT,
     PADDING,
@@ -92,10 +90,10 @@ def portable_chunk_scan(kernel: PortableChunkScan, args: PortableChunkScanArgume
         source = handover.await_source(work)
         for column in range(0, args.heads.dstate, TILE):
             load_matrix(state, source.from_column(column))
-            _park(args, column, state)
+            store_in_register_order(_scratch_at(args, column), state)
         decay = _scan_work_tile(kernel, args, with_a_chunk(work) if args.snapshots.pool else work)
         for column in range(0, args.heads.dstate, TILE):
-            _fetch(state, args, column)
+            load_in_register_order(state, _scratch_at(args, column))
             store_matrix(handover.sink(work).from_column(column), state)
         handover.pass_on(work, decay)
 
@@ -128,7 +126,7 @@ def _scan_work_tile(kernel: PortableChunkScan, args: PortableChunkScanArguments,
         chunk = Chunk(head_tile, head, token, tokens, is_ours and args.y.present(), slot, NO_ROW)
         if is_snapshot:  # the same chunk, cut short
             chunk = Chunk(head_tile, head, token, end - token, False, NO_SLOT, snapshot_row(args.snapshots, snapshot))
-        _scan_chunk(kernel, args, chunk)
+        _scan_chunk(kernel, args, work, chunk)
         if not is_ours:
             decays = precise_decays(kernel)
             rounded, error = decays.across_chunk()
@@ -140,18 +138,20 @@ def _scan_work_tile(kernel: PortableChunkScan, args: PortableChunkScanArguments,
 
 
 @device
-def _scan_chunk(kernel: PortableChunkScan, args: PortableChunkScanArguments, chunk: Chunk) -> None:
+def _scan_chunk(kernel: PortableChunkScan, args: PortableChunkScanArguments, work: WorkTile, chunk: Chunk) -> None:
     y, scores, state = floats(TILE_VALUES), floats(TILE_VALUES), floats(TILE_VALUES)
     x, weighted_x, spare = tile_at(kernel, X), tile_at(kernel, WEIGHTED_X), tile_at(kernel, SPARE)
     b, c, decays, head_tile = tile_at(kernel, B), tile_at(kernel, C), precise_decays(kernel), chunk.head_tile
     clear(y)
     clear(scores)
+    if chunk.has_output and chunk.tokens > 0 and args.scores.present():
+        load_in_register_order(scores, scores_at(args.scores, args.sequences, work, chunk.token, head_tile.group))
     for column in range(0, args.heads.dstate, TILE):
         cuda.syncthreads()  # everyone is done with the tiles
         start_load(b, _of_group(args.B, args, chunk).from_column(column))
         if chunk.has_output:
             start_load(c, _of_group(args.C, args, chunk).from_column(column))
-        _fetch(state, args, column)
+        load_in_register_order(state, _scratch_at(args, column))
         if column == 0:
             start_load(x, _channels(args.x, args, chunk))
             fill_decays(kernel, args.dt_params, chunk.head, chunk.token, chunk.tokens, kernel.reverse)
@@ -171,13 +171,14 @@ def _scan_chunk(kernel: PortableChunkScan, args: PortableChunkScanArguments, chu
                 store_unit(args.intervals, chunk.saved_slot, index, column // TILE, unit)
         _advance(state, kernel, decays)
         if chunk.snapshot == NO_ROW:
-            _park(args, column, state)
+            store_in_register_order(_scratch_at(args, column), state)
         else:
             store_matrix(
                 state_of(args.snapshots.states, args.heads, chunk.snapshot, head_tile).from_column(column), state
             )
         if chunk.has_output:
-            add_product(scores, c, b.transposed(), TILE)
+            if not args.scores.present():
+                add_product(scores, c, b.transposed(), TILE)
             scale(y, inverse)
             add_product(y, c, spare.transposed(), TILE)
             scale(y, unit)
@@ -289,18 +290,5 @@ def _write_zeros(kernel: PortableChunkScan, args: PortableChunkScanArguments, wo
 
 @device
 def _scratch_at(args: PortableChunkScanArguments, column: int) -> Pointer:
-    """The state lies in register order, so each thread reads only what it wrote."""
     part = widen(cuda.blockIdx.x) * ceil_div(args.heads.dstate, TILE) + column // TILE
-    return args.scratch + part * (4 * TILE * TILE) + 16 * cuda.threadIdx.x
-
-
-@device
-def _park(args: PortableChunkScanArguments, column: int, state: Floats) -> None:
-    for i in unrolled(len(state) // 4):
-        set_global_float_quad(_scratch_at(args, column) + 16 * WARPGROUP * i, quad_of(state, i))
-
-
-@device
-def _fetch(state: Floats, args: PortableChunkScanArguments, column: int) -> None:
-    for i in unrolled(len(state) // 4):
-        set_quad(state, i, global_float_quad(_scratch_at(args, column) + 16 * WARPGROUP * i))
+    return args.scratch + part * (4 * TILE * TILE)

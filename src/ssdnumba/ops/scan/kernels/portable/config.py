@@ -59,6 +59,22 @@ class PortableGradBC(Portable):
     blocks_per_sm = 2
 
 
+@dataclass(frozen=True)
+class PortableScores(Portable):
+    entry = "ssdnumba.ops.scan.kernels.portable.scores:portable_scores"
+    tiles = 2
+
+
+class PortableScoresArguments(NamedTuple):
+    B: Tensor
+    C: Tensor
+    scores: Tensor  # (chunk, group, 64 x 64), float32
+    sequences: Sequences
+    chunks: Intervals
+    groups: int
+    dstate: int
+
+
 class PortableChunkScanArguments(NamedTuple):
     x: Tensor
     B: Tensor
@@ -76,4 +92,5 @@ class PortableChunkScanArguments(NamedTuple):
     states: States
     intervals: Intervals
     snapshots: Snapshots
+    scores: Tensor  # if absent, each block makes its own
     scratch: Pointer  # each block's float32 state
