@@ -101,17 +101,24 @@ def global_word_if(wanted: int, address: Pointer) -> int: ...
 def global_float_if(wanted: int, address: Pointer) -> float: ...
 
 
-@instruction(
-    f"{{ {_IF} .reg .v2 .b32 q; mov.v2.b32 q, {{0, 0}}; @p ld.global.v2.b32 q, [<address>]; mov.v2.b32 <result>, q; }}"
-)
-def global_float_pair_if(wanted: int, address: Pointer) -> FloatPair: ...
+def _load_vector_if(words: int, hints: str = "") -> str:
+    vector, zeros = f"v{words}.b32", ", ".join("0" * words)
+    load = f"mov.{vector} q, {{{zeros}}}; @p ld.global{hints}.{vector} q, [<address>]; mov.{vector} <result>, q;"
+    return f"{{ {_IF} .reg .v{words} .b32 q; {load} }}"
 
 
-@instruction(
-    f"{{ {_IF} .reg .v4 .b32 q; mov.v4.b32 q, {{0, 0, 0, 0}};"
-    " @p ld.global.v4.b32 q, [<address>]; mov.v4.b32 <result>, q; }"
-)
+@instruction(_load_vector_if(4))
 def global_float_quad_if(wanted: int, address: Pointer) -> FloatQuad: ...
+
+
+@instruction(_load_vector_if(2, ".L2::256B"))
+def global_float_pair_of_row_if(wanted: int, address: Pointer) -> FloatPair:
+    """L2 fetches 256 bytes around it at once, which the neighbours are about to ask for."""
+
+
+@instruction(_load_vector_if(4, ".cs.L2::256B"))
+def global_float_quad_once_if(wanted: int, address: Pointer) -> FloatQuad:
+    """The same, for what is not read again. The caches drop it first."""
 
 
 @instruction("ld.global.b32 <result>, [<address>];")

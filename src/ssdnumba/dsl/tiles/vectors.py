@@ -3,7 +3,7 @@
 from ssdnumba.dsl.language import F32, Pointer, device
 from ssdnumba.dsl.ptx.arithmetic import bits_of, float_from_bits, pack
 from ssdnumba.dsl.ptx.memory import (
-    global_float_pair_if,
+    global_float_pair_of_row_if,
     global_float_quad_if,
     set_global_float_pair_if,
     set_global_float_quad_if,
@@ -20,7 +20,7 @@ def fetch_vector(raw: Floats, index: int, vector: Vector, address: Pointer, dtyp
     if vector.count == 1:
         raw[index] = float_from_bits(load_bits(address, dtype, wanted))
     elif vector.words == 2:
-        raw[2 * index], raw[2 * index + 1] = global_float_pair_if(wanted, address)
+        raw[2 * index], raw[2 * index + 1] = global_float_pair_of_row_if(wanted, address)
     else:
         set_quad(raw, index, global_float_quad_if(wanted, address))
 

@@ -60,10 +60,12 @@ def _inputs(builder: Builder, call: Call, x: Operand, kernel: Conv, longest_run:
     weight, bias, initial, resets, mask = (
         tensor_of(operands.get(name)) for name in ("weight", "bias", "initial_state", "resets", "mask")
     )
+    parameters = [operands[name] for name in ("weight", "bias") if name in operands]
+    are_vectors = all(each.dtype == x.dtype and each.is_dense and not each.misalignment for each in parameters)
     return ConvInputs(
         tensor_of(x), weight, bias, initial, resets, mask, sequences_of(operands, sizes["nseqs"], seqlen),
-        int(call.options.activation is not None), channels, sizes["initial_length"], sizes["final_length"],
-        length, runs, warps_per_run,
+        int(are_vectors), int(call.options.activation is not None), channels, sizes["initial_length"],
+        sizes["final_length"], length, runs, warps_per_run,
     )  # fmt: skip
 
 

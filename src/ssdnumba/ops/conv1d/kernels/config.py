@@ -17,11 +17,7 @@ class Conv(Kernel):
     plain: bool  # there are no marks, and in the backward no gradients of states
 
     threads = 4 * WARP
-
-    @property
-    def batch(self) -> int:
-        """Tokens whose loads are in flight together. NVVM does not unroll the backward's loop over more."""
-        return 4
+    batch = 4  # tokens whose loads are in flight together. With more, fewer warps fit and it is slower
 
     @property
     def batch_words(self) -> Count:
@@ -42,12 +38,7 @@ class ConvForward(Conv):
     starts_early: bool = False
 
     entry = "ssdnumba.ops.conv1d.kernels.forward:conv1d_forward"
-
-    blocks_per_sm = 4
-
-    @property
-    def batch(self) -> int:
-        return 8 if self.plain and self.vector.words == 2 else 4
+    blocks_per_sm = 5
 
 
 @dataclass(frozen=True)
@@ -67,6 +58,7 @@ class ConvInputs(NamedTuple):
     resets: Tensor
     mask: Tensor
     sequences: Sequences
+    weights_are_vectors: int  # weight and bias are dense, aligned and of x's type
     silu: int
     channels: int
     initial_length: int

@@ -5,13 +5,13 @@ from typing import NamedTuple
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import device, unrolled
-from ssdnumba.dsl.ptx.registers import Floats
+from ssdnumba.dsl.ptx.registers import Floats, floats
 from ssdnumba.dsl.ptx.threads import uniform
 from ssdnumba.dsl.tiles.elements import load_element, load_or_zero
 from ssdnumba.dsl.tiles.sequences import NO_ROW, Extent, extent_of, position_of, sequence_at
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import Tensor
-from ssdnumba.dsl.tiles.vectors import fetch_vector
+from ssdnumba.dsl.tiles.vectors import fetch_vector, value_of
 from ssdnumba.ops.conv1d.kernels.config import Conv, ConvInputs
 
 LOOKBACK = 4  # tokens, more than a window reaches
@@ -69,7 +69,17 @@ def run_of(kernel: Conv, inputs: ConvInputs, warp: int) -> Run:
 
 @device
 def load_weights(weights: Floats, kernel: Conv, inputs: ConvInputs, run: Run) -> None:
-    count = kernel.vector.count
+    vector, count, raw = kernel.vector, kernel.vector.count, floats(kernel.weight_values)
+    if count > 1 and inputs.weights_are_vectors:
+        first, bias = inputs.weight.at(run.channel, 0, 0, 0), inputs.bias.at(run.channel, 0, 0, 0)
+        for i in unrolled(kernel.width):
+            fetch_vector(raw, i, vector, first + 4 * vector.words * i, inputs.x.dtype, run.has_channels)
+        fetch_vector(raw, kernel.width, vector, bias, inputs.x.dtype, run.has_channels & inputs.bias.present())
+        for e in unrolled(count):
+            for tap in unrolled(kernel.width):
+                weights[tap * count + e] = value_of(raw, 0, e * kernel.width + tap, vector, inputs.x.dtype)
+            weights[kernel.width * count + e] = value_of(raw, kernel.width, e, vector, inputs.x.dtype)
+        return
     for e in unrolled(count):
         for tap in unrolled(kernel.width):
             weights[tap * count + e] = load_or_zero(inputs.weight, run.channel + e, tap, run.has_channels)
@@ -100,8 +110,15 @@ def load_token(values: Floats, at: int, kernel: Conv, inputs: ConvInputs, run: R
 
 @device
 def load_window(window: Floats, kernel: Conv, inputs: ConvInputs, run: Run) -> None:
+    vector, oldest, raw = kernel.vector, run.first - (kernel.width - 1), floats(kernel.batch_words)
+    if oldest >= run.extent.start:
+        fetch_batch(raw, kernel, inputs.x, run, oldest, oldest + kernel.width - 1)
+        for tap in unrolled(kernel.width - 1):
+            for e in unrolled(vector.count):
+                window[tap * vector.count + e] = value_of(raw, tap, e, vector, inputs.x.dtype)
+        return
     for tap in unrolled(kernel.width - 1):
-        load_token(window, tap * kernel.vector.count, kernel, inputs, run, run.first - (kernel.width - 1) + tap)
+        load_token(window, tap * vector.count, kernel, inputs, run, oldest + tap)
 
 
 @device

@@ -12,7 +12,7 @@ from ssdnumba.dsl.ptx.memory import (
     FloatPair,
     FloatQuad,
     Quad,
-    global_float_quad_if,
+    global_float_quad_once_if,
     set_global_float_quad_if,
     shared_float,
     shared_float_pair,
@@ -47,7 +47,7 @@ def fetch_state(raw: Floats, kernel: BufferedStep, state: Matrix) -> None:
         for vector in unrolled(len(raw) // 8):
             column = _column_of(kernel, vector)
             if kernel.vectors:
-                set_quad(raw, 2 * vector + i, global_float_quad_if(column < columns, start + 64 * vector))
+                set_quad(raw, 2 * vector + i, global_float_quad_once_if(column < columns, start + 64 * vector))
             else:
                 for e in unrolled(4):
                     address = start + (16 * vector + e) * state.column_stride
