@@ -51,6 +51,8 @@ CONFIGS = {
         "chunk_size": 16,
     },
 }
+# A model picks its kernels on import, so that comes before another test can make mamba-ssm's available.
+MODELS = {family: getattr(transformers, f"{family}ForCausalLM") for family in CONFIGS}
 TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 5e-2}  # relative L2 over a whole model; a wrong scan gives over 0.1
 
 every_family = pytest.mark.parametrize("family", CONFIGS)
@@ -80,7 +82,7 @@ def mixers(model):
 
 def make_model(family, device="cpu", dtype=torch.float32, **changes):
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**CONFIGS[family] | changes)
+    config = MODELS[family].config_class(**CONFIGS[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for mixer in mixers(model):  # with the default weights a wrong scan hardly moves the logits
         for name, parameter in mixer.named_parameters():

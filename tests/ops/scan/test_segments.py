@@ -52,7 +52,7 @@ def test_a_state_and_its_gradient_from_summaries_alone(head_tiles, multiprocesso
     inputs = sample(530, dtype, batch=2, headdim=16)
     inputs["A"] /= 200  # the state must still matter many chunks later
     with_dy = with_output_gradients(inputs, on_state=False)
-    with forced_schedule(multiprocessors, lambda c: (c.head_tiles, c.schedule.handover) == (head_tiles, DELIVER)):
+    with forced_schedule(multiprocessors, lambda c: (c.bundling.head_tiles, c.handover) == (head_tiles, DELIVER)):
         state = run(result(STATES), "auto", inputs)
         gradient = run(result(STATE_GRADIENT), "auto", with_dy)
     assert_matches_reference((None, state), inputs, dt_softplus=True)

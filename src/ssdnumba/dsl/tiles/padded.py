@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import F32, device, unrolled
+from ssdnumba.dsl.language import F32, Count, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import bits_of, float_from_bits, opaque, pack
 from ssdnumba.dsl.ptx.memory import (
     FloatPair,
@@ -20,9 +20,10 @@ from ssdnumba.dsl.tiles.elements import unpack
 from ssdnumba.dsl.tiles.fragments import fragment_column, fragment_row
 from ssdnumba.dsl.tiles.order import Order
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
-from ssdnumba.dsl.tiles.sizes import TILE_PAIRS, WARP
+from ssdnumba.dsl.tiles.sizes import WARP
 
 TF32_BITS = -(1 << 13)
+_WIDEST_OPERAND = Count(32)  # words of a right operand of 128 columns. A narrower one leaves the rest unused
 
 
 class PaddedTile(NamedTuple):
@@ -119,7 +120,7 @@ def _float32_operand(tile: PaddedTile, row: int, k: int, interleaved: bool, by_r
 def _add_float32_product(total: Floats, a: PaddedTile, b: PaddedTile, depth: int) -> None:
     """Each operand is two TF32 numbers. Only the product of the two small ones is left out."""
     interleaved = b.order.row_major or not a.order.row_major
-    right = words(TILE_PAIRS)
+    right = words(_WIDEST_OPERAND)
     for k in range(0, opaque(depth), 16):
         for half in unrolled(2):
             left = _float32_operand(a, 16 * (cuda.threadIdx.x // WARP), k + 8 * half, interleaved, by_rows=False)

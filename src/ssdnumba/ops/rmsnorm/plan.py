@@ -57,7 +57,7 @@ def _as_rows(builder: Builder, operands: Operands) -> Iterator[Operands]:
 
 
 def _group_size(call: Call) -> int:
-    return call.options.group_size or call.sizes["channels"]
+    return int(call.options.group_size or call.sizes["channels"])
 
 
 def _variant(call: Call, rows: Operands) -> tuple[Vector, int, bool, bool]:
