@@ -64,6 +64,8 @@ def expected_products(kernel):
     over_dstate, over_chunk = kernel.dstate // 16, 4
     if not kernel.makes_output:
         return {over_chunk}
+    if kernel.takes_snapshots:  # their loop lies inside the one that updates the state
+        return {over_chunk, over_dstate}
     return {over_chunk, over_dstate, over_dstate + (1 if kernel.mixes_heads else 2) * over_chunk}
 
 

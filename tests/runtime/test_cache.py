@@ -114,7 +114,8 @@ def test_any_file_of_the_package_changes_the_key(file):
 def test_precompile_from_a_program():
     with mock.patch.object(compiler, "build_apart", lambda *_: ELF):
         count = precompile([64, 80], 128, torch.bfloat16, backward=True, arch="sm_90")
-        assert len(cache.entries()) == count == precompile(dtype=np.dtype(BFLOAT16), backward=True, arch="sm_90a")
+        assert count == precompile([64, 80], dtype=np.dtype(BFLOAT16), backward=True, arch="sm_90a")
+        assert len(cache.entries()) == count > precompile(backward=True, arch="sm_90")
     for wrong in ({"dtype": "int8"}, {"headdim": 0}, {"arch": "sm_70"}):
         with pytest.raises(SSDError, match=repr(*wrong.values())):
             precompile(**{"arch": "sm_90"} | wrong)

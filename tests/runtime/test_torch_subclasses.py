@@ -123,6 +123,7 @@ def test_the_rest_is_refused_by_name(function, kind, mesh):
 @pytest.mark.parametrize("watcher", ["fake results", "fake inputs", "jit"])
 def test_a_core_call_that_a_trace_would_miss_is_refused(watcher):
     a, mode = torch.ones(3), FakeTensorMode(allow_non_fake_inputs=True)
+    ssdnumba.cumsum(a)  # a plan that is at hand must not let it through
     with pytest.raises(SSDError), mode if watcher == "fake results" else contextlib.nullcontext():
         if watcher == "jit":
             torch.jit.trace(lambda a: ssdnumba.cumsum(a), a)

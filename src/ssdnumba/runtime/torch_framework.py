@@ -70,7 +70,8 @@ class Torch(Framework):
 
     def read(self, names: Iterable[str], tensors: Tensors) -> tuple[list[Description], Pointers]:
         torch = self._torch
-        if self._on_current_stream and getattr(torch.autograd.forward_ad, "_current_level", 0) < 0:  # no tangents
+        has_no_tangents = getattr(torch.autograd.forward_ad, "_current_level", 0) < 0
+        if self._on_current_stream and has_no_tangents and not torch.jit.is_tracing():
             try:
                 return self._read_quickly(names, tensors)
             except RuntimeError:  # from a tensor without dense storage, which the careful way names

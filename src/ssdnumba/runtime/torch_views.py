@@ -28,8 +28,6 @@ def layout_of(
 ) -> Layout:
     if dtype not in torch_dtypes():
         raise ArgumentTypeError(f"{name} has dtype {dtype}, which ssdnumba does not take")
-    if not {int}.issuperset(map(type, shape)):
-        raise ArgumentTypeError(f"{name} is being traced, and the trace would miss this call; {_ADAPTER}")
     return Layout(tuple(shape), strides, torch_dtypes()[dtype], device_of(name, device), misalignment, writable)
 
 
@@ -47,6 +45,8 @@ def view(name: str, tensor: Any) -> Any:
             f" {_ADAPTER}, or detach it or call under torch.no_grad()"
         )
     refuse_tangent(name, tensor)
+    if torch.jit.is_tracing():
+        raise ArgumentTypeError(f"{name} is being traced, and the trace would miss this call; {_ADAPTER}")
     collectives = sys.modules.get("torch.distributed._functional_collectives")
     while collectives and isinstance(tensor, collectives.AsyncCollectiveTensor):
         tensor = tensor.wait()

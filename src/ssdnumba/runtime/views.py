@@ -1,6 +1,7 @@
 """Reads any tensor as a layout and an address, without copying it."""
 
 import ctypes
+import functools
 import sys
 from typing import Any
 
@@ -29,9 +30,15 @@ def layout_of(name: str, description: Description) -> Layout:
     return torch_views.layout_of(name, *description)
 
 
+@functools.lru_cache(256)
+def _in_bytes(layout: Layout) -> tuple[int, int, tuple[int, ...]]:
+    """Its range and strides. A call with indices on the host needs them twice."""
+    return *layout.byte_range, tuple(stride * layout.dtype.itemsize for stride in layout.strides)
+
+
 def as_numpy(layout: Layout, address: int) -> Array:
     """A tensor on the host as an array over the same memory, or one on the GPU over a copy."""
-    low, high = layout.byte_range
+    low, high, byte_strides = _in_bytes(layout)
     if low == high:
         return np.empty(layout.shape, layout.dtype)
     if layout.device == HOST:
@@ -41,7 +48,6 @@ def as_numpy(layout: Layout, address: int) -> Array:
         with on_device(layout.device):
             checked(api().cuCtxSynchronize())
             checked(api().cuMemcpyDtoH(ctypes.addressof(memory), address + low, high - low))
-    byte_strides = tuple(stride * layout.dtype.itemsize for stride in layout.strides)
     return np.ndarray(layout.shape, layout.dtype, memoryview(memory), -low, byte_strides)
 
 

@@ -16,7 +16,7 @@ Integers = NDArray[Any]
 def _check_offsets(offsets: Integers, leader: str, seqlen: int) -> None:
     if offsets[0] != 0:
         raise ArgumentError(f"cu_seqlens starts at {offsets[0]}; 0 is needed")
-    if (falls := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
+    if (falls := (offsets[1:] < offsets[:-1]).nonzero()[0]).size:
         at = falls[0]
         raise ArgumentError(
             f"cu_seqlens falls from {offsets[at]} to {offsets[at + 1]} at index {at + 1}; it must not decrease"
