@@ -11,11 +11,11 @@ Call = Callable[[], object]
 
 CALLS_PER_GRAPH = 8
 REPLAYS = 15
-CLEARED_PER_SECOND = 100e9  # bytes, at least
+CLEARED_PER_SECOND = 100e9  # bytes; an estimate
 
 
 def _free_unused_memory() -> None:
-    """A capture would. The driver then clears that memory, and takes bandwidth from the replays unless we wait."""
+    """A capture would. Replays right after that have run slower, probably while the driver clears the memory."""
     torch.cuda.synchronize()
     reserved = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()

@@ -17,7 +17,8 @@ class Conv(Kernel):
     plain: bool  # there are no marks, and in the backward no gradients of states
 
     threads = 4 * WARP
-    batch = 4  # tokens whose loads are in flight together. With more, fewer warps fit and it is slower
+    # Tokens whose loads are in flight together. With 8 the forward is slower, and NVVM does not unroll the backward.
+    batch = 4
 
     @property
     def batch_words(self) -> Count:
