@@ -137,5 +137,6 @@ def twin(function: Function) -> Function:
         DIFFERENTIABLE[function.__name__] = adapted.differentiable
     more = {"save_states": False} if adapted.saving else {}
     twinned = with_signature(function, adapted.__call__, "ssdnumba_adapters.torch", flags=more)
-    twinned.__doc__ += _SAVE_STATES if adapted.saving else ""
+    if adapted.saving and twinned.__doc__:  # `python -OO` drops docstrings
+        twinned.__doc__ += _SAVE_STATES
     return typing.cast(Function, twinned)

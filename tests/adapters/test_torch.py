@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -283,3 +286,10 @@ def test_checkpoints_drafts_and_the_flush_compile(backend):
     compiled = torch.compile(serve, backend="aot_eager", fullgraph=True)
     assert_equal(compiled(pools[0].clone(), buffers[0]), want := serve(pools[1], buffers[1]))
     assert want[1][2:].abs().sum() > 0
+
+
+def test_it_imports_without_docstrings():
+    result = subprocess.run(
+        [sys.executable, "-OO", "-c", "import ssdnumba_adapters.torch"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
