@@ -74,20 +74,21 @@ def _by_group(problem: Problem, operands: Operands) -> Operands | None:
     return regrouped
 
 
-def _unreadable(operands: Operands, dtype: DType, axis: int) -> list[str]:
-    return [
-        name for name in TILED_INPUTS
-        if name in operands and not (operands[name].dtype == dtype and tma_can_read(operands[name], axis))
-    ]  # fmt: skip
+def _suits_tma(operand: Operand, dtype: DType, axis: int) -> bool:
+    return operand.dtype == dtype and tma_can_read(operand, axis)
+
+
+def _needing_copies(operands: Operands, names: tuple[str, ...], dtype: DType, axis: int) -> list[str]:
+    return [name for name in names if name in operands and not _suits_tma(operands[name], dtype, axis)]
 
 
 def _input_axis(problem: Problem, operands: Operands) -> tuple[int, list[str]]:
     """The dense axis that leaves the least to repack, and what that is."""
-    ways = [(CHANNEL_AXIS, _unreadable(operands, problem.dtype, CHANNEL_AXIS))]
+    ways = [(CHANNEL_AXIS, _needing_copies(operands, TILED_INPUTS, problem.dtype, CHANNEL_AXIS))]
     is_plain = "out" in operands and "saved" not in operands and not takes_snapshots(operands) and not problem.packed
     if not (is_plain and ways[0][1]):
         return ways[0]
-    ways.append((TOKEN_AXIS, _unreadable(operands, problem.dtype, TOKEN_AXIS)))
+    ways.append((TOKEN_AXIS, _needing_copies(operands, TILED_INPUTS, problem.dtype, TOKEN_AXIS)))
     return min(ways, key=lambda way: sum(operands[name].size for name in way[1]))
 
 
@@ -99,7 +100,7 @@ def _output_axis(problem: Problem, operands: Operands, input_axis: int) -> int:
 
 def readable(builder: Builder, name: str, operand: Operand, dtype: DType, axis: int) -> Operand:
     """The operand itself if TMA can read it, and else a copy."""
-    if operand.dtype == dtype and tma_can_read(operand, axis):
+    if _suits_tma(operand, dtype, axis):
         return operand
     return repacked(builder, name, operand, dtype, axis)
 
@@ -112,10 +113,7 @@ def plan_chunk_scan(
     output_axis = _output_axis(problem, operands, axis)
     for name in unreadable:
         usable[name] = repacked(builder, name, operands[name], dtype, axis)
-    staged = [
-        name for name in ("out", "dz")
-        if name in operands and not (operands[name].dtype == dtype and tma_can_read(operands[name], output_axis))
-    ]  # fmt: skip
+    staged = _needing_copies(operands, ("out", "dz"), dtype, output_axis)
     for name in staged:
         usable[name] = scratch_along(builder, operands[name].shape, dtype, output_axis)
     _launch(builder, problem, usable, intervals, reverse, axis, output_axis)

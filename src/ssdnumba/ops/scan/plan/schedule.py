@@ -19,6 +19,7 @@ from ssdnumba.ops.scan.kernels.arguments import (
     STREAM_K,
     Schedule,
 )
+from ssdnumba.ops.scan.plan.records import interval_count
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import check_countable
 
@@ -84,7 +85,7 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         problem.options.batch_invariant,
     )
     if packed:  # in chunks this is a guess, and in positions a limit
-        lines, line = bundles, problem.seqlen // CHUNK + problem.nseqs + 1
+        lines, line = bundles, interval_count(problem, CHUNK)
         positions = CHUNK_COST * line + (SEQUENCE_COST + STATES_COST) * problem.nseqs + 1
     else:
         lines = bundles * problem.nseqs
