@@ -12,7 +12,7 @@ from benchmarks.report import Measurement, Row
 from benchmarks.timing import device_microseconds, host_microseconds, peak_mebibytes
 from ssdnumba_adapters.torch import ssd
 
-REPEATS = 10
+REPEATS = 20
 
 # mamba-ssm 2.3 on an H100, measured separately: microseconds, and peak MiB beyond the inputs.
 MAMBA_SSM = {
