@@ -15,3 +15,7 @@ class ArgumentTypeError(SSDError, TypeError):
 
 class PlatformError(SSDError, RuntimeError):
     """The GPU, its driver or the compiler is missing, or refused the work."""
+
+
+class GpuMemoryError(PlatformError, MemoryError):
+    """The GPU has no room for a kernel or a buffer of ours."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from ssdnumba.dsl.language import Kernel
 from ssdnumba.dtypes import INT64
+from ssdnumba.errors import GpuMemoryError
 from ssdnumba.layout import HOST, META, Layouts
 from ssdnumba.runtime.driver import Gpu, gpu_at, is_capturing, on_device
 from ssdnumba.runtime.frameworks import AnyProducer, CuPy, Framework, Pointers, Tensors, stream_handle
@@ -52,6 +53,7 @@ class _Prepared:
             self.layouts, options, gpu_at(self.device) if self.device >= 0 else None, overwritten
         )
         self.indices = [name for name in spec.indices if name in self.layouts]
+        self.host_indices = [name for name in self.indices if self.layouts[name].device == HOST]
         self.written = [name for name in names if spec.args[name].written and self.device != META]
         self.overlaps = Overlaps(spec, self.layouts)
         self.program: Program | None = None  # `cached_property` has one lock for all instances before Python 3.12
@@ -79,11 +81,11 @@ def _framework_of(name: str, arguments: Tensors) -> Framework:
 
 
 def _check_index_values(framework: Framework, spec: OpSpec, prepared: _Prepared, pointers: Pointers) -> None:
-    layouts, wait_for_gpu = prepared.layouts, framework.device >= 0 and os.environ.get("SSDNUMBA_CHECK") == "1"
-    if wait_for_gpu:
+    layouts, visible = prepared.layouts, prepared.host_indices
+    if framework.device >= 0 and os.environ.get("SSDNUMBA_CHECK") == "1":
         with on_device(framework.device):
-            wait_for_gpu = not is_capturing(framework.stream)
-    if visible := [name for name in prepared.indices if wait_for_gpu or layouts[name].device == HOST]:
+            visible = visible if is_capturing(framework.stream) else prepared.indices
+    if visible:
         check_indices(spec, {name: as_numpy(layouts[name], pointers[name]) for name in visible}, layouts, pointers)
 
 
@@ -152,14 +154,24 @@ def run_in(
 ) -> Tensors:
     """Returns the results that were allocated."""
     pointers, prepared = _read(framework, operation, tensors, options)
+    try:
+        if prepared.program is None and prepared.plan.launches:
+            prepared.program = _program_for(operation, prepared, options, expects_backward)
+        return _execute(framework, prepared, tensors, pointers)
+    except GpuMemoryError as error:
+        raise framework.memory_error(str(error)) from error
+
+
+def _program_for(operation: Plannable, prepared: _Prepared, options: Any, expects_backward: bool) -> Program:
+    plan, device = prepared.plan, prepared.device
+    if expects_backward and not all((kernel, device) in loaded for kernel in plan.kernels):
+        load(plan.kernels + operation.backward_kernels(prepared.layouts, options, gpu_at(device)), device)
+    return Program(plan.launches, device)
+
+
+def _execute(framework: Framework, prepared: _Prepared, tensors: Tensors, pointers: Pointers) -> Tensors:
+    """All memory is taken before anything is written."""
     plan, results = prepared.plan, {}
-    if prepared.program is None and plan.launches:
-        if expects_backward and not all((kernel, prepared.device) in loaded for kernel in plan.kernels):
-            load(
-                plan.kernels + operation.backward_kernels(prepared.layouts, options, gpu_at(prepared.device)),
-                prepared.device,
-            )
-        prepared.program = Program(plan.launches, prepared.device)
     for name, (shape, dtype) in plan.results.items():
         results[name], pointers[name] = framework.empty(shape, dtype)
     if plan.workspace_bytes:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ssdnumba.dtypes import BFLOAT16, DType
+from ssdnumba.errors import GpuMemoryError
 from ssdnumba.packages import cuda_module
-from ssdnumba.runtime.driver import LEGACY_DEFAULT_STREAM, core_stream, is_capturing, on_device
+from ssdnumba.runtime.driver import LEGACY_DEFAULT_STREAM, OUT_OF_MEMORY, core_stream, is_capturing, on_device
 
 _DLPACK_CUDA, _DLPACK_BFLOAT = 2, 4
 _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # in dlpack.h's two managed tensors
@@ -24,6 +25,15 @@ def relabel_as_bfloat16(capsule: Any) -> None:
     ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _TYPE_CODE_OFFSETS[name]).value = _DLPACK_BFLOAT
 
 
+def _allocate(resource: Any, size: int, stream: Any) -> Any:
+    try:
+        return resource.allocate(size, stream=stream)
+    except Exception as error:  # cuda.core's class is private, and the same for every failure
+        if OUT_OF_MEMORY in str(error):
+            raise GpuMemoryError(f"the GPU has no room for {size:,} bytes") from error
+        raise
+
+
 class DeviceArray:
     """Any framework takes it with its `from_dlpack`, and Numba with `as_cuda_array`."""
 
@@ -33,7 +43,7 @@ class DeviceArray:
         with on_device(device):
             self._stream = core_stream(stream)
             resource = core.GraphMemoryResource(device) if is_capturing(stream) else core.Device(device).memory_resource
-            buffer = resource.allocate(max(1, math.prod(shape)) * dtype.itemsize, stream=self._stream)
+            buffer = _allocate(resource, max(1, math.prod(shape)) * dtype.itemsize, self._stream)
         self._written: Any = None
         self.address = int(buffer.handle)
         exported = np.dtype(np.uint16) if dtype == BFLOAT16 else dtype

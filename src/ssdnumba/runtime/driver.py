@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ssdnumba.errors import PlatformError
+from ssdnumba.errors import GpuMemoryError, PlatformError
 from ssdnumba.packages import cuda_module
 
 OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 LEGACY_DEFAULT_STREAM = 1  # the handle 0, as DLPack and the CUDA array interface spell it
 OLDEST_CAPABILITY = (8, 0)
+OUT_OF_MEMORY = "CUDA_ERROR_OUT_OF_MEMORY"
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Gpu:
 def checked(outcome: tuple[Any, ...]) -> Any:
     """The value from a driver call, which returns its status first."""
     if outcome[0]:
-        raise PlatformError(f"the CUDA driver reported {outcome[0].name}")
+        kind = GpuMemoryError if outcome[0].name == OUT_OF_MEMORY else PlatformError
+        raise kind(f"the CUDA driver reported {outcome[0].name}")
     return outcome[-1]
 
 

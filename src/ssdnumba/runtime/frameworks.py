@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ssdnumba.dtypes import BYTE, DType
-from ssdnumba.errors import ArgumentTypeError
+from ssdnumba.errors import ArgumentTypeError, GpuMemoryError
 from ssdnumba.layout import HOST
 from ssdnumba.runtime.device_array import DeviceArray
 from ssdnumba.runtime.driver import core_stream, is_capturing, on_device
@@ -67,6 +67,10 @@ class Framework:
         """What the caller gets for the tensors from `empty`, once their work is in the stream."""
         return results
 
+    def memory_error(self, cause: str) -> Exception:
+        """What this framework's programs catch when the GPU is full."""
+        return GpuMemoryError(cause)
+
 
 class CuPy(Framework):
     def __init__(self, x: Any, stream: int | None) -> None:
@@ -111,6 +115,12 @@ class AnyProducer(Framework):
 
     def hand_over(self, results: Tensors) -> Tensors:
         return {name: self._as_theirs(result) for name, result in results.items()}
+
+    def memory_error(self, cause: str) -> Exception:
+        if not is_instance(self._x, "jax", "Array"):
+            return super().memory_error(cause)
+        error: Exception = sys.modules["jax"].errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {cause}")
+        return error
 
     def _as_theirs(self, result: Any) -> Any:
         if isinstance(result, DeviceArray):

@@ -115,3 +115,8 @@ class Torch(Framework):
                 f"a torch mode makes each result a {type(tensor).__name__}; use ssdnumba_adapters.torch"
             )
         return tensor, tensor.data_ptr()
+
+    def memory_error(self, cause: str) -> Exception:
+        """Libraries that retry with a smaller batch look for the first words."""
+        error: Exception = self._torch.OutOfMemoryError(f"CUDA out of memory. In ssdnumba, {cause}")
+        return error
