@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssdnumba.dtypes import FLOAT64
-from ssdnumba.errors import ArgumentError
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
@@ -28,13 +27,6 @@ def activate_dt(dt: Array, bias: Array | None, softplus: bool, limits: tuple[flo
     return soft, np.clip(soft, *limits)
 
 
-def accepted_counts(accepted: Array | None, pending: Array, rows: Array) -> Array:
+def accepted_counts(accepted: Array | None, pending: Array) -> Array:
     """Of each row's `pending` tokens. A row that has none, such as a new request's, ignores the count."""
-    if accepted is None:
-        return pending
-    if (wrong := np.flatnonzero((rows >= 0) & (pending > 0) & (accepted > pending))).size:
-        at = wrong[0]
-        raise ArgumentError(
-            f"accepted holds {accepted[at]} at index {at}, but that row's last step had {pending[at]} tokens"
-        )
-    return np.asarray(np.minimum(accepted, pending))
+    return pending if accepted is None else np.asarray(np.minimum(accepted, pending))

@@ -125,6 +125,12 @@ def test_strong_decay_in_float32(backend):
     assert_as_plain_steps(inputs, decode(backend, inputs, pool, [0], [(3, [3])] * 20, 3), inputs["initial_state"], pool)
 
 
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
+def test_a_new_buffer_is_cleared(backend):
+    buffer = run(step_buffer, backend, {"state": np.ones((3, 2, 24, 40), FLOAT32)}, ngroups=1, dtype=BFLOAT16)
+    assert not buffer.view(np.uint16).any()
+
+
 def one_token(**sizes):
     inputs = sample(1, batch=3, nseqs=4, **sizes)
     pool = inputs["initial_state"]

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
-from ssdnumba import ArgumentError, mixer, mixer_flush, mixer_step, reference, step_buffer
+from ssdnumba import ArgumentError, mixer, mixer_flush, mixer_step, reference, ssd_flush, ssd_step, step_buffer
 from ssdnumba.accuracy import MIXER_BOUNDS, worst_error
 from ssdnumba.dtypes import BFLOAT16, FLOAT32
+from tests.every_call import call_of
 from tests.harness import assert_same_bits, both_devices, every_backend, run
 from tests.ops.mixer.test_mixer import SIZES, STATES, sample
 
@@ -86,3 +88,16 @@ def test_bad_calls_change_neither_pool(backend):
         run(
             mixer_flush, backend, pools | {"conv_state": pools["conv_state"][:, 1:], "buffer": buffer, "A": inputs["A"]}
         )
+
+
+@pytest.mark.parametrize("garbage", [[2**30, 0, 0], [-1, 0, 0], [1, 2, 0], [5, 3, 0], [1, 1, 18]], ids=str)
+@pytest.mark.parametrize("function", [mixer_step, mixer_flush, ssd_step, ssd_flush], ids=lambda each: each.__name__)
+def test_the_cpu_refuses_a_buffer_that_no_step_wrote(function, garbage):
+    arguments = call_of(function, "cpu")
+    arguments["buffer"] = step_buffer(arguments["state"], 1, BFLOAT16, 2)
+    arguments["buffer"].view(torch.int32)[1, 0, 0, :3] = torch.tensor(garbage)
+    before = {name: arguments[name].clone() for name in ("state", "conv_state", "buffer") if name in arguments}
+    with pytest.raises(ArgumentError, match="row 1 of buffer"):
+        function(**arguments)
+    for name, tensor in before.items():
+        assert torch.equal(arguments[name].view(torch.int16), tensor.view(torch.int16))

@@ -94,7 +94,7 @@ def step(silu: bool, arrays: Arrays) -> None:
 def drafts(silu: bool, arrays: Arrays) -> None:
     """Takes back the rejected tokens of the last step, and keeps what is needed to do so for this one's."""
     state, undo, rows = arrays["state"], arrays["undo"], arrays.get("state_indices", np.arange(len(arrays["state"])))
-    accepted, length = accepted_counts(arrays.get("accepted"), arrays["pending"][rows], rows), state.shape[2]
+    accepted, length = accepted_counts(arrays.get("accepted"), arrays["pending"][rows]), state.shape[2]
     for index, row in enumerate(rows):
         if row >= 0:
             history = np.concatenate([undo[row, : arrays["pending"][row]], state[row].T])[accepted[index] :][:length]

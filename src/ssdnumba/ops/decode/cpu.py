@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ssdnumba.dtypes import FLOAT64, accumulation_dtype
+from ssdnumba.errors import ArgumentError
 from ssdnumba.numerics import Array, Arrays, accepted_counts, activate_dt, sigmoid
 from ssdnumba.ops.decode.spec import CAPACITY, StepOptions
 
@@ -72,13 +73,28 @@ class _Row:
         self.count += 1
 
 
+def check_counts(max_tokens: int, arrays: Arrays) -> None:
+    """The GPU forces these into range instead."""
+    rows = arrays.get("state_indices", np.arange(len(arrays["header"])))
+    for index in np.flatnonzero(rows >= 0):
+        count, pending, ring_start = arrays["header"][rows[index], 0, 0, :3].tolist()
+        if not (
+            0 <= pending <= min(count, max_tokens) and count <= CAPACITY and 0 <= ring_start < CAPACITY + max_tokens
+        ):
+            raise ArgumentError(f"row {rows[index]} of buffer holds what no step wrote; make it with step_buffer")
+        if "accepted" in arrays and 0 < pending < (accepted := arrays["accepted"][index]):
+            raise ArgumentError(
+                f"accepted holds {accepted} at index {index}, but that row's last step had {pending} tokens"
+            )
+
+
 def buffered_step(options: Any, arrays: Arrays) -> None:
     """Without x it flushes."""
     rows, tokens = (
         arrays.get("state_indices", np.arange(len(arrays["state"]))),
         arrays["x"].shape[1] if "x" in arrays else 0,
     )
-    accepted = accepted_counts(arrays.get("accepted"), arrays["header"][rows, 0, 0, 1], rows)
+    accepted = accepted_counts(arrays.get("accepted"), arrays["header"][rows, 0, 0, 1])
     if tokens:
         dt = activate_dt(arrays["dt"], arrays.get("dt_bias"), options.dt_softplus, options.dt_limit)[1]
         arrays["out"][rows < 0] = 0

@@ -92,12 +92,10 @@ def _check_pools(operands: Operands, first: str, second: str) -> None:
         raise ArgumentError(f"{first} has {pools[0]} rows and {second} has {pools[1]}; pools of one size are needed")
 
 
-def _rollback(operands: Operands) -> Given:
+def _rollback(builder: Builder, operands: Operands) -> Given:
     """For the convolution. It must come before the scan, which changes the buffer's count."""
-    given: Given = {name: operands.get(name) for name in ("state_indices", "accepted")} | {
-        "state": operands["conv_state"]
-    }
-    return given | rollback_of(operands["buffer"], operands["state"], operands["conv_state"])
+    given: Given = {name: operands.get(name) for name in ("state_indices", "accepted")}
+    return given | {"state": operands["conv_state"]} | rollback_of(builder, operands)
 
 
 def plan_forward(builder: Builder, call: Call) -> Verdict:
@@ -116,7 +114,9 @@ def plan_step(builder: Builder, call: Call) -> Verdict:
     if "buffer" in call.operands:
         if "tokens" not in call.sizes:
             by_token = {name: operand and operand.with_token_axis() for name, operand in by_token.items()}
-        CONV1D_DRAFTS.plan_into(builder, mixer.options, **mixer.convolution | by_token | _rollback(call.operands))
+        CONV1D_DRAFTS.plan_into(
+            builder, mixer.options, **mixer.convolution | by_token | _rollback(builder, call.operands)
+        )
     elif "tokens" in call.sizes:
         raise ArgumentError("zxbcdt has a token axis, so buffer is needed")
     else:
@@ -132,7 +132,7 @@ def plan_flush(builder: Builder, call: Call) -> Verdict:
         call.operands["state"].shape,
     )
     _check_pools(operands, "conv_state", "state")
-    rollback, channels = _rollback(operands), nheads * headdim + 2 * operands["buffer"].shape[1] * dstate
+    rollback, channels = _rollback(builder, operands), nheads * headdim + 2 * operands["buffer"].shape[1] * dstate
     if call.sizes["channels"] != channels:
         raise ArgumentError(f"conv_state has {call.sizes['channels']} channels; the buffer's {channels} are needed")
     CONV1D_DRAFTS.plan_into(builder, options, **rollback)

@@ -17,7 +17,9 @@ from ssdnumba.dsl.tiles.sizes import TILE, ceil_div, round_up
 from ssdnumba.dtypes import INT32, DType, accumulation_dtype
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.layout import dense_strides
+from ssdnumba.ops.decode import cpu
 from ssdnumba.ops.decode.spec import CAPACITY, MAX_TOKENS
+from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.operand import Operand, Operands
 from ssdnumba.spec.op_spec import Shape
 
@@ -47,8 +49,12 @@ def buffer_shape(state: Shape, ngroups: int, max_tokens: int, dtype: DType) -> S
     return state[0], ngroups, max_tokens, round_up(ceil_div(size, ngroups * max_tokens), 128) // dtype.itemsize
 
 
-def parts_of(buffer: Operand, state: Operand, ngroups: int | None = None) -> Operands:
-    """Each with the rows as its first axis. Raises for a buffer that was not made for this pool."""
+def parts_of(builder: Builder, operands: Operands, ngroups: int | None = None) -> Operands:
+    """Each with the rows as its first axis. Raises for a buffer that was not made for this pool.
+
+    On the CPU the plan then checks the buffer's counts, so call this before planning any write.
+    """
+    buffer, state = operands["buffer"], operands["state"]
     rows, groups, max_tokens, _ = buffer.shape
     is_possible = (
         groups > 0 and 0 < max_tokens <= MAX_TOKENS and state.shape[1] % groups == 0 and ngroups in (None, groups)
@@ -65,12 +71,15 @@ def parts_of(buffer: Operand, state: Operand, ngroups: int | None = None) -> Ope
         strides = buffer.byte_strides[0] // dtype.itemsize, *dense_strides(shape)
         parts[name] = Operand(buffer.address.moved(offset), (rows, *shape), strides, dtype)
         offset += _bytes_of(shape, dtype)
+    if builder.on_cpu:
+        indices = {name: operands[name] for name in ("state_indices", "accepted") if name in operands}
+        builder.call_on_host(cpu.check_counts, indices | {"header": parts["header"]}, max_tokens)
     return parts
 
 
-def rollback_of(buffer: Operand, state: Operand, conv_state: Operand) -> Operands:
+def rollback_of(builder: Builder, operands: Operands) -> Operands:
     """The part of a buffer with which the mixer's convolution takes tokens back."""
-    parts = parts_of(buffer, state)
+    parts, buffer, conv_state = parts_of(builder, operands), operands["buffer"], operands["conv_state"]
     header, undo = parts["header"], parts["undo"]
     if conv_state.dtype.itemsize > undo.dtype.itemsize:
         raise ArgumentTypeError(

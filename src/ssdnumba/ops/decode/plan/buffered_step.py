@@ -55,7 +55,7 @@ def _check_tokens(operands: Operands) -> None:
 def plan_buffered(builder: Builder, call: Call) -> Verdict:
     """Without x it flushes."""
     operands, sizes, state = _with_tokens(call.operands, call.sizes), call.sizes, call.operands["state"]
-    parts, buffer = parts_of(operands["buffer"], state, sizes.get("ngroups")), operands["buffer"]
+    parts, buffer = parts_of(builder, operands, sizes.get("ngroups")), operands["buffer"]
     options = call.options if "x" in operands else StepOptions()
     if "x" in operands:
         _check_tokens(operands)
