@@ -22,7 +22,7 @@ test-gpu: kernels
 	$(PYTEST) $(PARALLEL) --require-gpu -m gpu
 
 stress: kernels
-	$(PYTEST) $(PARALLEL) --require-gpu -m "gpu and hypothesis" --hypothesis-profile=stress --hypothesis-show-statistics
+	$(PYTEST) $(PARALLEL) --require-gpu -m "gpu and hypothesis" --hypothesis-profile=stress --hypothesis-show-statistics --timeout=3600
 	$(PYTEST) $(PARALLEL) --require-gpu tests/stress/test_sanitizer.py tests/stress/test_every_variant.py
 	$(PYTEST) --require-gpu tests/stress/test_repeats.py
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pytest
 
 import ssdnumba
+from ssdnumba.plan.catalogue import OPERATIONS
 
 ROOT, PACKAGE = Path(__file__).parents[1], Path(ssdnumba.__file__).parent
 MARKS = {"cpu": (), "portable": pytest.mark.gpu, "hopper": pytest.mark.hopper}
@@ -126,7 +127,9 @@ for name, (file, right, wrong) in IN_THE_LAYER.items():
     )
 FAULTS["cpu"] |= {
     "conv1d": Fault("ops/conv1d/cpu.py", "self.weight.T[::-1]", "self.weight.T", "forward", "ops/conv1d"),
-    "rmsnorm": Fault("ops/rmsnorm/cpu.py", "dnormed - groups.normed * pull", "dnormed", "derivative", "ops/rmsnorm"),
+    "rmsnorm_backward": Fault(
+        "ops/rmsnorm/cpu.py", "dnormed - groups.normed * pull", "dnormed", "derivative", "ops/rmsnorm"
+    ),
     "mixer": Fault("ops/mixer/plan.py", "weight=weight, live=self.live", "weight=weight", "server", "ops/mixer"),
 }
 DRAFTS, CHECKPOINTS = ("hard_patterns and fold", "ops/decode"), ("prefix", "ops/scan/test_checkpoints.py")
@@ -151,8 +154,33 @@ FAULTS["hopper"] |= {
         "80-8 and plain", "ops/scan/test_mixed_heads.py",
     ),
 }  # fmt: skip
+LIFE, SUMS = ("life_of_a_pool", "ops/mixer/test_pool_lifecycle.py"), ("agrees_with_numpy", "ops/cumsum")
+FAULTS["portable"]["cumsum"] = Fault("ops/cumsum/kernels/cumsum.py", "carried += total", "carried = total", *SUMS)
+FAULTS["cpu"] |= {
+    "cumsum": Fault("ops/cumsum/cpu.py", "dtype=FLOAT64", 'dtype=arrays["a"].dtype', *SUMS),
+    "conv1d_backward": Fault("ops/conv1d/cpu.py", "dinputs[read] +=", "dinputs[read] =", "derivative", "ops/conv1d"),
+    "conv1d_step": Fault("ops/conv1d/cpu.py", ', "final_state": arrays["state"]})', "})", "steps", "ops/conv1d"),
+    "rmsnorm": Fault("ops/rmsnorm/cpu.py", " + options.eps", "", "round_once", "ops/rmsnorm"),
+    "ssd_flush": Fault("ops/decode/cpu.py", "not tokens or row.count", "row.count", *DRAFTS),
+    "step_buffer": Fault("ops/decode/cpu.py", '"buffer"][...] = 0', '"buffer"][...] = 1', "cleared", "ops/decode"),
+    # These have no kernel of their own, and the GPUs run the same plans.
+    "ssd_chunked": Fault(
+        "ops/scan/plan/forward.py", '"dt", "delta_a": "log_decay"', '"log_decay", "delta_a": "dt"', "example",
+        "ops/scan/test_chunked.py",
+    ),
+    "mixer_backward": Fault(
+        "ops/mixer/plan.py", 'dfinal_state="dfinal_conv_state",', "", "derivative", "ops/mixer/test_mixer.py"
+    ),
+    "mixer_step": Fault("ops/mixer/plan.py", '"buffer", "accepted"))', '"buffer"))', *LIFE),
+    "mixer_flush": Fault("ops/mixer/plan.py", "CONV1D_DRAFTS.plan_into(builder, options, **rollback)", "", *LIFE),
+}  # fmt: skip
+UNDER_ANOTHER_NAME = {"ssd": "mask", "ssd_backward": "dx", "ssd_step": "step"}
 
 CASES = [(backend, name) for backend, faults in FAULTS.items() for name in faults]
+
+
+def test_every_operation_has_a_fault():
+    assert {UNDER_ANOTHER_NAME.get(each.__name__, each.__name__) for each in OPERATIONS} <= FAULTS["cpu"].keys()
 
 
 @pytest.mark.parametrize(("backend", "name"), CASES)

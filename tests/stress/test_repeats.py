@@ -7,13 +7,14 @@ from unittest import mock
 import pytest
 import torch
 
-from ssdnumba import explain, precompile, ssd, ssd_backward
+from benchmarks.cases import Case
+from ssdnumba import explain, mixer, mixer_backward, precompile, ssd, ssd_backward
 from ssdnumba.runtime import call, loader
 from tests.torch_inputs import SCHEDULES, keep_gpu_busy, torch_inputs
 
 pytestmark = pytest.mark.hopper
 
-HOST_SLACK = 1 << 20  # the allocators' own noise. A leak of 105 bytes in each of 10,000 calls is past it
+HOST_SLACK = 1 << 20  # the allocators' own noise. A leak of 11 bytes in each of 100,000 calls is past it
 
 
 def memory():
@@ -24,13 +25,14 @@ def memory():
 
 
 def assert_repeats(function, count):
-    expected, differences = [result for result in function() if result is not None], torch.zeros((), device="cuda")
+    expected, differences = function(), torch.zeros((), device="cuda")
 
     def repeat(times):
         for _ in range(times):
             keep_gpu_busy()
-            for got, want in zip(function(), expected, strict=False):
-                differences.add_((got != want).any())
+            for got, want in zip(function(), expected, strict=True):
+                if want is not None:
+                    differences.add_((got != want).any())
         return memory()
 
     host, device = repeat(count // 2)  # until the allocators and the driver's queues are full
@@ -41,16 +43,22 @@ def assert_repeats(function, count):
 
 
 @pytest.mark.parametrize("kind", ["relay", "summaries"])
-def test_ten_thousand_split_forwards(kind):
+def test_a_hundred_thousand_split_forwards(kind):
     inputs = torch_inputs("hopper", *SCHEDULES[kind])
     assert "at the cuts" in str(explain(**inputs))
-    assert_repeats(lambda: ssd(**inputs, dt_softplus=True), 10_000)
+    assert_repeats(lambda: ssd(**inputs, dt_softplus=True), 100_000)
 
 
 @pytest.mark.parametrize("kind", ["relay", "summaries"])
 def test_a_thousand_backwards(kind):
     inputs = torch_inputs("hopper", *SCHEDULES[kind])
     assert_repeats(lambda: ssd_backward(inputs["z"], **inputs, dt_softplus=True), 1_000)
+
+
+def test_ten_thousand_backwards_of_the_mixer():
+    inputs = Case("test", *SCHEDULES["relay"]).mixer_inputs(0, torch.bfloat16, "cuda")
+    dy = torch.randn_like(mixer(**inputs, headdim=64)[0])
+    assert_repeats(lambda: mixer_backward(dy, **inputs, headdim=64), 10_000)
 
 
 def test_two_thousand_lengths_load_no_kernel_and_the_plans_stay_bounded():
