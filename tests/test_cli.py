@@ -1,4 +1,6 @@
 import functools
+import os
+import re
 
 import numpy as np
 import pytest
@@ -69,9 +71,21 @@ def test_bad_sizes_get_a_message(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_info_shows_the_tools_and_the_cache(capsys, monkeypatch):
+def test_info_shows_the_tools_the_frameworks_and_the_cache(capsys, monkeypatch, tmp_path):
+    for name, code in {"vllm": "print('noise'); __version__ = '0.1.2'", "jax": "import os; os._exit(7)"}.items():
+        (tmp_path / f"{name}.py").write_text(code)
+        (metadata := tmp_path / f"{name}-0.1.2.dist-info").mkdir()
+        (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 0.1.2")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("SSDNUMBA_CACHE_DIR", "/nowhere")
+    monkeypatch.setenv("COLUMNS", "300")
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
     assert np.__version__ in printed
     assert "/nowhere: 0 kernels" in printed
+    assert re.search(r"^torch .*; the adapter works", printed, re.MULTILINE)
+    assert re.search(r"^transformers .*; enable\(\) works *$", printed, re.MULTILINE)
+    assert "0.1.2; the plug-in would change nothing: it knows vLLM" in printed
+    assert "0.1.2; importing it ends the process with status 7" in printed
+    assert "noise" not in printed

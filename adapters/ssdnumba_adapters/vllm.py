@@ -11,7 +11,8 @@ logger = logging.getLogger("vllm.ssdnumba")  # vLLM shows only its own loggers
 KNOWN = {"0.33": "1781d122abea2ca1"}
 
 
-def _obstacle() -> str | None:
+def obstacle() -> str | None:
+    """Why the plug-in would change nothing, if so."""
     import vllm
 
     series = ".".join(vllm.__version__.split(".")[:2])
@@ -31,8 +32,8 @@ def register() -> None:
     """The entry point, which vLLM calls in every worker."""
     if os.environ.get("SSDNUMBA_VLLM") != "1":
         return
-    if obstacle := _obstacle():
-        logger.warning("ssdnumba changes nothing: %s", obstacle)
+    if reason := obstacle():
+        logger.warning("ssdnumba changes nothing: %s", reason)
         return
     from ssdnumba_adapters._vllm_layer import MambaMixer2, PrefillOnSsdnumba
 

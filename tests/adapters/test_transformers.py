@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import sys
 from collections import Counter
 from unittest import mock
@@ -20,6 +21,7 @@ from ssdnumba.plan.builder import Builder
 from ssdnumba.runtime import call
 from ssdnumba_adapters import _layer
 from ssdnumba_adapters import transformers as adapter
+from ssdnumba_adapters._probe import verdict_on
 
 COMMON = {"vocab_size": 64, "hidden_size": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 HYBRID = COMMON | {"num_hidden_layers": 2, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -428,9 +430,11 @@ def test_a_family_that_changed_is_left_alone_and_disables_no_other(value, monkey
         assert vars(modeling_bamba) == before
         make_model("Mamba2")(**batch_of("cpu", False))
     assert counts[MIXER] == 2
+    assert re.match(r"enable\(\) works in part:\n.*layout of bamba", verdict_on("transformers"))
 
 
 def test_it_is_an_error_if_no_family_is_known(monkeypatch):
     monkeypatch.setitem(adapter._LEADING_PARAMETERS, "a_function_of_the_future", ())
     with pytest.raises(PlatformError, match="no layer calls a_function_of_the_future"):
         adapter.enable()
+    assert re.match(r"the adapter fails: .*no layer calls a_function_of_the_future", verdict_on("transformers"))

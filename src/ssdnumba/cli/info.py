@@ -1,7 +1,10 @@
-"""Show the GPUs, the tools' versions, the kernel cache and anything that is missing."""
+"""Show the GPUs, the tools, the frameworks and whether their adapters would work, and the kernel cache."""
 
 import argparse
 import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from rich.console import Console
 from rich.table import Table
@@ -14,8 +17,9 @@ from ssdnumba.packages import installed_version
 from ssdnumba.plan.operation import HOPPER
 from ssdnumba.runtime import cache, driver
 
-GPU_PACKAGES = ("cuda-core", *cache.TOOLS)
-OTHER_PACKAGES = ("numpy", "ml_dtypes", "torch", "jax", "transformers")
+TOOLS = ("cuda-core", *cache.TOOLS, "numpy", "ml_dtypes")
+ADAPTERS = {"torch": "torch", "jax": "jax", "transformers": "transformers", "mamba-ssm": "mamba_ssm", "vllm": "vllm"}
+OTHER_FRAMEWORKS = ("megatron-core", "cupy", "cupy-cuda12x", "cupy-cuda13x")  # Megatron goes with mamba-ssm's adapter
 
 
 def add_arguments(_: argparse.ArgumentParser) -> None:
@@ -38,15 +42,27 @@ def _gpus() -> list[tuple[str, str]]:
     return rows
 
 
+def _framework(package: str) -> tuple[str, str]:
+    """Another process tries the adapter, since importing a mismatched extension can crash."""
+    if (version := installed_version(package)) is None:
+        return package, "not installed"
+    command = sys.executable, "-P", "-m", "ssdnumba_adapters._probe", ADAPTERS[package]
+    probe = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    verdict = probe.stdout.partition("\0")[2].strip() or f"importing it ends the process with status {probe.returncode}"
+    return package, f"{version}; {verdict}"
+
+
 def _cache() -> str:
     sizes = [entry.stat().st_size for entry in cache.entries()]
     return f"{cache.directory()}: {len(sizes)} kernels, {sum(sizes) / 2**20:.1f} MiB"
 
 
 def execute(_: argparse.Namespace) -> int:
-    versions = {package: installed_version(package) for package in (*GPU_PACKAGES, *OTHER_PACKAGES)}
     rows = [("ssdnumba", __version__), ("python", platform.python_version()), *_gpus()]
-    rows += [(package, version or "not installed") for package, version in versions.items()]
+    rows += [(package, installed_version(package) or "not installed") for package in TOOLS]
+    with ThreadPoolExecutor() as threads:
+        rows += threads.map(_framework, ADAPTERS)
+    rows += [(package, version) for package in OTHER_FRAMEWORKS if (version := installed_version(package))]
     rows.append(("cache", _cache()))
     try:
         compiler.require_tools()
