@@ -27,11 +27,6 @@ class Case:
     def sizes(self) -> str:
         return f"{self.batch}, {self.seqlen}, {self.nheads}, {self.ngroups}, {self.headdim}, {self.dstate}"
 
-    @property
-    def is_large(self) -> bool:
-        """The small ones fit in L2, and are mostly launch time."""
-        return self.batch * self.seqlen >= 8192
-
     def inputs(
         self, seed: int, dtype: torch.dtype = torch.bfloat16, gated: bool = False, device: str = "cuda"
     ) -> Tensors:

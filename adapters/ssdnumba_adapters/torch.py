@@ -33,8 +33,8 @@ ssd_flush = twin(ssdnumba.ssd_flush)
 mixer_flush = twin(ssdnumba.mixer_flush)
 step_buffer = ssdnumba.step_buffer  # it only allocates, so it needs no operator
 
-# Passes that the other adapters use, and an operator that saved programs name.
+# Passes that the other adapters use, and two operators that saved programs name.
 ssd_with_snapshots = Differentiable(SSD_SNAPSHOTS)
-final_states = Operator("ssd_states", STATES).with_derivative()
 state_gradient = Operator("ssd_state_gradient", STATE_GRADIENT).with_derivative()
+Operator("ssd_states", STATES).with_derivative()
 Operator("ssd_backward", SSD_BACKWARD, "list").with_derivative(refuse_second_derivative)
