@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -397,6 +398,29 @@ def test_compiled_training_and_decoding_with_a_static_cache(family, device):
                 )
     assert counts[MIXER_STEP] == 3 * len(mixers(model))
     assert distance(torch.cat(parts, 1), want.detach()) <= TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("family", ["Mamba2", "NemotronH"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_generate_compiles_its_step_for_a_static_cache(family, device):
+    torch.compiler.reset()
+    model, graphs = make_model(family, device), []
+
+    def record(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    generate = partial(
+        model.generate, **batch_of(device, True, 20), max_new_tokens=6, do_sample=False, output_logits=True,
+        return_dict_in_generate=True,
+    )  # fmt: skip
+    config = transformers.CompileConfig(**{"backend": record, "mode": None} if device == "cpu" else {})
+    config._compile_all_devices = True
+    want = generate()
+    with enabled():
+        got = generate(cache_implementation="static", compile_config=config)
+    assert distance(torch.stack(got.logits), torch.stack(want.logits)) <= TOLERANCE[torch.float32]
+    assert device == "cuda" or "ssdnumba.mixer_step" in "".join(graphs)
 
 
 def test_a_layer_with_unknown_arithmetic_keeps_its_own_code(monkeypatch):
