@@ -170,6 +170,7 @@ def assert_matches_reference(results, inputs, is_ordinary=True, **options):
 
 def assert_same_bits(first, second):
     assert first.dtype == second.dtype
+    assert not first.size or first.tobytes().strip(bytes([POISON])), "nothing wrote the result"
     np.testing.assert_array_equal(first.view(f"u{first.itemsize}"), second.view(f"u{second.itemsize}"))
 
 
