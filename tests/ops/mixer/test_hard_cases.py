@@ -1,10 +1,13 @@
 """The scan's kinds of hard input, through the convolution and the norm too."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
 import ssdnumba
+from benchmarks import oracle
 from ssdnumba import mixer, mixer_backward, mixer_step, reference
 from ssdnumba.accuracy import MIXER_BOUNDS, worst_error
 from ssdnumba.dtypes import BFLOAT16, FLOAT32
@@ -66,6 +69,25 @@ def test_decays_and_step_sizes(backend, A, dt):
     inputs["A"][:], inputs["dt_bias"][:] = A, 0
     inputs["zxbcdt"][..., -4:] = np.where(random.random((200, 4)) < 0.05, -4, random.uniform(*dt, (200, 4)))
     check(backend, inputs, **SIZES)
+
+
+def test_a_group_that_nearly_cancels_magnifies_only_the_rounding_of_the_convolution():
+    """With no skip, the norm divides by a y near 0 at one token."""
+    inputs, sizes = with_dy(sample(130, nheads=9, ngroups=3, seed=335), 16), {"headdim": 16, "ngroups": 3}
+    inputs["D"][:] = 0
+    got, exact = (mixer_backward(**each, **sizes).conv_weight for each in (inputs, in_float64(inputs)))
+    assert worst_error(got, exact, None) > 0.4
+
+    tensors = {name: torch.from_numpy(array) for name, array in in_float64(inputs).items()}
+    weight, convolve = tensors["conv_weight"].requires_grad_(), oracle.conv1d
+
+    def rounded(*arguments):
+        result = convolve(*arguments)
+        return result + (result.bfloat16() - result).detach()
+
+    with mock.patch.object(oracle, "conv1d", rounded):
+        (want,) = torch.autograd.grad(oracle.mixer(tensors, **sizes), weight, tensors["dy"])
+    assert worst_error(got, want.numpy(), None) <= MIXER_BOUNDS[BFLOAT16].gradients
 
 
 @every_backend
