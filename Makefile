@@ -7,13 +7,16 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(TEST)/pytest
 PARALLEL := -n auto --maxprocesses=16 --dist worksteal
 comma := ,
 
-.PHONY: demo test kernels test-gpu stress lint test-versions test-vllm
+.PHONY: demo test kernels test-gpu stress lint test-mutations test-versions test-vllm
 
 demo: .venv-demo/installed
 	$(DEMO)/ssdnumba run --iterations=10
 
 test: .venv-test/installed
-	$(PYTEST) $(PARALLEL)
+	$(PYTEST) $(PARALLEL) -m "not mutation"
+
+test-mutations: .venv-test/installed
+	$(PYTEST) $(PARALLEL) tests/test_mutations.py
 
 kernels: .venv-test/installed
 	$(TEST)/ssdnumba precompile --dstate 64 128 192 256 --dtype bfloat16 float16 --chunked --backward
@@ -24,6 +27,7 @@ test-gpu: kernels
 stress: kernels
 	$(PYTEST) $(PARALLEL) --require-gpu -m "gpu and hypothesis" --hypothesis-profile=stress --hypothesis-show-statistics --timeout=3600
 	$(PYTEST) $(PARALLEL) --require-gpu tests/stress/test_sanitizer.py tests/stress/test_every_variant.py
+	$(PYTEST) $(PARALLEL) --require-gpu -m gpu tests/stress/test_loss_curves.py
 	$(PYTEST) --require-gpu tests/stress/test_repeats.py
 
 # The ends of the ranges in pyproject.toml. `test` has the oldest transformers without `kernels`, and the newest numba.

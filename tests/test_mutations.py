@@ -189,6 +189,7 @@ def test_the_fault_still_fits_the_source(backend, name):
     assert (PACKAGE / fault.file).read_text().count(fault.right) == 1
 
 
+@pytest.mark.mutation
 @pytest.mark.parametrize(("backend", "name"), [pytest.param(*case, marks=MARKS[case[0]]) for case in CASES])
 def test_the_fault_is_caught(backend, name, tmp_path):
     fault = FAULTS[backend][name]
