@@ -10,6 +10,7 @@ from ssdnumba.spec.common import WIDTHS
 from ssdnumba.spec.options import ACTIVATIONS, NO_LIMIT
 from ssdnumba_adapters._causal_conv1d import causal_conv1d_fn
 from ssdnumba_adapters._documents import numbered
+from ssdnumba_adapters._twin import need_gradient
 from ssdnumba_adapters.mamba_ssm import mamba_chunk_scan_combined
 from ssdnumba_adapters.torch import ssd_step
 
@@ -40,10 +41,7 @@ def step(
     z: Tensor | None = None,
     **_: Any,
 ) -> Any:
-    if not (
-        torch.is_grad_enabled()
-        and any(t is not None and t.requires_grad for t in (state, x, dt, A, B, C, D, dt_bias, z))
-    ):
+    if not need_gradient((state, x, dt, A, B, C, D, dt_bias, z)):
         return ssd_step(state, x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=NO_LIMIT)
     # The step has no gradient, so scan one token. The layers expand dt, A and dt_bias from one value for each head.
     y, final = mamba_chunk_scan_combined(

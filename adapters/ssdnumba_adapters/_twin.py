@@ -41,7 +41,7 @@ def _on(stream: Any, x: Tensor, tensors: Iterable[Any]) -> Any:
     return torch.cuda.stream(stream)
 
 
-def _need_gradient(tensors: Iterable[Any]) -> bool:
+def need_gradient(tensors: Iterable[Any]) -> bool:
     return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in tensors)
 
 
@@ -81,7 +81,7 @@ class _Twin:
                 self._refuse_gradients(named)
                 raise
         tensors = [named.get(name) for name in self._floats]
-        if x is not None and is_unwatched(tensors) and not _need_gradient(tensors):
+        if x is not None and is_unwatched(tensors) and not need_gradient(tensors):
             return run_call(self.operation, self._autocast(named))
         for name, tensor in zip(self._floats, tensors, strict=True):
             if not isinstance(tensor, Tensor) and (tensor is not None or not self.spec.args[name].optional):
@@ -90,7 +90,7 @@ class _Twin:
         with _on(named["stream"], x, named.values()):
             named = self._autocast(named)
             if self.differentiable is not None and all(named[name] is None for name in self._written):
-                saving = self.saving if named.get("save_states") and _need_gradient(tensors) else None
+                saving = self.saving if named.get("save_states") and need_gradient(tensors) else None
                 return (saving or self.differentiable)(self._with_rows_read(named))
             self._refuse_gradients(named)
             named = named | allocate(self.operation, named)
@@ -98,7 +98,7 @@ class _Twin:
             return self.spec.returned({}, named, self.spec.read_options(named))
 
     def _refuse_gradients(self, named: Named) -> None:
-        if _need_gradient([named.get(name) for name in self._floats]):
+        if need_gradient([named.get(name) for name in self._floats]):
             what = (
                 f"a call with {' or '.join(name for name in self._written if named[name] is not None)}"
                 if self.differentiable
