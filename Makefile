@@ -16,7 +16,7 @@ test: .venv-test/installed
 	$(PYTEST) $(PARALLEL) -m "not mutation"
 
 test-mutations: .venv-test/installed
-	$(PYTEST) $(PARALLEL) tests/test_mutations.py
+	$(PYTEST) $(PARALLEL) -m mutation tests/test_mutations.py
 
 kernels: .venv-test/installed
 	$(TEST)/ssdnumba precompile --dstate 64 128 192 256 --dtype bfloat16 float16 --chunked --backward

@@ -26,7 +26,7 @@ def _config(nheads: int, **more: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _enabled() -> Iterator[None]:
+def adapter_enabled() -> Iterator[None]:
     adapter.enable()
     try:
         yield
@@ -60,7 +60,7 @@ def _layer(case: Case) -> Row:
     with torch.no_grad():
         expected = layer.eval()(hidden[:1, :512]).double()
         row["projections alone us"] = _wall_microseconds(partial(projections, hidden))
-    with _enabled():
+    with adapter_enabled():
         with torch.no_grad():
             oracle.require_close("the layer", layer(hidden)[:1, :512], expected, None, AGREEMENT)
             row["prefill us"] = _wall_microseconds(partial(layer, hidden))
@@ -82,7 +82,7 @@ def _model(tokens: int, checkpointed: bool) -> Row:
         model.zero_grad()
         model(ids, labels=ids).loss.backward()
 
-    with _enabled():
+    with adapter_enabled():
         torch.cuda.reset_peak_memory_stats()
         took = _wall_microseconds(train, calls=6)
     if not all(parameter.grad.isfinite().all() for parameter in model.parameters()):

@@ -22,6 +22,8 @@ HOPPER = pytest.param("hopper", marks=pytest.mark.hopper)
 every_backend = pytest.mark.parametrize("backend", ["cpu", PORTABLE, HOPPER])
 gpu_backends = pytest.mark.parametrize("backend", [PORTABLE, HOPPER])
 both_devices = pytest.mark.parametrize("backend", ["cpu", PORTABLE])
+# For functions that take no `backend`.
+cpu_and_default_gpu = pytest.mark.parametrize("backend", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
 
 INDEX_TENSORS = (
     "cu_seqlens",

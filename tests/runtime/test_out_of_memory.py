@@ -78,10 +78,9 @@ def test_only_a_full_pool_is_a_memory_error(status, error):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("module", [ssdnumba, adapter])
-@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize(("module", "needs_gradient"), [(ssdnumba, False), (adapter, False), (adapter, True)])
 def test_torch_on_a_real_gpu(module, needs_gradient):
-    weight = torch.ones(2**10, device="cuda", requires_grad=needs_gradient and module is adapter)
+    weight = torch.ones(2**10, device="cuda", requires_grad=needs_gradient)
     want = module.rmsnorm(weight[None], weight)
     with pytest.raises(torch.OutOfMemoryError):
         module.rmsnorm(weight.expand(2**28, -1), weight)

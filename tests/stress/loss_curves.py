@@ -11,7 +11,7 @@ import torch
 import transformers
 from matplotlib.figure import Figure
 
-from ssdnumba_adapters import transformers as adapter
+from benchmarks.layer import adapter_enabled
 
 STEPS, DOCUMENTS_IN_A_STEP, WINDOW = 500, 8, 25
 DTYPES = torch.bfloat16, torch.float16
@@ -42,10 +42,7 @@ def losses(device, dtype, enabled):
     model, found = transformers.Mamba2ForCausalLM(transformers.Mamba2Config(**CONFIG)).to(device).train(), []
     optimiser = torch.optim.AdamW(model.parameters(), 2e-3)
     scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
-    with contextlib.ExitStack() as cleanup:
-        if enabled:
-            adapter.enable()
-            cleanup.callback(adapter.disable)
+    with adapter_enabled() if enabled else contextlib.nullcontext():
         for documents in batches():
             batch = {name: each.to(device) for name, each in (packed if enabled else in_rows)(documents).items()}
             with torch.autocast(device, dtype):

@@ -10,7 +10,7 @@ from ssdnumba import ArgumentError, ArgumentTypeError, reference, ssd_flush, ssd
 from ssdnumba.accuracy import BOUNDS, worst_error
 from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32, GPU_FLOATS
 from ssdnumba.samples import mamba_inputs
-from tests.harness import STYLES, assert_matches_reference, assert_same_bits, both_devices, run
+from tests.harness import STYLES, assert_matches_reference, assert_same_bits, both_devices, cpu_and_default_gpu, run
 from tests.ops.decode.test_step import expanded, token_of
 from tests.ops.scan.hard_inputs import sample, with_strong_decay
 from tests.ops.scan.strategies import BY_TOKEN
@@ -125,7 +125,7 @@ def test_strong_decay_in_float32(backend):
     assert_as_plain_steps(inputs, decode(backend, inputs, pool, [0], [(3, [3])] * 20, 3), inputs["initial_state"], pool)
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
+@cpu_and_default_gpu
 def test_a_new_buffer_is_cleared(backend):
     buffer = run(step_buffer, backend, {"state": np.ones((3, 2, 24, 40), FLOAT32)}, ngroups=1, dtype=BFLOAT16)
     assert not buffer.view(np.uint16).any()

@@ -81,7 +81,7 @@ class Server(RuleBasedStateMachine):
         return Request(conv_state, state[0], absolute.absolute().run()[1][0])
 
     def call(self, function, tensors, indices, written, **options):
-        """Only the `written` rows may change, and those with nothing in the buffer must then be right."""
+        """Only the `written` rows may change."""
         before = {name: pool.copy() for name, pool in self.pools.items()}
         indices = {name: np.array(values, np.int32) for name, values in indices.items()}
         results = run(function, self.backend, tensors | indices, **options)

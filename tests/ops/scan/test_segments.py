@@ -8,18 +8,16 @@ from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ssdnumba.ops.scan.kernels.arguments import DELIVER
 from ssdnumba.ops.scan.plan import JOIN, STATE_GRADIENT, STATES, TOTAL_DECAY
 from ssdnumba.runtime.call import run_call
-from tests.harness import assert_matches_reference, forced_schedule, run
+from tests.harness import assert_matches_reference, cpu_and_default_gpu, forced_schedule, run
 from tests.ops.scan.gradients import expected_gradients, with_output_gradients
 from tests.ops.scan.hard_inputs import sample
-
-on_both_devices = pytest.mark.parametrize("backend", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
 
 
 def result(operation):
     return lambda **arguments: run_call(operation, arguments | {"dt_softplus": True})
 
 
-@on_both_devices
+@cpu_and_default_gpu
 @pytest.mark.parametrize(("seqlen", "nheads"), [(0, 3), (1, 1), (700, 35)])
 def test_the_total_decay(backend, seqlen, nheads):
     inputs = sample(seqlen, batch=2, nheads=nheads, headdim=8, dstate=8)
@@ -29,7 +27,7 @@ def test_the_total_decay(backend, seqlen, nheads):
     np.testing.assert_allclose(got, want, rtol=2e-6)
 
 
-@on_both_devices
+@cpu_and_default_gpu
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("segments", [0, 1, 9])
 def test_joined_segments(backend, segments, reverse):
