@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks import cliffs, cpu, decode, forward, frameworks, layer, mixer, peers, plot, special, training
+from benchmarks import cliffs, cpu, decode, forward, frameworks, layer, mixer, models, peers, plot, special, training
 from benchmarks.cases import CASES
 from benchmarks.report import table_of
 from benchmarks.timing import copy_rate
@@ -30,7 +30,7 @@ SUITES = {
     "layer-parts": mixer.parts,
     "mixer-step": mixer.step,
     "layer": layer.layer,
-    "model": layer.model,
+    "model": models.models,
     "jax": frameworks.jax_adapter,
     "context-parallel": frameworks.context_parallel,
     "cpu": cpu.cpu,

@@ -1,4 +1,4 @@
-"""The problems that are timed, their targets, and their inputs."""
+"""The problems that are timed, and their inputs."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +18,6 @@ class Case:
     ngroups: int = 1
     headdim: int = 64
     dstate: int = 128
-    target: float | None = None  # microseconds for the forward: twice the best peer's speed, or better
     # Measured separately on an H100; docs/performance.md names the commits.
     fused_triton: float | None = None
     cutlass: float | None = None
@@ -62,15 +61,15 @@ class Case:
 CASES = {
     case.name: case
     for case in (
-        Case("mamba2-370m", 8, 4096, 32, target=125, fused_triton=510, cutlass=265),
-        Case("mamba2-2.7b", 4, 4096, 80, target=165, fused_triton=498, cutlass=389),
-        Case("nemotron-h-8b", 2, 8192, 128, 8, target=255, fused_triton=841, cutlass=516),
-        Case("bamba-prefill", 1, 16384, 128, target=255, fused_triton=722, cutlass=513),
-        Case("long-context", 1, 65536, 24, target=330, fused_triton=910, cutlass=1883),
-        Case("short-prompt", 1, 512, 64, target=11.4, fused_triton=33.2, cutlass=22.8),
-        Case("cutlass-default", 3, 1024, 4, 2, target=13.5, fused_triton=81.3, cutlass=36.6),
-        Case("nemotron-nano", 2, 4096, 128, 8, headdim=80, target=300, fused_triton=727),
-        Case("falcon-h1-7b", 2, 4096, 24, headdim=128, dstate=256, target=125, fused_triton=301),
-        Case("zamba2-2.7b", 4, 4096, 80, dstate=64, target=160, fused_triton=440),
+        Case("mamba2-370m", 8, 4096, 32, fused_triton=510, cutlass=265),
+        Case("mamba2-2.7b", 4, 4096, 80, fused_triton=498, cutlass=389),
+        Case("nemotron-h-8b", 2, 8192, 128, 8, fused_triton=841, cutlass=516),
+        Case("bamba-prefill", 1, 16384, 128, fused_triton=722, cutlass=513),
+        Case("long-context", 1, 65536, 24, fused_triton=910, cutlass=1883),
+        Case("short-prompt", 1, 512, 64, fused_triton=33.2, cutlass=22.8),
+        Case("cutlass-default", 3, 1024, 4, 2, fused_triton=81.3, cutlass=36.6),
+        Case("nemotron-nano", 2, 4096, 128, 8, headdim=80, fused_triton=727),
+        Case("falcon-h1-7b", 2, 4096, 24, headdim=128, dstate=256, fused_triton=301),
+        Case("zamba2-2.7b", 4, 4096, 80, dstate=64, fused_triton=440),
     )
 }

@@ -38,8 +38,8 @@ def _against_fallback() -> Row:
         "case": f"float32, {CASE.sizes}",
         "ssdnumba ms": ours * 1e3,
         "transformers ms": theirs * 1e3,
-        "times as fast (target 30)": theirs / ours,
-        "peak MiB (target 200)": peak / 2**20,
+        "times as fast": theirs / ours,
+        "peak MiB": peak / 2**20,
     }
 
 

@@ -39,7 +39,6 @@ def _standard(case: Case) -> Row:
     return {
         "case": case.name,
         "ssdnumba us": ours,
-        "target us": case.target,
         "floor us": floor,
         "% of floor": 100 * floor / ours,
         "mamba-ssm us": peer,

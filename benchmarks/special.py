@@ -34,8 +34,8 @@ print(imported - began, time.perf_counter() - imported)
 """
 
 
-def figure(name: str, value: float, unit: str, target: str, note: str = "") -> Row:
-    return {"figure": name, "value": value, "unit": unit, "target": target, "note": note}
+def figure(name: str, value: float, unit: str, note: str = "") -> Row:
+    return {"figure": name, "value": value, "unit": unit, "note": note}
 
 
 def _packed() -> Row:
@@ -48,9 +48,7 @@ def _packed() -> Row:
         part = {name: tensor[:, start:stop] if tensor.ndim > 1 else tensor for name, tensor in sets[0].items()}
         oracle.check_forward(part, y[:, start:stop], states[index : index + 1])
     ours, floor = device_microseconds(calls), floor_microseconds([*sets[0].values(), y, states])
-    return figure(
-        "32,768 tokens in 64 packed sequences, 80 heads", 100 * floor / ours, "% of floor", ">= 50", f"{ours:.0f} us"
-    )
+    return figure("32,768 tokens in 64 packed sequences, 80 heads", 100 * floor / ours, "% of floor", f"{ours:.0f} us")
 
 
 def _repack() -> Row:
@@ -69,21 +67,21 @@ def _repack() -> Row:
         raise AssertionError("the repack is wrong")
     ours = device_microseconds([partial(copy, source) for source in sources])
     share = 100 * floor_microseconds(sources) / ours
-    return figure("repack of a time-fastest x with 4095 tokens", share, "% of copy rate", ">= 70", f"{ours:.0f} us")
+    return figure("repack of a time-fastest x with 4095 tokens", share, "% of copy rate", f"{ours:.0f} us")
 
 
 def _host(name: str) -> Row:
     call = partial(ssdnumba.ssd, **CASES[name].inputs(0), dt_softplus=True)
-    return figure(f"host time of an eager call, {name}", host_microseconds(call), "us", "<= 50")
+    return figure(f"host time of an eager call, {name}", host_microseconds(call), "us")
 
 
-def _first_call(cache: "tempfile.TemporaryDirectory[str]", kind: str, state: str, target: str) -> Row:
+def _first_call(cache: "tempfile.TemporaryDirectory[str]", kind: str, state: str) -> Row:
     environment = os.environ | {"SSDNUMBA_CACHE_DIR": cache.name}
     printed = subprocess.run(
         [sys.executable, "-c", _FIRST_CALL, kind], env=environment, capture_output=True, check=True
     ).stdout
     importing, calling = map(float, printed.split())
-    return figure(f"first {kind} call, {state} cache", calling, "s", target, f"after {importing:.2f} s of import")
+    return figure(f"first {kind} call, {state} cache", calling, "s", f"after {importing:.2f} s of import")
 
 
 def special(_: list[Case]) -> list[Measurement]:
@@ -97,7 +95,7 @@ def special(_: list[Case]) -> list[Measurement]:
 def first_call(_: list[Case]) -> list[Measurement]:
     forward, training = tempfile.TemporaryDirectory(), tempfile.TemporaryDirectory()
     return [
-        partial(_first_call, forward, "forward", "cold", "< 10"),
-        partial(_first_call, forward, "forward", "warm", "< 1"),
-        partial(_first_call, training, "training", "cold", "<= 12"),
+        partial(_first_call, forward, "forward", "cold"),
+        partial(_first_call, forward, "forward", "warm"),
+        partial(_first_call, training, "training", "cold"),
     ]

@@ -47,6 +47,16 @@ def device_microseconds(calls: Sequence[Call], replays: int = REPLAYS, calls_per
     return float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))) * 1e3 / len(rounds)
 
 
+def wall_microseconds(call: Call, calls: int = 13) -> float:
+    """Eager code may be bound by the host, so this is the median time between calls in a loop, after the first."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]
+    for event in events:
+        call()
+        event.record()
+    torch.cuda.synchronize()
+    return float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))) * 1e3
+
+
 def host_microseconds(call: Call, calls: int = 100, repeats: int = 7) -> float:
     """The median time that Python spends on an eager call, with room in the GPU's queue."""
     times = []
