@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ssdnumba.dsl.language import device, narrow, widen
 from ssdnumba.dsl.tiles.elements import load_integer
+from ssdnumba.dsl.tiles.sizes import ceil_div
 from ssdnumba.dsl.tiles.tensor import Sequences, Tensor
 
 NO_ROW = -1
@@ -32,22 +33,25 @@ def offset_of(sequences: Sequences, sequence: int) -> int:
 
 
 @device
-def position_of(sequences: Sequences, sequence: int, unit: int, cost: int) -> int:
-    """A packed sequence's place on a line with a position for each `unit` tokens, and `cost` more for each sequence."""
-    return offset_of(sequences, sequence) // unit + cost * sequence
+def first_interval_of(sequences: Sequences, sequence: int, length: int) -> int:
+    """Of a packed sequence, with intervals of `length` tokens. Each sequence before it may end in a partial one."""
+    return offset_of(sequences, sequence) // length + sequence
 
 
 @device
-def sequence_at(sequences: Sequences, position: int, unit: int, cost: int) -> int:
-    """Bisection is monotonic in its key even if the offsets are not."""
+def locate_interval(sequences: Sequences, number: int, length: int) -> tuple[int, int]:
+    """Its sequence, and its index there. Bisection is monotonic in its key even if the offsets are not."""
+    if not sequences.packed():
+        per_row = max(1, ceil_div(sequences.tokens, length))
+        return number // per_row, number % per_row
     sequence, above = 0, sequences.total + 1
     while above - sequence > 1:
         middle = (sequence + above) >> 1
-        if position_of(sequences, middle, unit, cost) <= position:
+        if first_interval_of(sequences, middle, length) <= number:
             sequence = middle
         else:
             above = middle
-    return sequence
+    return sequence, number - first_interval_of(sequences, sequence, length)
 
 
 @device

@@ -8,7 +8,7 @@ from ssdnumba.dsl.language import device, unrolled
 from ssdnumba.dsl.ptx.registers import Floats, floats
 from ssdnumba.dsl.ptx.threads import uniform
 from ssdnumba.dsl.tiles.elements import load_element, load_or_zero
-from ssdnumba.dsl.tiles.sequences import NO_ROW, Extent, extent_of, position_of, sequence_at
+from ssdnumba.dsl.tiles.sequences import NO_ROW, Extent, extent_of, locate_interval
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.dsl.tiles.vectors import fetch_vector, value_of
@@ -54,12 +54,7 @@ def warp_of_grid(kernel: Conv) -> int:
 @device
 def run_of(kernel: Conv, inputs: ConvInputs, warp: int) -> Run:
     number, sequences = warp // inputs.warps_per_run, inputs.sequences
-    if sequences.packed():
-        sequence = sequence_at(sequences, number, inputs.run_length, 1)
-        index = number - position_of(sequences, sequence, inputs.run_length, 1)
-    else:
-        each = inputs.runs // sequences.total
-        sequence, index = number // each, number % each
+    sequence, index = locate_interval(sequences, number, inputs.run_length)
     extent = extent_of(sequences, sequence)
     first = min(extent.start + index * inputs.run_length, extent.stop)
     channel = (warp % inputs.warps_per_run * WARP + cuda.laneid) * kernel.vector.count

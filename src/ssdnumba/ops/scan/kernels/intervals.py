@@ -7,7 +7,7 @@ from ssdnumba.dsl.language import Pointer, device, widen
 from ssdnumba.dsl.ptx.memory import FloatPair, global_float_if, set_global_float
 from ssdnumba.dsl.ptx.threads import uniform
 from ssdnumba.dsl.tiles.fragments import fragment_row, holds_diagonal
-from ssdnumba.dsl.tiles.sequences import extent_of, position_of, sequence_at
+from ssdnumba.dsl.tiles.sequences import extent_of, locate_interval
 from ssdnumba.dsl.tiles.sizes import WARPGROUP, ceil_div
 from ssdnumba.dsl.tiles.tensor import Matrix, Sequences, Tensor
 from ssdnumba.ops.scan.kernels.arguments import C_SIDE, GradBCJob, Heads, Intervals, Side
@@ -71,12 +71,7 @@ def leaving_unit(intervals: Intervals, interval: Interval, head_tile: int, part:
 
 @device
 def interval_at(intervals: Intervals, sequences: Sequences, number: int) -> Interval:
-    if sequences.packed():
-        sequence = sequence_at(sequences, number, intervals.length, 1)
-        index = number - position_of(sequences, sequence, intervals.length, 1)
-    else:
-        each = ceil_div(sequences.tokens, intervals.length)
-        sequence, index = number // each, number % each
+    sequence, index = locate_interval(sequences, number, intervals.length)
     extent = extent_of(sequences, sequence)
     token = min(extent.start + index * intervals.length, extent.stop)
     tokens = min(intervals.length, extent.stop - token)

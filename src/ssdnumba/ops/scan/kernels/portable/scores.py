@@ -6,7 +6,7 @@ from ssdnumba.dsl.ptx.memory import wait_for_copies
 from ssdnumba.dsl.ptx.registers import floats
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.padded import add_product
-from ssdnumba.dsl.tiles.sequences import position_of
+from ssdnumba.dsl.tiles.sequences import first_interval_of
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, TILE_VALUES, ceil_div
 from ssdnumba.dsl.tiles.tensor import Sequences, Tensor
 from ssdnumba.dsl.tiles.transfers import start_load, store_in_register_order
@@ -39,5 +39,5 @@ def scores_at(scores: Tensor, sequences: Sequences, work: WorkTile, token: int, 
     """Of the chunk that starts at `token`. Chunks are numbered as `interval_at` does."""
     first = work.batch * ceil_div(sequences.tokens, CHUNK)
     if sequences.packed():
-        first = position_of(sequences, work.sequence, CHUNK, 1)
+        first = first_interval_of(sequences, work.sequence, CHUNK)
     return scores.at(first + (token - work.start) // CHUNK, group, 0, 0)
