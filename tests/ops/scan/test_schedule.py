@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ssdnumba.dsl.tiles.tensor import ABSENT, Sequences
 from ssdnumba.dtypes import BFLOAT16
-from ssdnumba.ops.scan.kernels.arguments import DELIVER, RESUME, STREAM_K, SUMMARISE
+from ssdnumba.ops.scan.kernels.arguments import DELIVER, REPLAY, RESUME, SUMMARISE
 from ssdnumba.ops.scan.plan import schedule as planner
 from ssdnumba.ops.scan.plan.hopper import bundlings_of
 from ssdnumba.ops.scan.spec import Options, Problem
@@ -41,19 +41,19 @@ def table_of(schedule, sequences):
     return quads | {TABLE: device_schedule.figures_for(schedule, line, count, longest)}
 
 
-def work_by_block(schedule, problem, offsets, summarises=False, has_states=True):
+def work_by_block(choice, problem, offsets, summarises=False, has_states=True):
     """Each block's work range, and its work tiles in order."""
     packed, pool = ABSENT._replace(address=1) if problem.packed else ABSENT, problem.nseqs * has_states
-    sequences = Sequences(problem.nseqs, problem.seqlen, packed, ABSENT, ABSENT, pool, pool)
+    sequences, schedule = Sequences(problem.nseqs, problem.seqlen, packed, ABSENT, ABSENT, pool, pool), choice.schedule
     with mock.patch("ssdnumba.dsl.tiles.sequences.load_integer", lambda _, index: offsets[index]):
-        table = table_of(schedule, sequences) if problem.packed else {}
-    schedule = schedule._replace(table=TABLE * problem.packed, handover=SUMMARISE if summarises else schedule.handover)
-    with mock.patch.object(device_schedule, "global_quad", table.get):
-        schedule = device_schedule.settled(schedule)
-        for block in range(schedule.blocks):
-            work_range = device_schedule.work_range_of(schedule, block)
-            count = device_schedule.work_tile_count(schedule, sequences, work_range)
-            yield work_range, [device_schedule.work_tile_at(schedule, sequences, work_range, i) for i in range(count)]
+        table = table_of(schedule, sequences) if choice.has_table else {}
+        handover = SUMMARISE if summarises else schedule.handover
+        with mock.patch.object(device_schedule, "global_quad", table.get):
+            schedule = device_schedule.settled(schedule._replace(table=TABLE * choice.has_table, handover=handover))
+            for block in range(schedule.blocks):
+                work_range = device_schedule.work_range_of(schedule, sequences, block)
+                indices = range(device_schedule.work_tile_count(schedule, sequences, work_range))
+                yield work_range, [device_schedule.work_tile_at(schedule, sequences, work_range, i) for i in indices]
 
 
 def follow(work, slots):
@@ -67,9 +67,9 @@ def follow(work, slots):
     ]
 
 
-def summaries(schedule, problem, offsets):
+def summaries(choice, problem, offsets):
     slots = {}
-    for work_range, work_tiles in work_by_block(schedule, problem, offsets, summarises=True):
+    for work_range, work_tiles in work_by_block(choice, problem, offsets, summarises=True):
         for work in work_tiles:
             assert work.first_output_chunk == work.end_chunk
             assert work.sink_row < 0
@@ -99,9 +99,9 @@ def test_every_chunk_is_output_once_and_every_state_is_whole(case, multiprocesso
         schedule = choice.schedule
         assert schedule.blocks <= multiprocessors
         assert not (problem.options.batch_invariant and schedule.handover == RESUME)
-        slots = summaries(schedule, problem, offsets) if schedule.handover == RESUME else {}
+        slots = summaries(choice, problem, offsets) if schedule.handover == RESUME else {}
         outputs, finals = Counter(), {}
-        for _, work_tiles in work_by_block(schedule, problem, offsets):  # in order of tickets, each to its end
+        for _, work_tiles in work_by_block(choice, problem, offsets):  # in order of tickets, each to its end
             for index, work in enumerate(work_tiles):
                 outputs.update(
                     (work.bundle, work.batch, *work.tokens(t, False))
@@ -129,11 +129,12 @@ def test_every_chunk_is_output_once_and_every_state_is_whole(case, multiprocesso
 @given(st.integers(1, 3), st.integers(1, 3000), st.integers(1, 6), st.sampled_from([20, 132]))
 def test_summaries_alone_give_a_whole_final_state(batch, seqlen, nheads, multiprocessors):
     problem = Problem(batch, seqlen, nheads, 64, 1, 128, batch, BFLOAT16, False, Options())
-    found = [choice.schedule for choice in candidates(problem, multiprocessors, True, final_only=True)]
-    schedule = next(schedule for schedule in found if schedule.handover == DELIVER)
-    slots = summaries(schedule, problem, None)
-    last = [work for _, work_tiles in work_by_block(schedule, problem, None) for work in work_tiles]
-    assert sorted((work.sink_row, work.bundle) for work in last) == list(np.ndindex(batch, schedule.bundles))
+    choice = next(
+        each for each in candidates(problem, multiprocessors, True, final_only=True) if each.handover == DELIVER
+    )
+    slots = summaries(choice, problem, None)
+    last = [work for _, work_tiles in work_by_block(choice, problem, None) for work in work_tiles]
+    assert sorted((work.sink_row, work.bundle) for work in last) == list(np.ndindex(batch, choice.bundling.bundles))
     for work in last:
         initial, *chunks = follow(work, slots)
         assert initial == ("initial", work.sink_row)
@@ -145,10 +146,9 @@ def test_summaries_alone_give_a_whole_final_state(batch, seqlen, nheads, multipr
 @given(st.lists(st.integers(-100, 2500), min_size=2, max_size=8), st.integers(1, 8), st.sampled_from([3, 7, 132]))
 def test_bad_offsets_stay_in_bounds_and_no_block_waits_in_vain(offsets, nheads, multiprocessors):
     problem = Problem(1, 2000, nheads, 64, 1, 128, len(offsets) - 1, BFLOAT16, True, Options(batch_invariant=True))
-    for choice in candidates(problem, multiprocessors, may_replay=False):
-        assert choice.schedule.handover == STREAM_K
+    for choice in candidates(problem, multiprocessors, may_replay=True):
         slots = {}
-        for _, work_tiles in work_by_block(choice.schedule, problem, offsets):
+        for _, work_tiles in work_by_block(choice, problem, offsets):
             for work in work_tiles:
                 assert 0 <= work.bundle < choice.schedule.bundles
                 assert choice.has_cuts or max(work.source_slot, work.sink_slot) < 0
@@ -160,10 +160,10 @@ def test_bad_offsets_stay_in_bounds_and_no_block_waits_in_vain(offsets, nheads, 
 @pytest.mark.parametrize(("batch", "seqlen", "nheads"), [(4, 4096, 80), (1, 65536, 24), (1, 131072, 8), (3, 8192, 100)])
 def test_the_chosen_schedule_fills_the_gpu_evenly(batch, seqlen, nheads):
     problem = Problem(batch, seqlen, nheads, 64, 1, 128, batch, BFLOAT16, False, Options())
-    schedule = candidates(problem, 132, may_replay=True)[0].schedule
+    choice = candidates(problem, 132, may_replay=True)[0]
     chunks = [
         sum(p.end_chunk - p.first_output_chunk for p in work_tiles)
-        for _, work_tiles in work_by_block(schedule, problem, None)
+        for _, work_tiles in work_by_block(choice, problem, None)
     ]
     assert len(chunks) >= 120
     assert max(chunks) - min(chunks) <= 1
@@ -172,10 +172,10 @@ def test_the_chosen_schedule_fills_the_gpu_evenly(batch, seqlen, nheads):
 def test_ragged_sequences_are_balanced():
     offsets = [0, *sorted(np.random.default_rng(0).integers(0, 32768, 63).tolist()), 32768]
     problem = Problem(1, 32768, 80, 64, 1, 128, 64, BFLOAT16, True, Options())
-    schedule = candidates(problem, 132, may_replay=True)[0].schedule
+    choice = candidates(problem, 132, may_replay=True)[0]
     chunks = [
         sum(p.end_chunk - p.first_output_chunk for p in work_tiles)
-        for _, work_tiles in work_by_block(schedule, problem, offsets)
+        for _, work_tiles in work_by_block(choice, problem, offsets)
     ]
     assert max(chunks) <= 1.2 * sum(chunks) / 132
 
@@ -187,10 +187,23 @@ def test_ragged_sequences_are_balanced():
 def test_packed_sequences_cost_what_their_tokens_cost(lengths, needs_summaries):
     offsets = [0, *np.cumsum(lengths).tolist()]
     problem = Problem(1, 32768, 80, 64, 1, 128, len(lengths), BFLOAT16, True, Options())
-    schedule = candidates(problem, 132, may_replay=True)[0].schedule
-    blocks = [work_tiles for _, work_tiles in work_by_block(schedule, problem, offsets, has_states=False)]
+    choice = candidates(problem, 132, may_replay=True)[0]
+    blocks = [work_tiles for _, work_tiles in work_by_block(choice, problem, offsets, has_states=False)]
     assert all(work.end_chunk > work.first_chunk for work_tiles in blocks for work in work_tiles)
     # Starting a work tile takes about as long as a chunk.
     chunks = [sum(work.end_chunk - work.first_chunk + 1 for work in work_tiles) for work_tiles in blocks]
     assert max(chunks) <= 1.15 * sum(chunks) / 132
-    assert bool(summaries(schedule, problem, offsets)) == needs_summaries
+    assert bool(summaries(choice, problem, offsets)) == needs_summaries
+
+
+@pytest.mark.parametrize(("nseqs", "seqlen", "has_table"), [(2, 256, False), (100, 256, True), (2, 32768, True)])
+def test_a_small_packed_call_needs_no_table(nseqs, seqlen, has_table):
+    problem = Problem(1, seqlen, 64, 64, 1, 128, nseqs, BFLOAT16, True, Options())
+    assert candidates(problem, 132, may_replay=True)[0].has_table == has_table
+
+
+def test_a_block_that_replays_gets_fewer_outputs():
+    problem = Problem(1, 4096, 64, 64, 1, 128, 1, BFLOAT16, False, Options())
+    choice = next(each for each in candidates(problem, 132, may_replay=True) if each.handover == REPLAY)
+    (first,), (second,) = [work_tiles for _, work_tiles in work_by_block(choice, problem, None)][:2]
+    assert second.end_chunk - second.first_output_chunk < first.end_chunk / 2

@@ -52,7 +52,7 @@ def scan_examples(model: Model) -> Iterator[Example]:
         if model.chunked:
             yield example(SSD_CHUNKED, sizes, dtype, others)
     sizes |= {"seqlen": 64, "segments": 1, "chains": 1, "values": 1}
-    yield example(SSD, sizes | {"nseqs+1": 2}, dtype, {"cu_seqlens": INT32})
+    yield example(SSD, sizes | {"nseqs+1": 1000}, dtype, {"cu_seqlens": INT32})
     yield example(JOIN, sizes, FLOAT32)
     yield from (
         example(operation, sizes, dtype, backend="portable") for operation in (SSD, *[SSD_BACKWARD] * model.backward)

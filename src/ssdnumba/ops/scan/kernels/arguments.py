@@ -37,9 +37,12 @@ class Schedule(NamedTuple):
     remainder: int
     handover: int
     team: int  # blocks whose work ranges are alike
-    table: Pointer = 0  # of packed sequences. `line` is then an upper limit, and the table has the true figures
-    entries: int = 0  # of the table
+    entries: int  # packed sequences on a line, or NOT_PACKED
+    lead: int  # chunks by which a cut comes late, since the block after it first replays the others
+    table: Pointer = 0  # of packed sequences. `line` and `entries` are then limits, and the table has the true figures
 
+
+NOT_PACKED = -1
 
 # How a block gets the state at a cut:
 STREAM_K = 0  # it waits for the block before it

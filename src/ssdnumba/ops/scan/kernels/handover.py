@@ -8,19 +8,19 @@ from ssdnumba.dsl.ptx.barriers import count_release, load_acquire, take_ticket
 from ssdnumba.dsl.ptx.memory import set_global_float, set_global_word
 from ssdnumba.dsl.ptx.threads import uniform
 from ssdnumba.dsl.tiles.sizes import TILE, WARP
-from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
+from ssdnumba.dsl.tiles.tensor import Matrix, Sequences, Tensor
 from ssdnumba.ops.scan.kernels.arguments import STREAM_K, SUMMARISE, Carry, Heads, Schedule, States
 from ssdnumba.ops.scan.kernels.heads import head_tile_at, state_of
 from ssdnumba.ops.scan.kernels.schedule import NO_SLOT, WorkRange, WorkTile, continues, work_range_of
 
 
 @device
-def claim_work_range(schedule: Schedule, carry: Carry) -> WorkRange:
+def claim_work_range(schedule: Schedule, sequences: Sequences, carry: Carry) -> WorkRange:
     """By one warp. With work ranges dealt in order of arrival, a block waits only for one that already runs."""
     block = cuda.blockIdx.x
     if carry.tickets != 0:
         block = uniform(take_ticket(carry.tickets) if cuda.laneid == 0 else 0)
-    work_range = work_range_of(schedule, block)
+    work_range = work_range_of(schedule, sequences, block)
     if schedule.handover == SUMMARISE and cuda.laneid == 0:
         set_global_word(carry.flags + 4 * block, int(continues(work_range)))
     return work_range

@@ -11,6 +11,7 @@ have neighbouring bundles, whose rows share pages of memory.
 
 In a batch, `line` is the length of a chain. With packed sequences it is the length of all the chains
 of one bundle. The host does not know their lengths, so `sequence_table.py` lays them out on the GPU.
+A small call does without that launch: its sequences then lie on the line as their tokens do.
 """
 
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from ssdnumba.dsl.tiles.tensor import Sequences
 from ssdnumba.ops.scan.kernels.arguments import (
     CHUNK_COST,
     DELIVER,
+    NOT_PACKED,
     PADDING_CHUNK_COST,
     REPLAY,
     RESUME,
@@ -86,10 +88,10 @@ class WorkTile(NamedTuple):
 
 @device
 def entry_of(sequences: Sequences, sequence: int) -> Entry:
-    extent = extent_of(sequences, sequence)
-    return Entry(
-        extent.start, extent.stop, 0, PADDING if extent.padding else sequence, extent.initial_row, extent.final_row
-    )
+    """Its position is that without a table. Each sequence before it may end in a partial chunk."""
+    _, start, stop, initial_row, final_row, padding = extent_of(sequences, sequence)
+    position = CHUNK_COST * (start // CHUNK + sequence)
+    return Entry(start, stop, position, PADDING if padding else sequence, initial_row, final_row)
 
 
 @device
@@ -123,7 +125,7 @@ def settled(schedule: Schedule) -> Schedule:
         positions, handover = positions if handover == RESUME else 0, SUMMARISE
     return Schedule(
         blocks, schedule.bundles, 0, line, positions // blocks, positions % blocks, handover, schedule.team,
-        schedule.table, entries,
+        entries, 0, schedule.table,
     )  # fmt: skip
 
 
@@ -133,36 +135,38 @@ def entry_address(table: Pointer, index: int) -> Pointer:
 
 
 @device
-def _entry_at(schedule: Schedule, index: int) -> Entry:
+def _entry_at(schedule: Schedule, sequences: Sequences, index: int) -> Entry:
+    if schedule.table == 0:
+        return entry_of(sequences, index)
     start, stop, position, sequence = global_quad(entry_address(schedule.table, index))
     initial_row, final_row, _, _ = global_quad(entry_address(schedule.table, index) + 16)
     return Entry(start, stop, position, sequence, initial_row, final_row)
 
 
 @device
-def cut_before(schedule: Schedule, block: int) -> Cut:
+def cut_before(schedule: Schedule, sequences: Sequences, block: int) -> Cut:
     position = block * schedule.per_block + block * schedule.remainder // schedule.blocks
     line, offset = position // schedule.line, position % schedule.line
-    if schedule.table == 0:
-        return Cut(schedule.rounds * schedule.blocks + line, offset)
+    if schedule.entries == NOT_PACKED:
+        return Cut(schedule.rounds * schedule.blocks + line, offset + schedule.lead if offset else 0)
     if offset == 0:
         return Cut(line * schedule.entries, 0)
     index, above = 0, schedule.entries
     while above - index > 1:
         middle = (index + above) >> 1
-        if _entry_at(schedule, middle).position <= offset:
+        if _entry_at(schedule, sequences, middle).position <= offset:
             index = middle
         else:
             above = middle
-    entry = _entry_at(schedule, index)
+    entry = _entry_at(schedule, sequences, index)
     chunk = (offset - entry.position) // (PADDING_CHUNK_COST if entry.sequence == PADDING else CHUNK_COST)
     is_inside = chunk < ceil_div(entry.stop - entry.start, CHUNK)
     return Cut(line * schedule.entries + index + int(not is_inside), chunk if is_inside else 0)
 
 
 @device
-def work_range_of(schedule: Schedule, block: int) -> WorkRange:
-    return WorkRange(block, cut_before(schedule, block), cut_before(schedule, block + 1))
+def work_range_of(schedule: Schedule, sequences: Sequences, block: int) -> WorkRange:
+    return WorkRange(block, cut_before(schedule, sequences, block), cut_before(schedule, sequences, block + 1))
 
 
 @device
@@ -204,15 +208,16 @@ def _in_teams(schedule: Schedule, line: int, lines: int) -> int:
 @device
 def work_tile_at(schedule: Schedule, sequences: Sequences, work_range: WorkRange, index: int) -> WorkTile:
     chain, handover = _chain_at(schedule, work_range, index), schedule.handover
-    if schedule.table != 0:
+    if schedule.entries != NOT_PACKED:
         bundle = _in_teams(schedule, chain // schedule.entries, schedule.bundles)
-        batch, entry = 0, _entry_at(schedule, chain % schedule.entries)
+        batch, place = 0, chain % schedule.entries
     else:
         whole, number = schedule.rounds * schedule.blocks, chain
         if chain >= whole:
             number = whole + _in_teams(schedule, chain - whole, sequences.total * schedule.bundles - whole)
         bundle, batch = number % schedule.bundles, number // schedule.bundles
-        entry = entry_of(sequences, batch)
+        place = batch
+    entry = _entry_at(schedule, sequences, place)
     hands_on = chain == work_range.end.chain
     first = work_range.begin.chunk if chain == work_range.begin.chain else 0
     end = work_range.end.chunk if hands_on else ceil_div(entry.stop - entry.start, CHUNK)

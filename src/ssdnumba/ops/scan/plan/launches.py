@@ -72,7 +72,7 @@ def launch_chunk_scan(
 ) -> None:
     carry, blocks, starts_early = arguments.states.carry, choice.blocks, can_start_early(builder)
     counters = blocks + 1 if isinstance(carry.tickets, Address) else 0
-    if problem.packed:
+    if choice.has_table:
         table = builder.scratch((problem.nseqs + 2, TABLE_ENTRY_BYTES), BYTE).address
         arguments = arguments._replace(schedule=arguments.schedule._replace(table=table))
         writes_padding = int(isinstance(arguments.y.address, Address))

@@ -12,6 +12,7 @@ from ssdnumba.dsl.tiles.sizes import CHUNK, ceil_div
 from ssdnumba.ops.scan.kernels.arguments import (
     CHUNK_COST,
     DELIVER,
+    NOT_PACKED,
     REPLAY,
     RESUME,
     SEQUENCE_COST,
@@ -27,6 +28,7 @@ STREAM_K_TIME = 4.0  # the memset, and a state through L2
 SUMMARY_TIME = 19.0  # two more launches, and the states through memory
 # Blocks that read neighbouring heads at different times open memory's pages, and fetch B and C, more often.
 OUT_OF_SYNC = 0.2  # of the time, for teams of one
+FEW_SEQUENCES = 8  # even if these are all empty, they cost a block little more than a launch to list them would
 
 
 class Bundling(NamedTuple):
@@ -50,13 +52,16 @@ class Choice(NamedTuple):
     blocks: int
     handover: int
     rounds: int
+    entries: int = NOT_PACKED
+    has_table: bool = False
+    lead: int = 0
 
     @property
     def schedule(self) -> Schedule:
         lines = self.lines - self.rounds * self.blocks
         per_block, remainder = divmod(lines * self.line, self.blocks)
         sizes = self.blocks, self.bundling.bundles, self.rounds, self.line, per_block, remainder
-        return Schedule(*sizes, self.handover, team=math.gcd(lines, self.blocks))
+        return Schedule(*sizes, self.handover, math.gcd(lines, self.blocks), self.entries, self.lead)
 
     def __str__(self) -> str:
         ways = {
@@ -85,17 +90,22 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         problem.options.batch_invariant,
     )
     if packed:  # in chunks this is a guess, and in positions a limit
-        lines, line = bundles, interval_count(problem, CHUNK)
-        positions = CHUNK_COST * line + (SEQUENCE_COST + STATES_COST) * problem.nseqs + 1
+        lines, line, entries = bundles, interval_count(problem, CHUNK), problem.nseqs + 1
+        most = CHUNK_COST * line + (SEQUENCE_COST + STATES_COST) * problem.nseqs + 1
     else:
-        lines = bundles * problem.nseqs
-        positions = line = max(1, ceil_div(problem.seqlen, CHUNK))
-    check_countable(lines * positions, "chunks")
+        lines, entries = bundles * problem.nseqs, NOT_PACKED
+        most = line = max(1, ceil_div(problem.seqlen, CHUNK))
+    check_countable(lines * most, "chunks")
 
-    def choice(time: float, blocks: int, handover: int, rounds: int = 0, has_cuts: bool = True) -> Choice:
+    def choice(
+        time: float, blocks: int, handover: int, rounds: int = 0, has_cuts: bool = True, lead: int = 0
+    ) -> Choice:
         if bundling.minds_sync and has_cuts and blocks % lines:
             time *= 1 + OUT_OF_SYNC / math.gcd(lines, blocks)
-        return Choice(time, has_cuts, bundling, lines, positions, blocks, handover, rounds)
+        # Where states cross cuts, the table's launch stands in for the one that clears the flags.
+        has_table = packed and (problem.nseqs > FEW_SEQUENCES or (has_cuts and handover != REPLAY))
+        positions = CHUNK_COST * line if packed and not has_table else most
+        return Choice(time, has_cuts, bundling, lines, positions, blocks, handover, rounds, entries, has_table, lead)
 
     # Whole lines, in as few rounds as the GPU allows.
     rounds = ceil_div(lines, resident)
@@ -120,7 +130,11 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         if packed and invariant:
             yield choice(max(per_block, line / max(1, problem.nseqs)) * full + STREAM_K_TIME, blocks, STREAM_K)
         if may_replay and blocks % lines == 0:
-            yield choice((line - per_block) * state_only + per_block * full, blocks, REPLAY)
+            cut, lead = line - per_block, 0
+            if blocks == 2 * lines and not packed:  # both blocks then end together
+                cut = min(line - 1, int(line * full / (2 * full - state_only)))
+                lead = cut - line // 2
+            yield choice(cut * state_only + (line - cut) * full, blocks, REPLAY, lead=lead)
         if not invariant:
             yield choice(per_block * (state_only + full) + SUMMARY_TIME, blocks, RESUME)
 

@@ -37,7 +37,7 @@ def chunk_scan(kernel: ChunkScan, args: ChunkScanArguments) -> None:
         if has_indices or args.states.carry.flags != 0:
             wait_for_earlier_kernels()
         schedule = settled(schedule)
-        work_range = claim_work_range(schedule, args.states.carry)
+        work_range = claim_work_range(schedule, sequences, args.states.carry)
         if elected():
             set_shared_word(work_tile_count_at(kernel), work_tile_count(schedule, sequences, work_range))
             set_shared_word(handover_at(kernel), schedule.handover)

@@ -35,7 +35,7 @@ from ssdnumba.dsl.tiles.sequences import NO_ROW
 from ssdnumba.dsl.tiles.sizes import TILE, TILE_VALUES, WARP, ceil_div
 from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
 from ssdnumba.dsl.tiles.transfers import load_in_register_order, start_load, store_in_register_order, store_tile
-from ssdnumba.ops.scan.kernels.arguments import Carry, Schedule
+from ssdnumba.ops.scan.kernels.arguments import Schedule
 from ssdnumba.ops.scan.kernels.decay import HeadParams, deferred_decay, head_params
 from ssdnumba.ops.scan.kernels.handover import Handover, claim_work_range
 from ssdnumba.ops.scan.kernels.heads import HeadTile, head_tile_at, state_of, tokens_of
@@ -80,7 +80,7 @@ class Chunk(NamedTuple):
 
 def portable_chunk_scan(kernel: PortableChunkScan, args: PortableChunkScanArguments) -> None:
     state, schedule = floats(TILE_VALUES), settled(args.schedule)
-    work_range = _work_range_of_block(kernel, schedule, args.states.carry)
+    work_range = _work_range_of_block(kernel, args, schedule)
     handover = Handover(args.states, args.heads, schedule.handover, 1, 0)
     for index in range(work_tile_count(schedule, args.sequences, work_range)):
         work = work_tile_at(schedule, args.sequences, work_range, index)
@@ -99,10 +99,10 @@ def portable_chunk_scan(kernel: PortableChunkScan, args: PortableChunkScanArgume
 
 
 @device
-def _work_range_of_block(kernel: PortableChunkScan, schedule: Schedule, carry: Carry) -> WorkRange:
+def _work_range_of_block(kernel: PortableChunkScan, args: PortableChunkScanArguments, schedule: Schedule) -> WorkRange:
     address = shared_memory() + kernel.work_range_offset
     if cuda.threadIdx.x < WARP:
-        block, begin, end = claim_work_range(schedule, carry)
+        block, begin, end = claim_work_range(schedule, args.sequences, args.states.carry)
         if cuda.laneid == 0:
             set_shared_quad(address, (begin.chain, begin.chunk, end.chain, end.chunk))
             set_shared_word(address + 16, block)
