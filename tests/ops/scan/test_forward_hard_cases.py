@@ -204,6 +204,19 @@ def test_a_sequence_of_nan_reaches_no_other(backend, poisoned):
     assert_same_bits(y, clean_y)
 
 
+@gpu_backends
+@pytest.mark.parametrize("headdim", [64, 32])
+@pytest.mark.parametrize("length", [1, 16, 17, 33, 48, 49])
+def test_a_short_sequence_in_a_block_that_has_just_scanned_nan(backend, headdim, length):
+    """It leaves some of the block's scores as they were."""
+    inputs, ours = sample(256 + length, headdim=headdim, nseqs=3), slice(128, 128 + length)
+    inputs["cu_seqlens"] = np.array([0, ours.start, ours.stop, ours.stop + 128])
+    with forced_schedule(1, 0):
+        clean = check(backend, inputs)[0]
+        inputs["B"][:, : ours.start] = inputs["B"][:, ours.stop :] = np.nan
+        assert_same_bits(run(ssd, backend, inputs, dt_softplus=True)[0][:, ours], clean[:, ours])
+
+
 @every_backend
 def test_continuation_from_token_37(backend):
     inputs = sample(150)

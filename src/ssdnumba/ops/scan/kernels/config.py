@@ -51,7 +51,7 @@ class GradDt(Kernel):
     threads = heads * WARP
     pitch = 4 * (4 * WARP + 4)  # bytes for a head's tokens; the padding keeps the heads in distinct banks
     shared_bytes = heads * pitch
-    blocks_per_sm = 3
+    blocks_per_sm = 4
 
 
 class GradDtArguments(NamedTuple):

@@ -31,6 +31,7 @@ from ssdnumba.dsl.tiles.fragments import (
 )
 from ssdnumba.dsl.tiles.pipeline import PipelineState
 from ssdnumba.dsl.tiles.products import finish, finish_earlier, start_product
+from ssdnumba.dsl.tiles.sequences import NO_ROW
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, TILE_COLUMNS, TILE_PAIRS, TILE_VALUES, WARPGROUP
 from ssdnumba.dsl.tiles.swizzled import load_fragment, store_fragment
 from ssdnumba.ops.scan.kernels.decay import deferred_decay
@@ -52,6 +53,7 @@ from ssdnumba.ops.scan.kernels.hopper.bundles import bundle_heads
 from ssdnumba.ops.scan.kernels.hopper.config import WARP_CHANNELS, ChunkScan, ChunkScanArguments
 from ssdnumba.ops.scan.kernels.hopper.triangles import add_triangle_product
 from ssdnumba.ops.scan.kernels.intervals import store_unit
+from ssdnumba.ops.scan.kernels.schedule import NO_SLOT
 from ssdnumba.ops.scan.kernels.snapshots import first_snapshot, snapshot_end, snapshot_row
 from ssdnumba.ops.scan.kernels.units import round_in_unit, unit_of
 
@@ -87,9 +89,8 @@ def scan_head_tile(kernel: ChunkScan, args: ChunkScanArguments, head_tile: int, 
             head_tile, _head_of_warp(kernel, args, work.bundle, head_tile), inputs, scores, outputs, gates
         )
         skip = _channel_skip(kernel, args, work.bundle, head_tile)
-        source = _handover(kernel, args, head_tile).await_source(work)
-        if source.rows > 0:
-            load_matrix(state, source)
+        if work.source_row != NO_ROW or work.source_slot != NO_SLOT:
+            load_matrix(state, _handover(kernel, args, head_tile).await_source(work))
         else:
             clear(state)
         decay = 1.0
@@ -114,11 +115,10 @@ def scan_head_tile(kernel: ChunkScan, args: ChunkScanArguments, head_tile: int, 
                     round_into(rounded, kernel.element, state)
                     _save_state(rounded, kernel, consumer)
                 _advance_state(state, kernel, consumer)
-        handover = _handover(kernel, args, head_tile)
-        sink = handover.sink(work)
-        if sink.rows > 0:
-            store_matrix(sink, state)
-        handover.pass_on(work, decay)
+        if work.sink_row != NO_ROW or work.sink_slot != NO_SLOT:
+            handover = _handover(kernel, args, head_tile)
+            store_matrix(handover.sink(work), state)
+            handover.pass_on(work, decay)
 
 
 @device
@@ -150,15 +150,19 @@ def _scan_chunk(
 
     inputs = consumer.await_inputs(kernel)
     if not kernel.wide:
-        decay = _read_update(x, weights, inputs)
+        _read_update(x, weights, inputs)
+    decay = shared_float(inputs.chunk_decay)
     start_product(y, rounded, inputs.C.transposed(), accumulate=False)
     if kernel.wide:  # its rounded state leaves no registers for x until the product is done
+        scale(state, decay)
+        pin(state)
         finish(y)
         if saves:
             _save_state(rounded, kernel, consumer)
-        decay = _read_update(x, weights, inputs)
+        _read_update(x, weights, inputs)
     weigh_columns(weighted_x, x, kernel.element, weights)
-    scale(state, decay)
+    if not kernel.wide:
+        scale(state, decay)
     pin(weighted_x)  # before the wait, which queues behind the product too
     pin(state)
 
@@ -209,7 +213,8 @@ def _advance_state(state: Floats, kernel: ChunkScan, consumer: Consumer) -> floa
     """A chunk with no output. Returns its decay."""
     x, weighted_x, weights = words(TILE_PAIRS), words(TILE_PAIRS), floats(TILE_COLUMNS)
     inputs = consumer.await_inputs(kernel)
-    decay = _read_update(x, weights, inputs)
+    _read_update(x, weights, inputs)
+    decay = shared_float(inputs.chunk_decay)
     weigh_columns(weighted_x, x, kernel.element, weights)
     scale(state, decay)
     start_product(state, weighted_x, inputs.B, accumulate=True)
@@ -261,10 +266,9 @@ def _save_state(rounded: Words, kernel: ChunkScan, consumer: Consumer) -> None:
 
 
 @device
-def _read_update(x: Words, weights: Floats, inputs: Inputs) -> float:
+def _read_update(x: Words, weights: Floats, inputs: Inputs) -> None:
     load_fragment(x, inputs.x.transposed())
     load_columns(weights, inputs.decays.into_state)
-    return shared_float(inputs.chunk_decay)
 
 
 @device
@@ -331,7 +335,10 @@ def _take_snapshot(
 
 @device
 def _channel_skip(kernel: ChunkScan, args: ChunkScanArguments, bundle: int, head_tile: int) -> ChannelSkip:
-    where, per_channel = head_tile_at(args.heads, bundle * kernel.head_tiles + head_tile), args.D.strides[1] != 0
-    channel, channels = where.channel + fragment_row(), args.heads.headdim if per_channel else 0
+    if args.D.strides[1] == 0:
+        return ChannelSkip(per_channel=False, weights=(0.0, 0.0))
+    where, channels = head_tile_at(args.heads, bundle * kernel.head_tiles + head_tile), args.heads.headdim
+    channel = where.channel + fragment_row()
     upper = load_or_zero(args.D, where.head, channel, channel < channels)
-    return ChannelSkip(per_channel, (upper, load_or_zero(args.D, where.head, channel + 8, channel + 8 < channels)))
+    lower = load_or_zero(args.D, where.head, channel + 8, channel + 8 < channels)
+    return ChannelSkip(per_channel=True, weights=(upper, lower))

@@ -31,6 +31,8 @@ from ssdnumba.ops.scan.kernels.hopper.config import SCORE_STAGES, ChunkScan, Chu
 from ssdnumba.ops.scan.kernels.hopper.producers import load_gates
 from ssdnumba.ops.scan.kernels.hopper.triangles import store_triangle_square
 
+WARP_ROWS, NO_WARP = CHUNK // 4, -1
+
 
 @device
 def make_scores(kernel: ChunkScan, args: ChunkScanArguments, warp: int, work_tiles: int) -> None:
@@ -46,7 +48,10 @@ def make_scores(kernel: ChunkScan, args: ChunkScanArguments, warp: int, work_til
         for chunk in range(work.first_chunk, work.end_chunk):
             stage, has_output = inputs.wait(), kernel.makes_output and chunk >= work.first_output_chunk
             if has_output:
-                _score_chunk(kernel, stage, scores, heads.total, skips, warp)
+                # Rows past the last token reach only outputs that are dropped. Without their code, a run
+                # of tiny sequences nearly fits the instruction cache.
+                has_tokens = kernel.reverse or work.start + chunk * CHUNK + WARP_ROWS * warp < work.stop
+                _score_chunk(kernel, stage, scores, heads.total, skips, warp if has_tokens else NO_WARP)
             inputs.release()
             if kernel.gated and has_output and warp == 3:  # its part of the triangle is the smallest
                 load_gates(kernel, args, work, chunk, outputs, gates)
