@@ -6,7 +6,7 @@ from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import Double, device, to_double, to_single, unrolled
 from ssdnumba.dsl.ptx.arithmetic import exp, exp2
 from ssdnumba.dsl.ptx.memory import FloatPair, set_shared_float_pair, shared_float_pair, shared_memory
-from ssdnumba.dsl.ptx.registers import Floats, doubles, floats, words
+from ssdnumba.dsl.ptx.registers import Floats, Words, doubles, floats
 from ssdnumba.dsl.tiles.activations import LOG2E
 from ssdnumba.dsl.tiles.fragments import at_columns, at_rows, fragment_column, fragment_row, scale_rows
 from ssdnumba.dsl.tiles.padded import PaddedTile
@@ -15,12 +15,10 @@ from ssdnumba.dsl.tiles.tensor import DtParams
 from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES
 from ssdnumba.ops.scan.kernels.decay import (
     LANE_TOKENS,
-    RAW_WORDS,
     Decays,
     HeadParams,
     decays_at,
     deferred_log,
-    fetch_dt,
     fill_log_decays,
     store_decays,
     store_vector,
@@ -60,13 +58,11 @@ def _split(value: Double) -> FloatPair:
 
 
 @device
-def fill_decays(kernel: Portable, dt_params: DtParams, head: HeadParams, token: int, count: int, reverse: bool) -> None:
-    """The first warp does it. A barrier must follow."""
+def fill_decays(kernel: Portable, raw: Words, dt_params: DtParams, head: HeadParams, count: int, reverse: bool) -> None:
+    """From what `fetch_dt` gave. The first warp does it, and a barrier must follow."""
     if cuda.threadIdx.x >= WARP:
         return
-    raw, dt, sums, vector = words(RAW_WORDS), floats(LANE_TOKENS), doubles(LANE_TOKENS), floats(LANE_TOKENS)
-    to_end = floats(LANE_TOKENS)
-    fetch_dt(raw, dt_params, head.batch, head.head, token, count)
+    dt, sums, to_end, vector = floats(LANE_TOKENS), doubles(LANE_TOKENS), floats(LANE_TOKENS), floats(LANE_TOKENS)
     fill_log_decays(dt, sums, raw, dt_params, head, count)
     decays, total = precise_decays(kernel), sum_logs(sums, to_end, in_two_parts=False)
     deferred = deferred_log(sums) if kernel.carries_float16_gradient else 0.0

@@ -16,7 +16,7 @@ from ssdnumba.dsl.ptx.memory import (
     shared_word,
     wait_for_copies,
 )
-from ssdnumba.dsl.ptx.registers import Floats, floats
+from ssdnumba.dsl.ptx.registers import Floats, floats, words
 from ssdnumba.dsl.tiles.activations import silu, through_gate
 from ssdnumba.dsl.tiles.elements import load_or_zero
 from ssdnumba.dsl.tiles.fragments import (
@@ -36,7 +36,7 @@ from ssdnumba.dsl.tiles.sizes import TILE, TILE_VALUES, WARP, ceil_div
 from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
 from ssdnumba.dsl.tiles.transfers import load_in_register_order, start_load, store_in_register_order, store_tile
 from ssdnumba.ops.scan.kernels.arguments import Schedule
-from ssdnumba.ops.scan.kernels.decay import HeadParams, deferred_decay, head_params
+from ssdnumba.ops.scan.kernels.decay import RAW_WORDS, HeadParams, deferred_decay, fetch_dt, head_params
 from ssdnumba.ops.scan.kernels.handover import Handover, claim_work_range
 from ssdnumba.ops.scan.kernels.heads import HeadTile, head_tile_at, state_of, tokens_of
 from ssdnumba.ops.scan.kernels.intervals import boundary_slot, saved_state, store_unit
@@ -147,18 +147,21 @@ def _scan_chunk(kernel: PortableChunkScan, args: PortableChunkScanArguments, wor
     if chunk.has_output and chunk.tokens > 0 and args.scores.present():
         load_in_register_order(scores, scores_at(args.scores, args.sequences, work, chunk.token, head_tile.group))
     for column in range(0, args.heads.dstate, TILE):
+        raw_dt = words(RAW_WORDS)
+        fetch_dt(raw_dt, args.dt_params, work.batch, head_tile.head, chunk.token, 0 if column else chunk.tokens)
+        load_in_register_order(state, _scratch_at(args, column))
         cuda.syncthreads()  # everyone is done with the tiles
         start_load(b, _of_group(args.B, args, chunk).from_column(column))
         if chunk.has_output:
             start_load(c, _of_group(args.C, args, chunk).from_column(column))
-        load_in_register_order(state, _scratch_at(args, column))
         if column == 0:
             start_load(x, _channels(args.x, args, chunk))
-            fill_decays(kernel, args.dt_params, chunk.head, chunk.token, chunk.tokens, kernel.reverse)
+            fill_decays(kernel, raw_dt, args.dt_params, chunk.head, chunk.tokens, kernel.reverse)
         unit = unit_of(state, barrier=1) if kernel.carries_float16_gradient else 1.0
         inverse = inverse_of(unit) if kernel.carries_float16_gradient else 1.0
         scale(state, inverse)
-        write_fragment(spare, state)
+        if chunk.has_output or chunk.saved_slot != NO_SLOT:
+            write_fragment(spare, state)
         scale(state, unit)
         wait_for_copies()
         cuda.syncthreads()

@@ -3,7 +3,7 @@
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import device, unrolled
 from ssdnumba.dsl.ptx.memory import FloatPair, set_global_float, wait_for_copies
-from ssdnumba.dsl.ptx.registers import Floats, floats, pin
+from ssdnumba.dsl.ptx.registers import Floats, floats, pin, words
 from ssdnumba.dsl.tiles.fragments import (
     at_rows,
     clear,
@@ -21,7 +21,7 @@ from ssdnumba.dsl.tiles.sizes import TILE, TILE_VALUES, WARP
 from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
 from ssdnumba.dsl.tiles.transfers import start_load
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE, GradBCJob
-from ssdnumba.ops.scan.kernels.decay import head_params
+from ssdnumba.ops.scan.kernels.decay import RAW_WORDS, fetch_dt, head_params
 from ssdnumba.ops.scan.kernels.heads import head_tile_at, tokens_of
 from ssdnumba.ops.scan.kernels.intervals import (
     Interval,
@@ -65,20 +65,15 @@ def portable_grad_bc(kernel: PortableGradBC, job: GradBCJob) -> None:
     clear(weights)
 
     for index in range(task.first_head_tile, task.first_head_tile + task.head_tiles):
-        head_tile = head_tile_at(heads, index)
+        head_tile, raw_dt = head_tile_at(heads, index), words(RAW_WORDS)
+        head = head_params(job.dt_params, interval.batch, head_tile.head)
+        fetch_dt(raw_dt, job.dt_params, interval.batch, head_tile.head, interval.token, interval.live)
         cuda.syncthreads()  # everyone is done with the tiles
         start_load(own, _window(ours.values, interval, head_tile.head, heads.headdim, head_tile.channel))
         start_load(other, _window(theirs.values, interval, head_tile.head, heads.headdim, head_tile.channel))
         start_load(state, saved_state(ours.states, heads, our_slot, head_tile).from_column(column))
         start_load(spare, saved_state(theirs.states, heads, their_slot, head_tile).from_column(column))
-        fill_decays(
-            kernel,
-            job.dt_params,
-            head_params(job.dt_params, interval.batch, head_tile.head),
-            interval.token,
-            interval.live,
-            reverse=False,
-        )
+        fill_decays(kernel, raw_dt, job.dt_params, head, interval.live, reverse=False)
         _wait_for_tiles()
 
         read_fragment(products, state)
