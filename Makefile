@@ -25,10 +25,10 @@ test-gpu: kernels
 	$(PYTEST) $(PARALLEL) --require-gpu -m gpu
 
 stress: kernels
-	$(PYTEST) $(PARALLEL) --require-gpu -m "gpu and hypothesis" --hypothesis-profile=stress --hypothesis-show-statistics --timeout=3600
 	$(PYTEST) $(PARALLEL) --require-gpu tests/stress/test_sanitizer.py tests/stress/test_every_variant.py
 	$(PYTEST) $(PARALLEL) --require-gpu -m gpu tests/stress/test_loss_curves.py
 	$(PYTEST) --require-gpu tests/stress/test_repeats.py
+	$(PYTEST) $(PARALLEL) --require-gpu -m "gpu and hypothesis" --hypothesis-profile=stress --hypothesis-show-statistics --timeout=3600
 
 # The ends of the ranges in pyproject.toml. `test` has the oldest transformers without `kernels`, and the newest numba.
 test-versions: .venv-test/installed

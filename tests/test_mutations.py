@@ -117,7 +117,8 @@ IN_THE_LAYER = {
     "rmsnorm_backward": ("rmsnorm/kernels/backward.py", "g * weight[i] - u * pull", "g * weight[i]"),
 }
 for name, (file, right, wrong) in IN_THE_LAYER.items():
-    FAULTS["portable"][name] = Fault(f"ops/{file}", right, wrong, "once or steps", f"ops/{file.split('/')[0]}")
+    caught_by = "steps" if name == "conv1d_step" else "once"  # each test before it would compile its kernels
+    FAULTS["portable"][name] = Fault(f"ops/{file}", right, wrong, caught_by, f"ops/{file.split('/')[0]}")
     FAULTS["portable"][f"{name} in a model"] = Fault(
         f"ops/{file}",
         right,

@@ -9,7 +9,7 @@ from ssdnumba.accuracy import BOUNDS, worst_error
 from ssdnumba.runtime.torch_views import torch_dtypes
 
 # Batch, tokens and heads for which an H100 takes each kind of schedule.
-SCHEDULES = {"whole": (2, 50, 4), "relay": (4, 1024, 80), "replay": (1, 640, 8), "summaries": (1, 16384, 6)}
+SCHEDULES = {"whole": (2, 50, 4), "stream-K": (4, 1024, 80), "replay": (1, 640, 8), "summaries": (1, 16384, 6)}
 
 
 def device_of(backend):

@@ -142,7 +142,7 @@ def test_activation_checkpointing(backend, reentrant):
 
 @gpu_backends
 def test_training_in_a_cuda_graph(backend):
-    inputs, graph = torch_inputs(backend, *SCHEDULES["relay"]), torch.cuda.CUDAGraph()
+    inputs, graph = torch_inputs(backend, *SCHEDULES["stream-K"]), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         gradients = gradients_of(inputs, backend=backend)
     inputs["x"].normal_()

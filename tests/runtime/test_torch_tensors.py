@@ -92,7 +92,7 @@ def test_offsets_must_be_on_the_gpu_in_a_graph(backend):
 
 @every_backend
 def test_four_new_threads_on_four_streams(backend):
-    sizes = (1, 200, 4) if backend == "cpu" else SCHEDULES["relay"]
+    sizes = (1, 200, 4) if backend == "cpu" else SCHEDULES["stream-K"]
     calls = [torch_inputs(backend, *sizes, seed=seed) for seed in range(4)]
     expected = [ssd(**inputs, dt_softplus=True, backend=backend) for inputs in calls]
     streams = [None] * 4 if backend == "cpu" else [torch.cuda.Stream() for _ in calls]

@@ -42,21 +42,21 @@ def assert_repeats(function, count):
     assert device_after <= device
 
 
-@pytest.mark.parametrize("kind", ["relay", "summaries"])
+@pytest.mark.parametrize("kind", ["stream-K", "summaries"])
 def test_a_hundred_thousand_split_forwards(kind):
     inputs = torch_inputs("hopper", *SCHEDULES[kind])
     assert "at the cuts" in str(explain(**inputs))
     assert_repeats(lambda: ssd(**inputs, dt_softplus=True), 100_000)
 
 
-@pytest.mark.parametrize("kind", ["relay", "summaries"])
+@pytest.mark.parametrize("kind", ["stream-K", "summaries"])
 def test_a_thousand_backwards(kind):
     inputs = torch_inputs("hopper", *SCHEDULES[kind])
     assert_repeats(lambda: ssd_backward(inputs["z"], **inputs, dt_softplus=True), 1_000)
 
 
 def test_ten_thousand_backwards_of_the_mixer():
-    inputs = Case("test", *SCHEDULES["relay"]).mixer_inputs(0, torch.bfloat16, "cuda")
+    inputs = Case("test", *SCHEDULES["stream-K"]).mixer_inputs(0, torch.bfloat16, "cuda")
     dy = torch.randn_like(mixer(**inputs, headdim=64)[0])
     assert_repeats(lambda: mixer_backward(dy, **inputs, headdim=64), 10_000)
 

@@ -193,7 +193,7 @@ def test_a_named_backend_never_falls_back(backend, gpu, message):
 
 @pytest.mark.parametrize(
     ("kind", "words"),
-    [("whole", "whole"), ("relay", "handed on"), ("replay", "recomputed"), ("summaries", "summaries")],
+    [("whole", "whole"), ("stream-K", "handed on"), ("replay", "recomputed"), ("summaries", "summaries")],
 )
 def test_the_sizes_of_the_gpu_tests_take_the_schedules_that_they_name(kind, words):
     assert words in SSD.plan(layouts(*SCHEDULES[kind]), ForwardOptions(), H100).launches[-1].purpose
