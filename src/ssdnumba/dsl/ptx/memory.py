@@ -203,9 +203,5 @@ def start_copy(target: int, source: Pointer, size: int) -> None:
     """Copy `size` bytes, and fill the rest of 16 with zeros. With 0 it reads nothing, wherever `source` points."""
 
 
-@instruction("cp.async.cg.shared.global [<target>], [<source>], 16;")
-def start_whole_copy(target: int, source: Pointer) -> None: ...
-
-
 @instruction("cp.async.wait_all;")
 def wait_for_copies() -> None: ...

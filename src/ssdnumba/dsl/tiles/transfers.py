@@ -11,7 +11,6 @@ from ssdnumba.dsl.ptx.memory import (
     set_global_quad,
     shared_float_quad,
     start_copy,
-    start_whole_copy,
 )
 from ssdnumba.dsl.ptx.registers import Floats, floats, words
 from ssdnumba.dsl.tiles.elements import load_element, pack_as, store_element, to_float
@@ -59,14 +58,9 @@ def start_load(tile: PaddedTile, matrix: Matrix) -> None:
     if matrix.aligned(element.code, element.size, 16):
         (row, column), rows = _vector_at(element, 0), _rows_at_a_time(element)
         source, size = matrix.at(row, column), max(0, min(16, (matrix.columns - column) * element.size))
-        if matrix.holds(TILE - 1, TILE - 1):  # a size that is not a constant takes four times the instructions
-            for k in unrolled(2 * element.size):
-                start_whole_copy(tile.at(row + k * rows, column), source)
-                source += rows * matrix.row_stride
-        else:
-            for k in range(2 * element.size):
-                start_copy(tile.at(row + k * rows, column), source, size if row + k * rows < matrix.rows else 0)
-                source += rows * matrix.row_stride
+        for k in unrolled(2 * element.size):
+            start_copy(tile.at(row + k * rows, column), source, size if row + k * rows < matrix.rows else 0)
+            source += rows * matrix.row_stride
     elif _is_narrow_and_aligned(tile, matrix):
         raw = floats(TILE_PAIRS)
         for k in unrolled(4):
