@@ -13,7 +13,7 @@ settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile(
-    "stress", settings.get_profile("quick"), max_examples=640, derandomize=False, phases=[Phase.generate]
+    "stress", settings.get_profile("quick"), max_examples=680, derandomize=False, phases=[Phase.generate]
 )
 settings.register_profile("first-failure", settings.get_profile("quick"), phases=[Phase.generate])
 settings.load_profile("quick")
