@@ -38,6 +38,7 @@ SOME_CHUNK_SCANS = [
     ChunkScan(BF16, 64, 2, time_fastest=True, time_fastest_output=True),
     ChunkScan(BF16, 256, 1, gated=True),
     ChunkScan(BF16, 128, 2, gated=True, saves_states=True),
+    ChunkScan(BF16, 128, 2, gated=True, mixes_heads=True, saves_states=True),
     ChunkScan(F16, 128, 2, mixes_heads=True, takes_snapshots=True),
     ChunkScan(BF16, 128, 2, mixes_heads=True, reverse=True, saves_states=True),
     ChunkScan(F16, 192, 1, saves_states=True),

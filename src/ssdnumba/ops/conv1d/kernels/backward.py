@@ -6,6 +6,7 @@ is complete `width - 1` tokens after t, and a run reads that many tokens past it
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import device, unrolled
+from ssdnumba.dsl.ptx.arithmetic import opaque
 from ssdnumba.dsl.ptx.memory import set_global_float
 from ssdnumba.dsl.ptx.registers import Floats, floats
 from ssdnumba.dsl.tiles.activations import sigmoid, silu_slope
@@ -52,10 +53,9 @@ def conv1d_backward(kernel: ConvBackward, args: BackwardArguments) -> None:
     for token in range(run.first, run.stop + lag, kernel.batch):
         advance(raw_x, x_ahead, kernel, inputs.x, run, token, read_stop)
         advance(raw_dy, dy_ahead, kernel, args.dy, run, token, read_stop)
-        marks, target = (
-            marks_around(kernel, inputs, run, token),
-            args.dx.at(run.extent.batch, token - lag, run.channel, 0),
-        )
+        marks = marks_around(kernel, inputs, run, token)
+        channel = run.channel if kernel.plain else opaque(run.channel)  # no register is left to keep its address
+        target = args.dx.at(run.extent.batch, token - lag, channel, 0)
         for t in unrolled(kernel.batch):
             mark = marks.of(t)
             for e in unrolled(vector.count):

@@ -35,6 +35,11 @@ class Norm(Kernel):
     def words(self) -> Count:
         return Count(self.vectors * self.vector.words)
 
+    @property
+    def recomputes_addresses(self) -> bool:
+        """Where keeping them would spill on some GPU."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class NormForward(Norm):
@@ -47,6 +52,10 @@ class NormForward(Norm):
         """It only caps the registers, so that the blocks of wide groups share an SM."""
         return MOST_THREADS if self.split else 2 * MOST_THREADS
 
+    @property
+    def recomputes_addresses(self) -> bool:
+        return self.gate == NORM_FIRST
+
 
 @dataclass(frozen=True)
 class NormBackward(Norm):
@@ -56,6 +65,10 @@ class NormBackward(Norm):
     def threads(self) -> int:
         """As in the forward. Two blocks then fit for 5,120 channels. The other variants would spill."""
         return MOST_THREADS if self.split or self.gate == NORM_FIRST else 20 * WARP
+
+    @property
+    def recomputes_addresses(self) -> bool:
+        return self.split or self.gate != NORM_FIRST
 
 
 class NormInputs(NamedTuple):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import F32, Pointer, device, unrolled
+from ssdnumba.dsl.ptx.arithmetic import opaque
 from ssdnumba.dsl.ptx.memory import global_float, global_float_quad_if, set_shared_float, shared_float, shared_memory
 from ssdnumba.dsl.ptx.registers import Floats, floats
 from ssdnumba.dsl.tiles.elements import load_or_zero
@@ -55,7 +56,8 @@ def own_part_last(kernel: Norm, inputs: NormInputs, task: Task, index: int) -> i
 @device
 def column_of(kernel: Norm, part: int, index: int) -> int:
     """Where this thread's vector `index` starts in the group."""
-    return ((part * kernel.vectors + index) * cuda.blockDim.x + cuda.threadIdx.x) * kernel.vector.count
+    thread = opaque(cuda.threadIdx.x) if kernel.recomputes_addresses else cuda.threadIdx.x
+    return ((part * kernel.vectors + index) * cuda.blockDim.x + thread) * kernel.vector.count
 
 
 @device
@@ -85,7 +87,6 @@ def load_parameter(values: Floats, kernel: Norm, inputs: NormInputs, tensor: Ten
 
 @device
 def _address(kernel: Norm, tensor: Tensor, task: Task, row: int, part: int, index: int) -> Pointer:
-    """Only `row` changes in the loop, so the rest is computed once."""
     first = tensor.at(task.outer, task.inner, task.channel + column_of(kernel, part, 0), 0) + row * tensor.strides[1]
     return first + index * cuda.blockDim.x * (
         tensor.strides[2] if kernel.vector.count == 1 else 4 * kernel.vector.words

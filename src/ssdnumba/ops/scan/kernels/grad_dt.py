@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import Count, device, to_double, to_single, unrolled
-from ssdnumba.dsl.ptx.arithmetic import at_least, at_most, exp2
+from ssdnumba.dsl.ptx.arithmetic import at_least, at_most, exp2, opaque
 from ssdnumba.dsl.ptx.memory import (
     global_float_if,
     global_float_quad_if,
@@ -111,7 +111,8 @@ def _staged_at(kernel: GradDt, head: int, token: int) -> int:
 @device
 def _moved_by_thread(kernel: GradDt, i: int) -> tuple[int, int]:
     """A head of the block, and a token of the interval."""
-    return cuda.threadIdx.x % kernel.heads, cuda.threadIdx.x // kernel.heads + i * WARP
+    thread = opaque(cuda.threadIdx.x)  # kept from the load to the store, these would spill
+    return thread % kernel.heads, thread // kernel.heads + i * WARP
 
 
 @device

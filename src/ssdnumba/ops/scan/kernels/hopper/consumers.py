@@ -132,7 +132,8 @@ def _head_of_warp(kernel: ChunkScan, args: ChunkScanArguments, bundle: int, head
         return head_tile
     heads = bundle_heads(kernel, args, bundle)
     channel = heads.channel + head_tile * TILE + (fragment_row() & -WARP_CHANNELS)
-    return uniform(min(channel // args.headdim, heads.total - 1))
+    head = min(channel // args.headdim, heads.total - 1)
+    return head if kernel.ungates else uniform(head)  # that variant would spill in its main loop
 
 
 @device
