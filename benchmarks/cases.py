@@ -19,6 +19,7 @@ class Case:
     headdim: int = 64
     dstate: int = 128
     # Measured separately on an H100; docs/performance.md names the commits.
+    mamba_ssm: float | None = None
     fused_triton: float | None = None
     cutlass: float | None = None
 
@@ -61,15 +62,15 @@ class Case:
 CASES = {
     case.name: case
     for case in (
-        Case("mamba2-370m", 8, 4096, 32, fused_triton=510, cutlass=265),
-        Case("mamba2-2.7b", 4, 4096, 80, fused_triton=498, cutlass=389),
-        Case("nemotron-h-8b", 2, 8192, 128, 8, fused_triton=841, cutlass=516),
-        Case("bamba-prefill", 1, 16384, 128, fused_triton=722, cutlass=513),
-        Case("long-context", 1, 65536, 24, fused_triton=910, cutlass=1883),
-        Case("short-prompt", 1, 512, 64, fused_triton=33.2, cutlass=22.8),
-        Case("cutlass-default", 3, 1024, 4, 2, fused_triton=81.3, cutlass=36.6),
-        Case("nemotron-nano", 2, 4096, 128, 8, headdim=80, fused_triton=727),
-        Case("falcon-h1-7b", 2, 4096, 24, headdim=128, dstate=256, fused_triton=301),
-        Case("zamba2-2.7b", 4, 4096, 80, dstate=64, fused_triton=440),
+        Case("mamba2-370m", 8, 4096, 32, mamba_ssm=661, fused_triton=510, cutlass=265),
+        Case("mamba2-2.7b", 4, 4096, 80, mamba_ssm=733, fused_triton=498, cutlass=389),
+        Case("nemotron-h-8b", 2, 8192, 128, 8, mamba_ssm=1236, fused_triton=841, cutlass=516),
+        Case("bamba-prefill", 1, 16384, 128, mamba_ssm=1172, fused_triton=722, cutlass=513),
+        Case("long-context", 1, 65536, 24, mamba_ssm=1271, fused_triton=910, cutlass=1883),
+        Case("short-prompt", 1, 512, 64, mamba_ssm=30.8, fused_triton=33.2, cutlass=22.8),
+        Case("cutlass-default", 3, 1024, 4, 2, mamba_ssm=26.9, fused_triton=81.3, cutlass=36.6),
+        Case("nemotron-nano", 2, 4096, 128, 8, headdim=80, mamba_ssm=810, fused_triton=727),
+        Case("falcon-h1-7b", 2, 4096, 24, headdim=128, dstate=256, mamba_ssm=251, fused_triton=301),
+        Case("zamba2-2.7b", 4, 4096, 80, dstate=64, mamba_ssm=543, fused_triton=440),
     )
 }

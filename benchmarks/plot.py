@@ -15,7 +15,7 @@ def draw(rows: list[Row], gpu: str, path: Path) -> None:
         "ssdnumba": ([row["ssdnumba us"] for row in rows], "#0b6e4f"),
         "CUTLASS example 111 (measured separately)": ([case.cutlass for case in cases], "#7fa7c9"),
         "fused Triton (measured separately)": ([case.fused_triton for case in cases], "#e0b36a"),
-        "mamba-ssm": ([row["mamba-ssm us"] for row in rows], "#a0a0a0"),
+        "mamba-ssm (measured separately)": ([case.mamba_ssm for case in cases], "#a0a0a0"),
     }
     figure = Figure(figsize=(11.5, 4), layout="constrained")
     axes = figure.subplots()
