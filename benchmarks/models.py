@@ -26,7 +26,8 @@ LAYERS = {"mamba2-370m": 48, "mamba2-2.7b": 64}
 UNCHECKPOINTED_BATCH = {"mamba2-370m": 8, "mamba2-2.7b": 2}
 VOCABULARY = 50288
 SMALL = 2, 512  # batch and tokens that fit without any kernels
-AGREEMENT = 0.3  # of the logits. So many random layers magnify rounding to a tenth; unrelated ones give 1.4
+# Random layers magnify rounding: at full depth, every stack's logits are 0.7 from float32's. So two layers are checked.
+CHECKED_LAYERS, AGREEMENT = 2, 3e-2
 
 Job = Callable[[Any, torch.Tensor], float]  # from a model and tokens to microseconds
 Stacks = dict[str, ProcessPoolExecutor]
@@ -48,13 +49,17 @@ def _set_up(stack: str) -> None:
         adapter.enable()
 
 
-@functools.lru_cache(1)
-def _model(case: Case) -> Any:
+def _build(case: Case, layers: int) -> Any:
     from transformers import AutoModelForCausalLM
 
-    config = mamba2_config(case, num_hidden_layers=LAYERS[case.name], vocab_size=VOCABULARY, tie_word_embeddings=True)
+    config = mamba2_config(case, num_hidden_layers=layers, vocab_size=VOCABULARY, tie_word_embeddings=True)
     with torch.device("cuda"):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+@functools.lru_cache(1)
+def _model(case: Case) -> Any:
+    return _build(case, LAYERS[case.name])
 
 
 def _tokens(*shape: int) -> torch.Tensor:
@@ -111,8 +116,9 @@ def _leave_room(case: Case) -> None:
 @torch.no_grad()
 def _logits(case: Case) -> Any:
     """Of a decode step after a prefill."""
-    cache = _prefilled(_model(case), _tokens(*SMALL))
-    return _model(case)(_tokens(SMALL[0], 1), cache_params=cache, use_cache=True).logits.double().cpu().numpy()
+    model = _build(case, CHECKED_LAYERS)
+    cache = _prefilled(model, _tokens(*SMALL))
+    return model(_tokens(SMALL[0], 1), cache_params=cache, use_cache=True).logits.double().cpu().numpy()
 
 
 def _in_each(stacks: Stacks, case: Case, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
