@@ -3,13 +3,15 @@
 from functools import partial
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ssdnumba import conv1d, conv1d_backward, mixer, mixer_backward, rmsnorm, rmsnorm_backward, ssd, ssd_backward
 from ssdnumba.accuracy import MIXER_BOUNDS, worst_error
+from ssdnumba.dtypes import BFLOAT16, FLOAT16
 from tests.harness import every_backend, run
-from tests.ops.mixer.test_mixer import calls, cotangents
+from tests.ops.mixer.test_mixer import calls, cotangents, sample
 from tests.ops.scan.strategies import float_types
 
 
@@ -51,10 +53,7 @@ def by_parts(backend, inputs, weights, headdim, ngroups, group_size, norm_before
     )  # fmt: skip
 
 
-@every_backend
-@given(st.data())
-def test_it_gives_what_its_parts_give(backend, data):
-    inputs, styles, options = data.draw(calls(float_types(backend)))
+def check(backend, inputs, styles, options):
     results = run(mixer, backend, inputs, styles, **options)
     weights = cotangents(results, [result.dtype for result in results])
     found = *results, *run(mixer_backward, backend, inputs | weights, styles, **options)
@@ -64,3 +63,22 @@ def test_it_gives_what_its_parts_give(backend, data):
             got is None
             or worst_error(got, want.astype(np.float64), None) <= MIXER_BOUNDS[inputs["zxbcdt"].dtype].outputs
         )
+
+
+@every_backend
+@given(st.data())
+def test_it_gives_what_its_parts_give(backend, data):
+    check(backend, *data.draw(calls(float_types(backend))))
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("sizes", "seed", "group_size", "activation"),
+    [
+        pytest.param((180, 1, 9, 16, 1, 16, BFLOAT16), 0, None, "silu", id="the gradient of A cancels"),
+        pytest.param((139, 1, 24, 24, 1, 64, FLOAT16), 51, 72, None, id="a group's y cancels"),
+    ],
+)
+def test_inputs_that_miss_the_bounds_against_float64(backend, sizes, seed, group_size, activation):
+    options = {"headdim": sizes[3], "ngroups": 1, "group_size": group_size, "activation": activation}
+    check(backend, sample(*sizes, width=2, seed=seed), {}, options | {"norm_before_gate": False})
