@@ -202,8 +202,14 @@ def test_a_small_packed_call_needs_no_table(nseqs, seqlen, has_table):
     assert candidates(problem, 132, may_replay=True)[0].has_table == has_table
 
 
-def test_a_block_that_replays_gets_fewer_outputs():
-    problem = Problem(1, 4096, 64, 64, 1, 128, 1, BFLOAT16, False, Options())
-    choice = next(each for each in candidates(problem, 132, may_replay=True) if each.handover == REPLAY)
-    (first,), (second,) = [work_tiles for _, work_tiles in work_by_block(choice, problem, None)][:2]
-    assert second.end_chunk - second.first_output_chunk < first.end_chunk / 2
+@pytest.mark.parametrize(("batch", "nheads", "headdim", "dstate"), [(1, 64, 64, 128), (1, 80, 64, 128), (2, 24, 128, 256)])
+def test_blocks_without_a_chain_shorten_the_others(batch, nheads, headdim, dstate):
+    problem = Problem(batch, 4096, nheads, headdim, 1, dstate, batch, BFLOAT16, False, Options(batch_invariant=True))
+    choice = candidates(problem, 132, may_replay=True)[0]
+    full, state_only = choice.bundling.chunk_time, choice.bundling.state_only_time
+    times = [
+        sum((w.end_chunk - w.first_output_chunk) * full + w.first_output_chunk * state_only for w in work_tiles)
+        for _, work_tiles in work_by_block(choice, problem, None)
+    ]
+    assert len(times) >= 120
+    assert 0.9 * max(times) < min(times) <= max(times) < 0.9 * 64 * full

@@ -38,7 +38,7 @@ class Schedule(NamedTuple):
     handover: int
     team: int  # blocks whose work ranges are alike
     entries: int  # packed sequences on a line, or NOT_PACKED
-    lead: int  # chunks by which a cut comes late, since the block after it first replays the others
+    lead: int  # if not 0, each chain has a block that replays so many chunks, and the other blocks share their outputs
     table: Pointer = 0  # of packed sequences. `line` and `entries` are then limits, and the table has the true figures
 
 
@@ -112,7 +112,7 @@ class Sums(NamedTuple):
 
 
 class GradBCJob(NamedTuple):
-    """A block takes one interval, group, split of the group's head tiles, part of dstate, and side."""
+    """A block takes one interval, group, split of the group's head tiles, and part of dstate."""
 
     sides: tuple[Side, Side]
     sums: Sums

@@ -148,7 +148,7 @@ def cut_before(schedule: Schedule, sequences: Sequences, block: int) -> Cut:
     position = block * schedule.per_block + block * schedule.remainder // schedule.blocks
     line, offset = position // schedule.line, position % schedule.line
     if schedule.entries == NOT_PACKED:
-        return Cut(schedule.rounds * schedule.blocks + line, offset + schedule.lead if offset else 0)
+        return Cut(schedule.rounds * schedule.blocks + line, offset)
     if offset == 0:
         return Cut(line * schedule.entries, 0)
     index, above = 0, schedule.entries
@@ -166,6 +166,12 @@ def cut_before(schedule: Schedule, sequences: Sequences, block: int) -> Cut:
 
 @device
 def work_range_of(schedule: Schedule, sequences: Sequences, block: int) -> WorkRange:
+    if schedule.lead:
+        chains, helper = schedule.team, block - schedule.team
+        if helper < 0:
+            return WorkRange(block, Cut(block, schedule.lead), Cut(block + 1, 0))
+        first, after = helper * chains // (schedule.blocks - chains), (helper + 1) * chains // (schedule.blocks - chains)
+        return WorkRange(block, Cut(first, 0), Cut(after - 1, schedule.lead))
     return WorkRange(block, cut_before(schedule, sequences, block), cut_before(schedule, sequences, block + 1))
 
 
@@ -218,7 +224,7 @@ def work_tile_at(schedule: Schedule, sequences: Sequences, work_range: WorkRange
         bundle, batch = number % schedule.bundles, number // schedule.bundles
         place = batch
     entry = _entry_at(schedule, sequences, place)
-    hands_on = chain == work_range.end.chain
+    hands_on = work_range.end.chunk > 0 if schedule.lead else chain == work_range.end.chain
     first = work_range.begin.chunk if chain == work_range.begin.chain else 0
     end = work_range.end.chunk if hands_on else ceil_div(entry.stop - entry.start, CHUNK)
     first_output = end if handover == SUMMARISE else first

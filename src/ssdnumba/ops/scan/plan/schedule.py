@@ -61,7 +61,8 @@ class Choice(NamedTuple):
         lines = self.lines - self.rounds * self.blocks
         per_block, remainder = divmod(lines * self.line, self.blocks)
         sizes = self.blocks, self.bundling.bundles, self.rounds, self.line, per_block, remainder
-        return Schedule(*sizes, self.handover, math.gcd(lines, self.blocks), self.entries, self.lead)
+        team = lines if self.lead else math.gcd(lines, self.blocks)
+        return Schedule(*sizes, self.handover, team, self.entries, self.lead)
 
     def __str__(self) -> str:
         ways = {
@@ -100,7 +101,7 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
     def choice(
         time: float, blocks: int, handover: int, rounds: int = 0, has_cuts: bool = True, lead: int = 0
     ) -> Choice:
-        if bundling.minds_sync and has_cuts and blocks % lines:
+        if bundling.minds_sync and has_cuts and blocks % lines and not lead:
             time *= 1 + OUT_OF_SYNC / math.gcd(lines, blocks)
         # Where states cross cuts, the table's launch stands in for the one that clears the flags.
         has_table = packed and (problem.nseqs > FEW_SEQUENCES or (has_cuts and handover != REPLAY))
@@ -124,17 +125,18 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         check_countable(lines * ranges * per_block, "chunks")
         time = per_block * state_only + SUMMARY_TIME
         yield Choice(time, True, bundling, lines, ranges * per_block, lines * ranges, DELIVER, 0)
+    if may_replay and not packed and lines < resident:
+        # The blocks that have no chain share the outputs of the chains' first chunks, and all end together.
+        shared = ceil_div(lines, resident - lines)
+        if lead := min(line - 1, int(line * full / ((shared + 1) * full - state_only))):
+            yield choice(lead * state_only + (line - lead) * full, lines + ceil_div(lines, shared), REPLAY, lead=lead)
     for blocks in {lines * min(line, resident // lines), min(lines * line, resident)} - {lines}:
         per_block = ceil_div(lines * line, blocks)
         # The host does not know packed lengths. It assumes the longest, unless only handing on keeps the bits.
         if packed and invariant:
             yield choice(max(per_block, line / max(1, problem.nseqs)) * full + STREAM_K_TIME, blocks, STREAM_K)
         if may_replay and blocks % lines == 0:
-            cut, lead = line - per_block, 0
-            if blocks == 2 * lines and not packed:  # both blocks then end together
-                cut = min(line - 1, int(line * full / (2 * full - state_only)))
-                lead = cut - line // 2
-            yield choice(cut * state_only + (line - cut) * full, blocks, REPLAY, lead=lead)
+            yield choice((line - per_block) * state_only + per_block * full, blocks, REPLAY)
         if not invariant:
             yield choice(per_block * (state_only + full) + SUMMARY_TIME, blocks, RESUME)
 
