@@ -139,9 +139,12 @@ def forced_schedule(multiprocessors, pick):
         found = schedule.candidates(problem, [each._replace(resident=multiprocessors) for each in bundlings], *rest)
         return next(filter(pick, found)) if callable(pick) else found[pick % len(found)]
 
+    def choose_shares(*sizes, choose=schedule.choose_shares):
+        return choose(*sizes[:-1], multiprocessors)
+
     call.forget_plans()
     try:
-        with mock.patch.object(schedule, "choose_schedule", choose):
+        with mock.patch.multiple(schedule, choose_schedule=choose, choose_shares=choose_shares):
             yield
     finally:
         call.forget_plans()

@@ -61,7 +61,8 @@ def short_name(value):
 def expected_products(kernel):
     """The wgmma instructions in each main loop. One sums over 16 values."""
     if isinstance(kernel, GradBC):
-        return {4 * kernel.dstate_tiles + 2 * 2 * 4}  # the state, then two chunks of pairs over up to two head tiles
+        halves = 2 * kernel.dstate_tiles  # of a gradient. The pairs within the chunks take four products
+        return {4 * (2 * halves + 1), 4 * 4, 4 * halves}
     over_dstate, over_chunk = kernel.dstate // 16, 4
     if not kernel.makes_output:
         return {over_chunk}
@@ -112,7 +113,7 @@ def test_on_hopper(kernel, tmp_path):
 
 @pytest.mark.parametrize("capability", sorted(SHARED_KIB.keys() - {HOPPER}), ids=compiler.architecture)
 @pytest.mark.parametrize(
-    "kernel", [PortableChunkScan(BF16), PortableChunkScan(F32), PortableGradBC(F16)], ids=short_name
+    "kernel", [PortableChunkScan(BF16), PortableChunkScan(F32), PortableGradBC(F16, 128)], ids=short_name
 )
 def test_on_other_gpus(kernel, capability, tmp_path):
     check(kernel, capability, tmp_path)

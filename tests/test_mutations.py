@@ -103,9 +103,9 @@ FAULTS["hopper"] |= SHARED_BY_THE_GPUS | {
         "ops/scan/kernels/hopper/scores.py", "output_dt if kernel.reverse else (", "dt if kernel.reverse else ("
     ),
     "dB": in_the_backward(
-        "ops/scan/kernels/hopper/grad_bc_pairs.py", "cuda.fma(value, weight[i], weights[at])", "value + weights[at]"
+        "ops/scan/kernels/hopper/grad_bc_consumers.py", "to_end[1] * beyond * dt[1]", "to_end[1] * beyond"
     ),
-    "dC": in_the_backward("ops/scan/kernels/hopper/grad_bc_pairs.py", "(gap - side >= ahead)", "(gap - 1 >= ahead)"),
+    "dC": in_the_backward("ops/scan/kernels/hopper/grad_bc_panels.py", "gap >= _ahead(at)", "gap > _ahead(at)"),
     "unit": in_the_backward("ops/scan/kernels/units.py", "largest < inf", "largest < 0.0", "a_loss_scale"),
 }
 # Each of the layer's kernels must fail its own tests, and those of a whole model.

@@ -104,6 +104,19 @@ def test_sizes(backend, headdim, dstate, heads_per_group):
     check(backend, sample(140, nheads=2 * heads_per_group, ngroups=2, headdim=headdim, dstate=dstate))
 
 
+@gpu_backends
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16])
+@pytest.mark.parametrize(
+    ("headdim", "dstate", "multiprocessors"), [(64, 128, 1), (80, 192, 1), (24, 72, 6), (8, 256, 12)]
+)
+def test_blocks_that_take_128_columns_of_dstate(backend, dtype, headdim, dstate, multiprocessors):
+    """Only a call that fills the GPU gets them."""
+    inputs = sample(300, dtype, nheads=7, ngroups=1, headdim=headdim, dstate=dstate)
+    inputs["A"] /= 20
+    with forced_schedule(multiprocessors, 0):
+        check(backend, inputs)
+
+
 @every_backend
 @pytest.mark.parametrize("style", STYLES[1:])
 def test_strides_change_no_bit(backend, style):
@@ -143,8 +156,8 @@ def test_every_gradient(backend, seqlen):
 
 @every_backend
 @pytest.mark.parametrize("too_large", ["the state's gradient", "the sum of g . x over the heads"])
-@pytest.mark.parametrize("dstate", [64, 256])
-def test_a_loss_scale_that_every_true_gradient_can_take(backend, too_large, dstate):
+@pytest.mark.parametrize(("dstate", "multiprocessors"), [(64, 132), (256, 132), (192, 1)])
+def test_a_loss_scale_that_every_true_gradient_can_take(backend, too_large, dstate, multiprocessors):
     inputs = sample(700, FLOAT16, nheads=4, dstate=dstate)
     del inputs["initial_state"], inputs["D"]
     dt, A, keys = (5e-4, -0.05, 1) if "state" in too_large else (1, -1, 1 / 64)
@@ -155,7 +168,8 @@ def test_a_loss_scale_that_every_true_gradient_can_take(backend, too_large, dsta
         "dt_bias": np.zeros(4, FLOAT32),
     }
     inputs = with_output_gradients(inputs, on_state=False)
-    check(backend, inputs | {"dy": inputs["dy"] * FLOAT16.type(4096)}, dt_softplus=False)
+    with forced_schedule(multiprocessors, 0):
+        check(backend, inputs | {"dy": inputs["dy"] * FLOAT16.type(4096)}, dt_softplus=False)
 
 
 @every_backend

@@ -287,6 +287,18 @@ def test_every_way_across_a_cut(head_tiles, handover, multiprocessors):
                 assert_same_bits(got, want)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(("multiprocessors", "cuts"), [(7, 1), (8, 1), (12, 2), (15, 2)])
+def test_blocks_that_share_the_starts_of_chains_change_no_bit(multiprocessors, cuts):
+    inputs = sample(1500, nheads=5, ngroups=1)
+    inputs["A"] /= 200
+    with forced_schedule(multiprocessors, lambda c: not c.has_cuts):
+        whole = check("hopper", inputs)
+    with forced_schedule(multiprocessors, lambda c: len({*c.cuts} - {0}) == cuts):
+        for got, want in zip(check("hopper", inputs), whole, strict=True):
+            assert_same_bits(got, want)
+
+
 @every_backend
 def test_a_small_head_whose_gate_leaves_one_large_element(backend):
     sizes = {"batch": 1, "seqlen": 64, "nheads": 3, "headdim": 8, "ngroups": 1, "dstate": 8}

@@ -72,6 +72,7 @@ if TYPE_CHECKING:
     def words(count: Count) -> Words: ...
     def doubles(count: Count) -> Floats: ...
     def counter() -> Words: ...
+    def part_of(registers: Floats, count: Count, index: int) -> Floats: ...
     def pin(registers: Floats | Words) -> None: ...
     def discard(registers: Floats) -> None: ...
 
@@ -86,6 +87,16 @@ else:
             return cgutils.alloca_once_value(builder, ir.IntType(32)(0))
 
         return RegistersType(types.int32, 1)(), generate
+
+    @intrinsic
+    def part_of(_: Any, array: RegistersType, count: Any, index: Any) -> Typed:
+        """One of the runs of `count`, as an array that shares these registers."""
+        part = RegistersType(array.dtype, count.value.count)
+
+        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            return builder.gep(values[0], [builder.mul(values[2], ir.IntType(32)(part.count))])
+
+        return part(array, count, types.int32), generate
 
     @intrinsic
     def pin(_: Any, array: RegistersType) -> Typed:

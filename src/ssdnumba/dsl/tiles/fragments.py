@@ -5,6 +5,7 @@ Value `4 j + 2 i + e` of a thread is at row `fragment_row() + 8 i` and column
 """
 
 from ssdnumba.dsl import cuda
+from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import F32, Element, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import opaque, pack
 from ssdnumba.dsl.ptx.memory import (
@@ -116,10 +117,10 @@ def diagonal_of(values: Floats, warp: int) -> FloatPair:
 
 @device
 def own_diagonal(values: Floats) -> FloatPair:
-    """The same for whichever warp this is."""
-    upper, lower = diagonal_of(values, 0)
-    for warp in range(1, 4):
-        found, is_ours = diagonal_of(values, warp), warp == fragment_row() >> 4
+    """The same for whichever warp this is. Half of a tile's columns count as two squares, one above the other."""
+    (upper, lower), warps = diagonal_of(values, 0), len(values) // 8
+    for warp in range(1, warps):
+        found, is_ours = diagonal_of(values, warp), warp == (fragment_row() >> 4) & (warps - 1)
         upper, lower = cuda.selp(is_ours, found[0], upper), cuda.selp(is_ours, found[1], lower)
     return upper, lower
 
@@ -136,6 +137,28 @@ def clear_diagonal(values: Floats) -> None:
 def sum_rows(upper: float, lower: float) -> FloatPair:
     """Add up the shares of the four threads that have the same two rows."""
     return sum_lanes(upper, 0, 1), sum_lanes(lower, 0, 1)
+
+
+@device
+def store_row_sums(vector: int, upper: float, lower: float) -> None:
+    """From the shares of the four threads that have the same two rows."""
+    is_lower = cuda.threadIdx.x & 1
+    total = cuda.selp(is_lower, lower, upper) + cuda.shfl_xor_sync(ALL_LANES, cuda.selp(is_lower, upper, lower), 1)
+    total = sum_lanes(total, 1, 1)
+    if cuda.threadIdx.x & 2 == 0:
+        set_shared_float(vector + 4 * fragment_row() + 32 * is_lower, total)
+
+
+@device
+def store_column_sums(vector: int, shares: Floats) -> None:
+    """Over this warp's rows, for 32 columns. Each exchange leaves a lane half as many of its 8 `shares`."""
+    for step in unrolled(3):
+        count, keeps_later = 4 >> step, cuda.threadIdx.x & (16 >> step)
+        for i in unrolled(count):
+            earlier, later = shares[i], shares[i + count]
+            theirs = cuda.shfl_xor_sync(ALL_LANES, cuda.selp(keeps_later, earlier, later), 16 >> step)
+            shares[i] = cuda.selp(keeps_later, later, earlier) + theirs
+    set_shared_float(vector + 4 * ((cuda.threadIdx.x & 24) + fragment_column() + (fragment_row() & 1)), shares[0])
 
 
 @device

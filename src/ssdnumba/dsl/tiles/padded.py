@@ -15,11 +15,11 @@ from ssdnumba.dsl.ptx.memory import (
     shared_word,
 )
 from ssdnumba.dsl.ptx.mma import mma_16x8x16, mma_tf32
-from ssdnumba.dsl.ptx.registers import Floats, words
+from ssdnumba.dsl.ptx.registers import Floats, floats, words
 from ssdnumba.dsl.tiles.elements import unpack
-from ssdnumba.dsl.tiles.fragments import fragment_column, fragment_row
+from ssdnumba.dsl.tiles.fragments import at_columns, fragment_column, fragment_row, load_columns, weigh_columns
 from ssdnumba.dsl.tiles.order import Order
-from ssdnumba.dsl.tiles.quads import quad_of, set_quad
+from ssdnumba.dsl.tiles.quads import QUAD, quad_of, set_quad
 from ssdnumba.dsl.tiles.sizes import WARP
 
 TF32_BITS = -(1 << 13)
@@ -83,12 +83,27 @@ def _four_matrices(tile: PaddedTile, row: int, column: int, by_rows: bool) -> Qu
 @device
 def add_product(total: Floats, a: PaddedTile, b: PaddedTile, depth: int) -> None:
     """total += a b. Warp w of the block takes rows 16 w on. `depth` is the length of the summed axis."""
+    _add_product(total, a, b, depth, is_weighted=False, weights=0)
+
+
+@device
+def add_weighted_product(total: Floats, a: PaddedTile, weights: int, b: PaddedTile, depth: int) -> None:
+    """The same, with a shared float32 vector that scales the columns of `a`, which must not be row-major."""
+    _add_product(total, a, b, depth, is_weighted=True, weights=weights)
+
+
+@device
+def _add_product(total: Floats, a: PaddedTile, b: PaddedTile, depth: int, is_weighted: bool, weights: int) -> None:
     if a.order.element.code == F32.code:
-        _add_float32_product(total, a, b, depth)
+        _add_float32_product(total, a, b, depth, is_weighted, weights)
         return
-    element = a.order.element
+    element, pairs, factors = a.order.element, words(QUAD), floats(QUAD)
     for k in unrolled(depth // 16):
-        left = _four_matrices(a, 16 * (cuda.threadIdx.x // WARP), 16 * k, by_rows=False)
+        set_quad(pairs, 0, _four_matrices(a, 16 * (cuda.threadIdx.x // WARP), 16 * k, by_rows=False))
+        if is_weighted:
+            load_columns(factors, weights + 4 * 16 * k)
+            weigh_columns(pairs, pairs, element, factors)
+        left = quad_of(pairs, 0)
         for j in unrolled(len(total) // 8):
             first, second, third, fourth = _four_matrices(b.transposed(), 16 * j, 16 * k, by_rows=True)
             for half in range(2):
@@ -117,13 +132,23 @@ def _float32_operand(tile: PaddedTile, row: int, k: int, interleaved: bool, by_r
 
 
 @device
-def _add_float32_product(total: Floats, a: PaddedTile, b: PaddedTile, depth: int) -> None:
+def _times(bits: int, factor: float) -> int:
+    return bits_of(float_from_bits(bits) * factor)
+
+
+@device
+def _add_float32_product(
+    total: Floats, a: PaddedTile, b: PaddedTile, depth: int, is_weighted: bool, weights: int
+) -> None:
     """Each operand is two TF32 numbers. Only the product of the two small ones is left out."""
     interleaved = b.order.row_major or not a.order.row_major
     right = words(_WIDEST_OPERAND)
     for k in range(0, opaque(depth), 16):
         for half in unrolled(2):
             left = _float32_operand(a, 16 * (cuda.threadIdx.x // WARP), k + 8 * half, interleaved, by_rows=False)
+            if is_weighted:
+                one, other = at_columns(weights + 4 * k, half)
+                left = _times(left[0], one), _times(left[1], one), _times(left[2], other), _times(left[3], other)
             small_left = tf32_rest(left[0]), tf32_rest(left[1]), tf32_rest(left[2]), tf32_rest(left[3])
             for j in unrolled(len(total) // 8):
                 set_quad(right, j, _float32_operand(b.transposed(), 16 * j, k + 8 * half, interleaved, by_rows=True))

@@ -11,6 +11,8 @@ PACKED_WINDOW = 2**30  # tokens; see `boxes`
 
 TILE_VALUES = Count(TILE * TILE // WARPGROUP)  # of a tile, in each thread of a warpgroup
 TILE_COLUMNS = TILE_PAIRS = Count(TILE_VALUES.count // 2)
+HALF, HALF_VALUES = TILE // 2, Count(TILE_VALUES.count // 2)  # half of a tile's columns
+HALF_COLUMNS = HALF_PAIRS = Count(HALF_VALUES.count // 2)
 
 
 @device

@@ -3,12 +3,15 @@
 from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import device
-from ssdnumba.dsl.ptx.memory import Quad, load_matrices, store_matrices
-from ssdnumba.dsl.ptx.registers import Words
+from ssdnumba.dsl.language import device, unrolled
+from ssdnumba.dsl.ptx.arithmetic import pack
+from ssdnumba.dsl.ptx.memory import Quad, load_matrices, set_global_float_quad_if, shared_float_quad, store_matrices
+from ssdnumba.dsl.ptx.registers import Floats, Words, words
+from ssdnumba.dsl.tiles.fragments import store_matrix
 from ssdnumba.dsl.tiles.order import Order
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
-from ssdnumba.dsl.tiles.sizes import TILE, TILE_BYTES
+from ssdnumba.dsl.tiles.sizes import TILE, TILE_BYTES, TILE_PAIRS, TILE_VALUES
+from ssdnumba.dsl.tiles.tensor import Matrix
 
 LINE_BYTES = 2 * TILE
 
@@ -26,6 +29,16 @@ class Tile(NamedTuple):
     @device
     def tile(self, index: int) -> "Tile":
         return Tile(self.address + index * TILE_BYTES, self.order)
+
+    @device
+    def from_line(self, line: int) -> "Tile":
+        """A multiple of 8, where the swizzle repeats."""
+        return Tile(self.address + line * LINE_BYTES, self.order)
+
+    @device
+    def half(self, index: int) -> "Tile":
+        """From column 32 `index` on, as the row-major right operand of a product."""
+        return Tile(self.tile(index >> 1).address + (index & 1) * LINE_BYTES // 2, self.order)
 
 
 @device
@@ -51,6 +64,13 @@ def load_fragment(pairs: Words, tile: Tile) -> None:
 
 
 @device
+def load_half(pairs: Words, tiles: Tile, index: int) -> None:
+    """The same for 32 columns, from 32 `index` on."""
+    for k in range(2):
+        set_quad(pairs, k, load_matrices(tiles.order, _matrices_at(tiles.tile(index >> 1), 2 * (index & 1) + k)))
+
+
+@device
 def store_square(tile: Tile, k: int, pairs: Quad) -> None:
     """The 16 x 16 values in this warp's rows and columns 16 `k` on."""
     store_matrices(tile.order, _matrices_at(tile, k), pairs)
@@ -60,3 +80,23 @@ def store_square(tile: Tile, k: int, pairs: Quad) -> None:
 def store_fragment(tile: Tile, pairs: Words) -> None:
     for k in range(4):
         store_square(tile, k, quad_of(pairs, k))
+
+
+@device
+def store_through(tiles: Tile, matrix: Matrix, values: Floats) -> None:
+    """As `store_matrix`, but in whole lines where that can be. A warp uses only its own rows of the row-major tiles."""
+    element, pairs = tiles.order.element, words(TILE_PAIRS)
+    if not (matrix.aligned(element.code, element.size, 16) and matrix.columns % 8 == 0):
+        store_matrix(matrix, values)
+        return
+    first_row, vector = 16 * (cuda.threadIdx.x >> 5 & 3) + (cuda.laneid >> 3), cuda.laneid & 7
+    for part in unrolled(len(values) // TILE_VALUES.count):
+        for i in range(len(pairs)):
+            at = part * TILE_VALUES.count + 2 * i
+            pairs[i] = pack(element, values[at], values[at + 1])
+        store_fragment(tiles.tile(part), pairs)
+        cuda.syncwarp()
+        for step in unrolled(4):
+            row, column = first_row + 4 * step, part * TILE + 8 * vector
+            line = shared_float_quad(tiles.tile(part).address + swizzled(row, vector))
+            set_global_float_quad_if(matrix.holds(row, column), matrix.at(row, column), line)

@@ -35,7 +35,7 @@ def _with_heads_apart(call: Example) -> Example:
 
 def scan_examples(model: Model) -> Iterator[Example]:
     dtype = model.dtype
-    head_counts = (2,) if model.headdim % TILE == 0 else (1, 2, 3, 8)
+    head_counts = (2,) if model.headdim % TILE == 0 else (1, 2, 3, 4, 8)
     for (batch, seqlen), nheads, others in itertools.product(
         _WORKLOADS, head_counts, ({}, {"z": dtype}, {"B": FLOAT32})
     ):
@@ -54,6 +54,5 @@ def scan_examples(model: Model) -> Iterator[Example]:
     sizes |= {"seqlen": 64, "segments": 1, "chains": 1, "values": 1}
     yield example(SSD, sizes | {"nseqs+1": 1000}, dtype, {"cu_seqlens": INT32})
     yield example(JOIN, sizes, FLOAT32)
-    yield from (
-        example(operation, sizes, dtype, backend="portable") for operation in (SSD, *[SSD_BACKWARD] * model.backward)
-    )
+    for operation, batch in itertools.product((SSD, *[SSD_BACKWARD] * model.backward), (1, 1024)):
+        yield example(operation, sizes | {"batch": batch, "nseqs": batch}, dtype, backend="portable")

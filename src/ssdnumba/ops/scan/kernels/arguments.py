@@ -38,7 +38,7 @@ class Schedule(NamedTuple):
     handover: int
     team: int  # blocks whose work ranges are alike
     entries: int  # packed sequences on a line, or NOT_PACKED
-    lead: int  # if not 0, each chain has a block that replays so many chunks, and the other blocks share their outputs
+    cuts: tuple[int, int]  # chunks, if every chain is cut at the same one or two; else 0
     table: Pointer = 0  # of packed sequences. `line` and `entries` are then limits, and the table has the true figures
 
 

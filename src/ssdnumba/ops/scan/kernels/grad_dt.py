@@ -23,7 +23,7 @@ from ssdnumba.dsl.ptx.memory import (
     shared_memory,
 )
 from ssdnumba.dsl.ptx.registers import Floats, Words, doubles, floats, words
-from ssdnumba.dsl.ptx.threads import join_earlier_kernels
+from ssdnumba.dsl.ptx.threads import join_earlier_kernels, uniform
 from ssdnumba.dsl.tiles.activations import LOG2E, sigmoid, softplus
 from ssdnumba.dsl.tiles.elements import load_bits, load_element, store_element, to_float
 from ssdnumba.dsl.tiles.sizes import WARP, ceil_div
@@ -31,7 +31,7 @@ from ssdnumba.dsl.tiles.warp_sums import running_sums, sum_lanes
 from ssdnumba.ops.scan.kernels.arguments import C_SIDE, GradBCJob
 from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments
 from ssdnumba.ops.scan.kernels.decay import LOG_DECAY_FLOOR, head_params
-from ssdnumba.ops.scan.kernels.intervals import Interval, interval_at, leaving_unit, sums_at
+from ssdnumba.ops.scan.kernels.intervals import Interval, interval_at, sums_at
 
 TOKENS = Count(4)  # in a lane
 
@@ -51,7 +51,7 @@ def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
     job, dt_params, blocks = args.job, args.job.dt_params, ceil_div(args.nheads, kernel.heads)
     interval = interval_at(job.intervals, job.sequences, cuda.blockIdx.x // blocks)
     first_head, first = cuda.blockIdx.x % blocks * kernel.heads, cuda.laneid * TOKENS.count
-    head = min(first_head + cuda.threadIdx.x // WARP, args.nheads - 1)  # a spare warp repeats the last head
+    head = uniform(min(first_head + cuda.threadIdx.x // WARP, args.nheads - 1))  # a spare warp repeats the last head
     dt, slope, direct, logs = floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS)
     later, earlier, own_later, own_earlier = doubles(TOKENS), doubles(TOKENS), doubles(TOKENS), doubles(TOKENS)
     sums = TokenSums(floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS))
@@ -139,7 +139,7 @@ def _store_staged(kernel: GradDt, args: GradDtArguments, interval: Interval, fir
 @device
 def _add_up_terms(totals: TokenSums, job: GradBCJob, interval: Interval, head: int) -> float:
     """Returns this lane's share of <S, E>. The loop has no branch, so that all of a term's loads overlap."""
-    sums, head_tiles, state_dot = job.sums, job.heads.head_tiles_per_head, 0.0
+    sums, head_tiles, state_dot, part = job.sums, job.heads.head_tiles_per_head, 0.0, 0
     group, first_term = head * head_tiles // job.heads.head_tiles_per_group, head * head_tiles * sums.parts
     left, strides = interval.live - cuda.laneid * TOKENS.count, sums.tokens.strides
     of_C = sums_at(job, interval, sums.tokens, C_SIDE, 0, first_term) + 16 * cuda.laneid
@@ -147,9 +147,7 @@ def _add_up_terms(totals: TokenSums, job: GradBCJob, interval: Interval, head: i
     for i in unrolled(TOKENS.count):
         totals.row[i] = totals.column[i] = totals.v[i] = totals.g_dot_x[i] = totals.C_dot_B[i] = 0.0
     for index in range(head_tiles * sums.parts if interval.live else 0):
-        head_tile, part = head * head_tiles + index // sums.parts, index % sums.parts
         share = global_float_if(cuda.laneid < 8, sums.states.at(interval.number, first_term + index, 0, cuda.laneid))
-        unit = leaving_unit(job.intervals, interval, head_tile, part)
         row, v = global_float_quad_if(left > 0, of_C), global_float_quad_if(left > 0, of_C + strides[0])
         column = global_float_quad_if(left > 0, of_C + strides[0] + strides[1])
         # Every part has the same g . x, and every head tile the same C . B.
@@ -162,7 +160,7 @@ def _add_up_terms(totals: TokenSums, job: GradBCJob, interval: Interval, head: i
                 totals.v[i] += v[i]
                 totals.g_dot_x[i] += g_dot_x[i]
                 totals.C_dot_B[i] += C_dot_B[i]
-        state_dot, of_C = cuda.fma(share, unit, state_dot), of_C + strides[2]
+        state_dot, of_C, part = state_dot + share, of_C + strides[2], part + 1 if part + 1 < sums.parts else 0
     return state_dot
 
 

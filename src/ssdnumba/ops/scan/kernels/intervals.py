@@ -10,7 +10,7 @@ from ssdnumba.dsl.tiles.fragments import fragment_row, holds_diagonal
 from ssdnumba.dsl.tiles.sequences import extent_of, locate_interval
 from ssdnumba.dsl.tiles.sizes import WARPGROUP, ceil_div
 from ssdnumba.dsl.tiles.tensor import Matrix, Sequences, Tensor
-from ssdnumba.ops.scan.kernels.arguments import C_SIDE, GradBCJob, Heads, Intervals, Side
+from ssdnumba.ops.scan.kernels.arguments import GradBCJob, Heads, Intervals, Side
 from ssdnumba.ops.scan.kernels.heads import HeadTile, tokens_of
 from ssdnumba.ops.scan.kernels.schedule import NO_SLOT
 
@@ -28,7 +28,6 @@ class Task(NamedTuple):
     """One block's part of the gradients of B and C."""
 
     interval: Interval
-    side: int
     group: int
     part: int
     split: int  # which split of the group's head tiles
@@ -83,10 +82,9 @@ def interval_at(intervals: Intervals, sequences: Sequences, number: int) -> Inte
 
 
 @device
-def task_of_block(job: GradBCJob) -> Task:
-    """The two sides of an interval are neighbours, so L2 serves the second one's reads."""
-    rest, side = cuda.blockIdx.x >> 1, cuda.blockIdx.x & 1
-    rest, part = rest // job.sums.parts, rest % job.sums.parts
+def task_at(job: GradBCJob, index: int) -> Task:
+    """The parts of dstate are neighbours, so L2 serves the second one's reads."""
+    rest, part = index // job.sums.parts, index % job.sums.parts
     rest, split = rest // job.splits, rest % job.splits
     number, group = rest // job.groups, rest % job.groups
     each = ceil_div(job.heads.head_tiles_per_group, job.splits)
@@ -97,24 +95,15 @@ def task_of_block(job: GradBCJob) -> Task:
     interval = Interval(number, batch, token, uniform(interval.tokens), uniform(interval.live), slots)
     first_head_tile = group * job.heads.head_tiles_per_group + split * each
     head_tiles = head_tiles if interval.live else 0  # padding only gets its zeros
-    return Task(
-        interval, side, uniform(group), uniform(part), uniform(split), uniform(first_head_tile), uniform(head_tiles)
-    )
+    return Task(interval, uniform(group), uniform(part), uniform(split), uniform(first_head_tile), uniform(head_tiles))
 
 
 @device
-def sides_of(job: GradBCJob, task: Task) -> tuple[Side, Side]:
-    """The block's own, then the other."""
-    return job.sides if task.side == C_SIDE else (job.sides[1], job.sides[0])
-
-
-@device
-def gradient_of(job: GradBCJob, task: Task, offset: int, width: int) -> Matrix:
-    """Where the block's result goes, from the interval's token `offset` on."""
-    interval, target = task.interval, sides_of(job, task)[0].gradient
+def gradient_of(job: GradBCJob, task: Task, side: Side, offset: int) -> Matrix:
+    """Where the block's result goes, in all of dstate and from the interval's token `offset` on."""
+    interval, target = task.interval, side.gradient
     batch = task.split * job.batch + interval.batch
-    rows = tokens_of(target, batch, interval.token + offset, interval.tokens - offset, task.group, job.heads.dstate)
-    return rows.from_column(task.part * width)
+    return tokens_of(target, batch, interval.token + offset, interval.tokens - offset, task.group, job.heads.dstate)
 
 
 @device
@@ -125,15 +114,9 @@ def sums_at(job: GradBCJob, interval: Interval, sums: Tensor, i: int, j: int, k:
 
 
 @device
-def token_sums_at(job: GradBCJob, task: Task, head_tile: int) -> Pointer:
+def token_sums_at(job: GradBCJob, task: Task, side: int, head_tile: int) -> Pointer:
     """The first of the side's two."""
-    return sums_at(job, task.interval, job.sums.tokens, task.side, 0, head_tile * job.sums.parts + task.part)
-
-
-@device
-def pair_of_sums(side: int, through_state: float, pairs: float, own: float) -> FloatPair:
-    """`own` is the diagonal of g x^T."""
-    return (through_state + pairs, own) if side == C_SIDE else (through_state, pairs)
+    return sums_at(job, task.interval, job.sums.tokens, side, 0, head_tile * job.sums.parts + task.part)
 
 
 @device
@@ -141,11 +124,11 @@ def store_bc_diagonal(job: GradBCJob, task: Task, offset: int, diagonal: FloatPa
     start = sums_at(job, task.interval, job.sums.bc, 0, task.part, task.group)
     for i in range(2):
         row = offset + fragment_row() + 8 * i
-        if task.side == C_SIDE and task.split == 0 and holds_diagonal() and row < task.interval.live:
+        if task.split == 0 and holds_diagonal() and row < task.interval.live:
             set_global_float(start + 4 * row, diagonal[i])
 
 
 @device
 def state_dots_of(job: GradBCJob, task: Task, head_tile: int) -> Pointer:
-    """Four warps' shares of <S, E>."""
-    return job.sums.states.at(task.interval.number, head_tile * job.sums.parts + task.part, task.side, 0)
+    """Eight shares of <S, E>."""
+    return job.sums.states.at(task.interval.number, head_tile * job.sums.parts + task.part, 0, 0)

@@ -125,7 +125,7 @@ def settled(schedule: Schedule) -> Schedule:
         positions, handover = positions if handover == RESUME else 0, SUMMARISE
     return Schedule(
         blocks, schedule.bundles, 0, line, positions // blocks, positions % blocks, handover, schedule.team,
-        entries, 0, schedule.table,
+        entries, schedule.cuts, schedule.table,
     )  # fmt: skip
 
 
@@ -165,13 +165,22 @@ def cut_before(schedule: Schedule, sequences: Sequences, block: int) -> Cut:
 
 
 @device
+def _between_cuts(schedule: Schedule, block: int) -> WorkRange:
+    """Each cut of each chain has a block that replays up to it. The others share the chunks before the first cuts."""
+    chains, (early, late) = schedule.team, schedule.cuts
+    replaying = chains if early == late else 2 * chains
+    if block < chains:
+        return WorkRange(block, Cut(block, late), Cut(block + 1, 0))
+    if block < replaying:
+        return WorkRange(block, Cut(block - chains, early), Cut(block - chains, late))
+    rank, others = block - replaying, schedule.blocks - replaying
+    return WorkRange(block, Cut(rank * chains // others, 0), Cut((rank + 1) * chains // others - 1, early))
+
+
+@device
 def work_range_of(schedule: Schedule, sequences: Sequences, block: int) -> WorkRange:
-    if schedule.lead:
-        chains, helper = schedule.team, block - schedule.team
-        if helper < 0:
-            return WorkRange(block, Cut(block, schedule.lead), Cut(block + 1, 0))
-        first, after = helper * chains // (schedule.blocks - chains), (helper + 1) * chains // (schedule.blocks - chains)
-        return WorkRange(block, Cut(first, 0), Cut(after - 1, schedule.lead))
+    if schedule.cuts[0]:
+        return _between_cuts(schedule, block)
     return WorkRange(block, cut_before(schedule, sequences, block), cut_before(schedule, sequences, block + 1))
 
 
@@ -224,7 +233,7 @@ def work_tile_at(schedule: Schedule, sequences: Sequences, work_range: WorkRange
         bundle, batch = number % schedule.bundles, number // schedule.bundles
         place = batch
     entry = _entry_at(schedule, sequences, place)
-    hands_on = work_range.end.chunk > 0 if schedule.lead else chain == work_range.end.chain
+    hands_on = work_range.end.chunk > 0 if schedule.cuts[0] else chain == work_range.end.chain
     first = work_range.begin.chunk if chain == work_range.begin.chain else 0
     end = work_range.end.chunk if hands_on else ceil_div(entry.stop - entry.start, CHUNK)
     first_output = end if handover == SUMMARISE else first

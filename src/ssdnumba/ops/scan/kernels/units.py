@@ -17,12 +17,12 @@ UNIT_STEP = 16.0  # a meeting for each step costs less than the maximum over fou
 
 
 @device
-def unit_of(values: Floats, barrier: int) -> float:
-    """1 for a tile that fits as it is. Its four warps meet at `barrier`. An infinity stays one in any unit."""
+def unit_of(values: Floats, barrier: int, warpgroups: int) -> float:
+    """1 for values that fit as they are. Their warps meet at `barrier`. An infinity stays one in any unit."""
     largest, unit = 0.0, 1.0
     for i in range(len(values)):
         largest = larger(largest, fabs(values[i]))
-    while any_thread(barrier, WARPGROUP, (largest > LARGEST_FLOAT16 * unit) & (largest < inf)):
+    while any_thread(barrier, warpgroups * WARPGROUP, (largest > LARGEST_FLOAT16 * unit) & (largest < inf)):
         unit *= UNIT_STEP
     return unit
 

@@ -10,9 +10,9 @@ from ssdnumba.ops.scan.cpu.backward import backward, state_gradient
 from ssdnumba.ops.scan.cpu.forward import forward
 from ssdnumba.ops.scan.kernels.arguments import GradBCJob, Side, Sums
 from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments
-from ssdnumba.ops.scan.kernels.hopper.config import MAX_PAIRED_DSTATE, GradBC, GradBCArguments, SideMaps
+from ssdnumba.ops.scan.kernels.hopper.config import GradBC, GradBCArguments, SideMaps
 from ssdnumba.ops.scan.kernels.portable.config import PortableGradBC
-from ssdnumba.ops.scan.plan import hopper, portable
+from ssdnumba.ops.scan.plan import hopper, portable, schedule
 from ssdnumba.ops.scan.plan.backend import choose_backend
 from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, head_tile_count, heads_of, interval_count
 from ssdnumba.ops.scan.plan.saved import intervals_of, saved_states_of, slot_count
@@ -26,8 +26,6 @@ from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, tensor_map
 
 # Plans the gradient of what follows the scan: from y, which it gets, into the second operand.
 Epilogue = Callable[[Operand, Operand], None]
-
-SHORTEST_SPLIT = 4  # head tiles; below this a block spends most of its time starting and ending
 
 
 def _without(operands: Operands, *names: str) -> Operands:
@@ -97,13 +95,11 @@ class _Backward:
     def _grad_bc(self, g: Operand, S: Operand, E: Operand) -> GradBCJob:
         builder, problem, operands, heads = self.builder, self.problem, self.operands, heads_of(self.problem)
         element, batch, seqlen = ELEMENTS[self.tile_dtype], problem.batch, problem.seqlen
-        width = min(MAX_PAIRED_DSTATE, round_up(problem.dstate, TILE))
-        kernel = GradBC(element, width) if self.on_hopper else PortableGradBC(element)
-        parts = ceil_div(problem.dstate, kernel.width)
-        blocks = 2 * self.interval_count * problem.ngroups * parts
-        # With few intervals, splits of each group's head tiles fill the GPU, and their gradients are added afterwards.
-        wanted = max(1, builder.gpu.multiprocessors * kernel.blocks_per_sm // max(1, blocks))
-        splits = ceil_div(heads.head_tiles_per_group, max(SHORTEST_SPLIT, ceil_div(heads.head_tiles_per_group, wanted)))
+        variant = GradBC if self.on_hopper else PortableGradBC
+        tasks = self.interval_count * problem.ngroups * variant.blocks_per_task
+        resident = builder.gpu.multiprocessors * variant(element, TILE).blocks_per_sm
+        width, splits = schedule.choose_shares(tasks, problem.dstate, heads.head_tiles_per_group, resident)
+        parts = ceil_div(problem.dstate, width)
         targets = [
             operands[name] if splits == 1 else builder.scratch((splits * batch, *operands[name].shape[1:]), FLOAT32)
             for name in ("dC", "dB")
@@ -131,7 +127,7 @@ class _Backward:
                 SideMaps(tokens_map(values), tokens_map(bc), tensor_map(states)) for values, bc, states in sides
             )
             arguments = GradBCArguments(C_maps, B_maps, job)
-        builder.launch("the gradients of B and C", kernel, blocks * splits, arguments)
+        builder.launch("the gradients of B and C", variant(element, width), tasks * parts * splits, arguments)
         if splits > 1:
             add_rows(builder, dict(zip(("dC", "dB"), targets, strict=True)), operands, splits)
         return job

@@ -4,7 +4,7 @@ import typing
 from typing import TypeVar
 
 from ssdnumba.dsl.language import Address, Kernel
-from ssdnumba.dsl.tiles.sizes import TILE, round_up
+from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, round_up
 from ssdnumba.dsl.tiles.tensor import ABSENT
 from ssdnumba.dtypes import BYTE, FLOAT32, INT32
 from ssdnumba.ops.scan.kernels.arguments import (
@@ -37,7 +37,12 @@ _NO_CARRY = Carry(ABSENT, 0, 0, 0)
 def choose(builder: Builder, problem: Problem, operands: Operands, bundlings: list[Bundling]) -> Choice:
     final = operands.get("final_state")
     may_replay = "initial_state" not in operands or final is None or final.address.buffer in builder.results
-    return schedule.choose_schedule(problem, bundlings, may_replay, "out" not in operands and "saved" not in operands)
+    if "out" not in operands:
+        bundlings = [each._replace(chunk_time=each.state_only_time) for each in bundlings]
+    # Only the number of chunks counts, so a length not seen before mostly finds its choice made.
+    seqlen = problem.seqlen // CHUNK * CHUNK if problem.packed else round_up(problem.seqlen, CHUNK)
+    final_only = "out" not in operands and "saved" not in operands
+    return schedule.choose_schedule(problem._replace(seqlen=seqlen), tuple(bundlings), may_replay, final_only)
 
 
 def states_of(builder: Builder, problem: Problem, operands: Operands, choice: Choice) -> States:

@@ -3,12 +3,13 @@
 Each candidate gets an estimated time from a few constants that were measured on an H100.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ssdnumba.dsl.tiles.sizes import CHUNK, ceil_div
+from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, ceil_div
 from ssdnumba.ops.scan.kernels.arguments import (
     CHUNK_COST,
     DELIVER,
@@ -25,9 +26,14 @@ from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import check_countable
 
 STREAM_K_TIME = 4.0  # the memset, and a state through L2
+MOST_SHARED = 4  # chains whose starts one block takes. With more chains, memory sets the time anyway
+START_TIME = 0.7  # of a work tile, or of the outputs after a replay
 SUMMARY_TIME = 19.0  # two more launches, and the states through memory
+TWO_CHAINS_TIME = 8.0  # more, if a work range ends one chain and starts another
 # Blocks that read neighbouring heads at different times open memory's pages, and fetch B and C, more often.
 OUT_OF_SYNC = 0.2  # of the time, for teams of one
+NO_CUTS = 0, 0
+SHORTEST_SPLIT = 4  # head tiles; below this a block spends most of its time starting and ending
 FEW_SEQUENCES = 8  # even if these are all empty, they cost a block little more than a launch to list them would
 
 
@@ -40,7 +46,7 @@ class Bundling(NamedTuple):
     chunk_time: float  # microseconds for a block to take one chunk
     state_only_time: float
     mixes_heads: bool = False
-    minds_sync: bool = False  # whether it is fast enough for `OUT_OF_SYNC` to show
+    runs_alone: bool = False  # on its multiprocessor. More blocks then cost it nothing, and `OUT_OF_SYNC` shows
 
 
 class Choice(NamedTuple):
@@ -54,15 +60,15 @@ class Choice(NamedTuple):
     rounds: int
     entries: int = NOT_PACKED
     has_table: bool = False
-    lead: int = 0
+    cuts: tuple[int, int] = NO_CUTS
 
     @property
     def schedule(self) -> Schedule:
         lines = self.lines - self.rounds * self.blocks
         per_block, remainder = divmod(lines * self.line, self.blocks)
         sizes = self.blocks, self.bundling.bundles, self.rounds, self.line, per_block, remainder
-        team = lines if self.lead else math.gcd(lines, self.blocks)
-        return Schedule(*sizes, self.handover, team, self.entries, self.lead)
+        team = lines if self.cuts != NO_CUTS else math.gcd(lines, self.blocks)
+        return Schedule(*sizes, self.handover, team, self.entries, self.cuts)
 
     def __str__(self) -> str:
         ways = {
@@ -83,13 +89,18 @@ def _with_teams(resident: int) -> set[int]:
     return {resident, resident & -16 or resident}
 
 
+def _balanced_cuts(line: int, replays: int, shared: int, replay_cost: float) -> tuple[int, int]:
+    """All blocks then end together: those that replay up to a cut, and those that take `shared` chains' starts."""
+    saved = 1 - replay_cost  # of a chunk's time
+    if replays == 1:
+        return (early := int(line / (shared + saved))), early
+    early = int(line / (shared + (shared + saved) * saved))
+    return early, int((line + early * saved) / (1 + saved))
+
+
 def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_only: bool) -> Iterator[Choice]:
     bundles, resident, state_only = bundling.bundles, bundling.resident, bundling.state_only_time
-    full, packed, invariant = (
-        state_only if final_only else bundling.chunk_time,
-        problem.packed,
-        problem.options.batch_invariant,
-    )
+    full, packed, invariant = bundling.chunk_time, problem.packed, problem.options.batch_invariant
     if packed:  # in chunks this is a guess, and in positions a limit
         lines, line, entries = bundles, interval_count(problem, CHUNK), problem.nseqs + 1
         most = CHUNK_COST * line + (SEQUENCE_COST + STATES_COST) * problem.nseqs + 1
@@ -99,14 +110,14 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
     check_countable(lines * most, "chunks")
 
     def choice(
-        time: float, blocks: int, handover: int, rounds: int = 0, has_cuts: bool = True, lead: int = 0
+        time: float, blocks: int, handover: int, rounds: int = 0, has_cuts: bool = True, cuts: tuple[int, int] = NO_CUTS
     ) -> Choice:
-        if bundling.minds_sync and has_cuts and blocks % lines and not lead:
+        if bundling.runs_alone and has_cuts and blocks % lines and cuts == NO_CUTS:
             time *= 1 + OUT_OF_SYNC / math.gcd(lines, blocks)
         # Where states cross cuts, the table's launch stands in for the one that clears the flags.
         has_table = packed and (problem.nseqs > FEW_SEQUENCES or (has_cuts and handover != REPLAY))
         positions = CHUNK_COST * line if packed and not has_table else most
-        return Choice(time, has_cuts, bundling, lines, positions, blocks, handover, rounds, entries, has_table, lead)
+        return Choice(time, has_cuts, bundling, lines, positions, blocks, handover, rounds, entries, has_table, cuts)
 
     # Whole lines, in as few rounds as the GPU allows.
     rounds = ceil_div(lines, resident)
@@ -125,11 +136,13 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         check_countable(lines * ranges * per_block, "chunks")
         time = per_block * state_only + SUMMARY_TIME
         yield Choice(time, True, bundling, lines, ranges * per_block, lines * ranges, DELIVER, 0)
-    if may_replay and not packed and lines < resident:
-        # The blocks that have no chain share the outputs of the chains' first chunks, and all end together.
-        shared = ceil_div(lines, resident - lines)
-        if lead := min(line - 1, int(line * full / ((shared + 1) * full - state_only))):
-            yield choice(lead * state_only + (line - lead) * full, lines + ceil_div(lines, shared), REPLAY, lead=lead)
+    may_cut_unevenly = may_replay and bundling.runs_alone and not packed
+    for replays in range(1, min(2, (resident - 1) // lines) + 1) if may_cut_unevenly else ():
+        shared = ceil_div(lines, resident - replays * lines)
+        early, late = cuts = _balanced_cuts(line, replays, shared, state_only / full)
+        if shared <= MOST_SHARED and 0 < early <= late - replays + 1 and late < line:
+            time = max(shared * (early * full + START_TIME), late * state_only + (line - late) * full + START_TIME)
+            yield choice(time, replays * lines + ceil_div(lines, shared), REPLAY, cuts=cuts)
     for blocks in {lines * min(line, resident // lines), min(lines * line, resident)} - {lines}:
         per_block = ceil_div(lines * line, blocks)
         # The host does not know packed lengths. It assumes the longest, unless only handing on keeps the bits.
@@ -138,7 +151,8 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         if may_replay and blocks % lines == 0:
             yield choice((line - per_block) * state_only + per_block * full, blocks, REPLAY)
         if not invariant:
-            yield choice(per_block * (state_only + full) + SUMMARY_TIME, blocks, RESUME)
+            overhead = SUMMARY_TIME + (TWO_CHAINS_TIME if blocks % lines and not packed else 0)
+            yield choice(per_block * (state_only + full) + overhead, blocks, RESUME)
 
 
 def candidates(
@@ -153,5 +167,16 @@ def candidates(
     return sorted(found, key=operator.itemgetter(0, 1))
 
 
-def choose_schedule(problem: Problem, bundlings: Iterable[Bundling], may_replay: bool, final_only: bool) -> Choice:
+def choose_shares(tasks: int, dstate: int, head_tiles: int, resident: int) -> tuple[int, int]:
+    """The width of a part of dstate, and the splits of a group's head tiles, for the gradients of B and C.
+
+    With few intervals, splits fill the GPU, and their gradients are added afterwards. With fewer still, so do parts.
+    """
+    blocks = max(1, tasks * ceil_div(dstate, 2 * TILE))
+    splits = ceil_div(head_tiles, max(SHORTEST_SPLIT, ceil_div(head_tiles, max(1, resident // blocks))))
+    return TILE if dstate <= TILE or 2 * blocks * splits <= resident else 2 * TILE, splits
+
+
+@functools.lru_cache(4096)
+def choose_schedule(problem: Problem, bundlings: tuple[Bundling, ...], may_replay: bool, final_only: bool) -> Choice:
     return candidates(problem, bundlings, may_replay, final_only)[0]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ssdnumba.dsl.language import Count, Element, TensorMap
 from ssdnumba.dsl.tiles.order import Order
-from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, TILE_BYTES, WARPGROUP, round_up
+from ssdnumba.dsl.tiles.sizes import CHUNK, HALF_VALUES, TILE, TILE_BYTES, WARPGROUP
 from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
 from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, GradBCJob, Heads, Intervals, Schedule, Snapshots, States
 from ssdnumba.ops.scan.kernels.precision import Rounding
@@ -207,9 +207,9 @@ class ChunkScanArguments(NamedTuple):
     snapshots: Snapshots
 
 
-GRAD_BC_STAGES = 3
-INTERVAL_DECAYS_BYTES = 5 * 4 * CHUNK  # one `IntervalDecays`
-TOKEN_SUMS_BYTES = 3 * 4 * CHUNK  # one `TokenSums`
+PANELS, WITHIN_VALUES = 5, Count(3 * HALF_VALUES.count)  # see `grad_bc_panels.py`
+INTERVAL_DECAYS_BYTES = 4 * 4 * SAVE_INTERVAL + 16  # one `IntervalDecays`
+INTERVAL_SUMS_BYTES = 4 * (3 * SAVE_INTERVAL + PANELS * (CHUNK + 2 * TILE) + 32)  # one `IntervalSums`
 
 
 @dataclass(frozen=True)
@@ -221,9 +221,21 @@ class GradBC(Rounding):
 
     entry = "ssdnumba.ops.scan.kernels.hopper.grad_bc:grad_bc"
     starts_early = True
-    threads = 3 * WARPGROUP
-    launch_registers = 168
-    producer_registers, consumer_registers = Count(40), Count(232)
+    blocks_per_task = 1
+    threads = 4 * WARPGROUP
+    launch_registers = 128
+
+    @property
+    def producer_registers(self) -> Count:
+        return Count(56 if self.width == TILE else 24)
+
+    @property
+    def pair_registers(self) -> Count:
+        return Count(128 if self.width == TILE else 120)
+
+    @property
+    def gradient_registers(self) -> Count:
+        return Count(160 if self.width == TILE else 184)
 
     @property
     def order(self) -> Order:
@@ -238,32 +250,31 @@ class GradBC(Rounding):
         return Count(TILE * self.width // WARPGROUP)
 
     @property
-    def state_rows(self) -> int:
-        """That a warpgroup reads with 16 bytes in each thread."""
-        return 8 * WARPGROUP // self.width
-
-    @property
-    def state_quads(self) -> int:
-        """A thread's share of half a state, in units of 16 bytes."""
-        return TILE * self.width // (16 * WARPGROUP)
+    def stages(self) -> int:
+        return 3 if self.width == TILE else 2
 
     @property
     def stage_bytes(self) -> int:
-        """Both sides' values for two chunks, a state, and the two chunks' decays and sums."""
-        return (4 + self.dstate_tiles) * TILE_BYTES + round_up(2 * (INTERVAL_DECAYS_BYTES + TOKEN_SUMS_BYTES), 1024)
+        """Each side's values for two chunks, and its state."""
+        return 2 * (2 + self.dstate_tiles) * TILE_BYTES
 
     @property
     def stages_offset(self) -> int:
-        """Before the stages lie two chunks of this side's B or C, and three tiles of C B^T."""
-        return (2 * self.dstate_tiles + 3) * TILE_BYTES
+        """Before the stages lie two chunks each of C and B, and the panels of C B^T."""
+        return 4 * self.dstate_tiles * TILE_BYTES + PANELS * TILE_BYTES // 2
+
+    @property
+    def vectors_offset(self) -> int:
+        """Each stage's decays and sums."""
+        return self.stages_offset + self.stages * self.stage_bytes
 
     @property
     def control_offset(self) -> int:
-        return self.stages_offset + GRAD_BC_STAGES * self.stage_bytes
+        return self.vectors_offset + self.stages * (INTERVAL_DECAYS_BYTES + INTERVAL_SUMS_BYTES)
 
     @property
     def shared_bytes(self) -> int:
-        return self.control_offset + 32 * GRAD_BC_STAGES  # the barriers, and the shares of <S, E>
+        return self.control_offset + 16 * (self.stages + 1)
 
 
 class SideMaps(NamedTuple):

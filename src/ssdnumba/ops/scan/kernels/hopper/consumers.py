@@ -231,7 +231,7 @@ def _round_state(rounded: Words, kernel: ChunkScan, state: Floats, head_tile: in
     if not kernel.carries_float16_gradient:
         round_into(rounded, kernel.element, state)
         return 1.0
-    unit = unit_of(state, barrier=1 + head_tile)
+    unit = unit_of(state, barrier=1 + head_tile, warpgroups=1)
     round_in_unit(rounded, state, unit)
     return unit
 

@@ -2,81 +2,101 @@
 
 from typing import NamedTuple
 
+from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import device
+from ssdnumba.dsl.ptx.arithmetic import opaque
 from ssdnumba.dsl.ptx.memory import shared_memory
 from ssdnumba.dsl.tiles.pipeline import Pipeline
-from ssdnumba.dsl.tiles.sizes import CHUNK
+from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, WARP, WARPGROUP
 from ssdnumba.dsl.tiles.swizzled import Tile
-from ssdnumba.ops.scan.kernels.hopper.config import GRAD_BC_STAGES, INTERVAL_DECAYS_BYTES, TOKEN_SUMS_BYTES, GradBC
-
-CROSSING = 2  # among the tiles of G
+from ssdnumba.ops.scan.kernels.hopper.config import (
+    INTERVAL_DECAYS_BYTES,
+    INTERVAL_SUMS_BYTES,
+    SAVE_INTERVAL,
+    GradBC,
+)
 
 
 class IntervalDecays(NamedTuple):
-    """float32 vectors over one chunk of an interval. On B's side time runs backwards."""
+    """In float32. The first four are vectors over the interval's tokens, with decays within a token's chunk."""
 
-    log_decay: int  # s, or -s: a row's minus a column's is the pair's log decay
-    state_decay: int  # between the token and the interval's state, times that state's unit
-    row_weight: int  # 1, or dt
-    column_weight: int  # dt, or 1
-    crossing: int  # the decay between the token and the interval's middle; for columns, times their weight
+    log_decay: int  # s
+    dt: int
+    from_start: int
+    to_end: int
+    beyond: int  # (chunk, side): the decay between the chunk and S or E, times that state's unit
 
 
-class TokenSums(NamedTuple):
-    """float32 vectors over one chunk, which the consumers leave for a producer to store."""
+class IntervalSums(NamedTuple):
+    """What the consumers leave for the storer, in float32. The first three are vectors over the interval's tokens."""
 
-    through_state: int  # r, or v
-    pairs: int  # the row's or the column's sum
-    own: int  # g . x
+    r: int
+    v: int
+    g_dot_x: int
+    state_dots: int  # 32 shares of <S, E>
+    panels: int
+
+    @device
+    def rows_of(self, panel: int) -> int:
+        return self.panels + 4 * panel * (CHUNK + 4 * HALF)
+
+    @device
+    def columns_of(self, panel: int, warp: int) -> int:
+        return self.rows_of(panel) + 4 * (CHUNK + warp * HALF)
 
 
 class Inputs(NamedTuple):
-    """One head tile over the interval. The pipeline's first and last positions hold the other side's B or C instead."""
+    """One side of one head tile."""
 
-    own: Tile  # a tile for each chunk
-    other: Tile
-    state: Tile  # (channel, dstate)
-    decays: int
+    values: Tile  # g or x, with a tile for each chunk
+    state: Tile  # S or E, as (channel, dstate)
 
-    @device
-    def decays_of(self, chunk: int) -> IntervalDecays:
-        first, size = self.decays + chunk * INTERVAL_DECAYS_BYTES, 4 * CHUNK
-        return IntervalDecays(first, first + size, first + 2 * size, first + 3 * size, first + 4 * size)
 
-    @device
-    def sums_of(self, chunk: int) -> TokenSums:
-        first = self.decays + 2 * INTERVAL_DECAYS_BYTES + chunk * TOKEN_SUMS_BYTES
-        return TokenSums(first, first + 4 * CHUNK, first + 8 * CHUNK)
+class Pipelines(NamedTuple):
+    bc: Pipeline  # loader -> consumers, once
+    inputs: Pipeline  # producers -> consumers. A stage returns with its sums, so the storer counts as a producer
 
 
 @device
-def grad_bc_pipeline(kernel: GradBC) -> Pipeline:
-    return Pipeline(shared_memory() + kernel.control_offset, GRAD_BC_STAGES)
+def pipelines_of(kernel: GradBC) -> Pipelines:
+    first = shared_memory() + kernel.control_offset
+    return Pipelines(Pipeline(first, 1), Pipeline(first + 16, kernel.stages))
 
 
 @device
-def inputs_at(kernel: GradBC, stage: int) -> Inputs:
-    own = Tile(shared_memory() + kernel.stages_offset + stage * kernel.stage_bytes, kernel.order)
-    return Inputs(own, own.tile(2), own.tile(4), own.tile(4 + kernel.dstate_tiles).address)
+def set_up_pipelines(kernel: GradBC) -> None:
+    pipelines_of(kernel).bc.set_up(tma_threads=1, producer_warps=0, consumer_warps=12)
+    pipelines_of(kernel).inputs.set_up(tma_threads=1, producer_warps=2, consumer_warps=12)
 
 
 @device
-def own_bc(kernel: GradBC, chunk: int) -> Tile:
-    return Tile(shared_memory(), kernel.order).tile(chunk * kernel.dstate_tiles)
+def bc_at(kernel: GradBC, side: int, chunk: int) -> Tile:
+    return Tile(shared_memory(), kernel.order).tile((2 * side + chunk) * kernel.dstate_tiles)
 
 
 @device
-def other_bc(kernel: GradBC, stage: int, chunk: int) -> Tile:
-    return inputs_at(kernel, stage).own.tile(chunk * kernel.dstate_tiles)
+def bc_products_at(kernel: GradBC, panel: int, square: int) -> int:
+    """This thread's own 16 bytes of G."""
+    return bc_at(kernel, 2, 0).address + 16 * ((2 * panel + square) * WARPGROUP + cuda.threadIdx.x % WARPGROUP)
 
 
 @device
-def bc_products(kernel: GradBC, index: int) -> Tile:
-    """G, rounded: each chunk with itself, then the pair that crosses the middle."""
-    return own_bc(kernel, 2).tile(index)
+def inputs_at(kernel: GradBC, stage: int, side: int) -> Inputs:
+    first = Tile(shared_memory() + kernel.stages_offset + stage * kernel.stage_bytes, kernel.order)
+    values = first.tile(side * (2 + kernel.dstate_tiles))
+    return Inputs(values, values.tile(2))
 
 
 @device
-def state_dots_at(kernel: GradBC, stage: int) -> int:
-    """Four warps' shares of <S, E>."""
-    return shared_memory() + kernel.control_offset + 16 * (GRAD_BC_STAGES + stage)
+def weights_at(kernel: GradBC, stage: int, later: int, earlier: int) -> Tile:
+    """W between two chunks, where the values of a free stage were."""
+    return inputs_at(kernel, stage, later).values.tile(earlier)
+
+
+@device
+def vectors_at(kernel: GradBC, stage: int) -> tuple[IntervalDecays, IntervalSums]:
+    address = shared_memory() + kernel.vectors_offset + stage * (INTERVAL_DECAYS_BYTES + INTERVAL_SUMS_BYTES)
+    first, size = opaque(address), 4 * SAVE_INTERVAL  # or each vector's address is hoisted, and spills
+    decays = IntervalDecays(first, first + size, first + 2 * size, first + 3 * size, first + 4 * size)
+    first += INTERVAL_DECAYS_BYTES
+    return decays, IntervalSums(first, first + size, first + 2 * size, first + 3 * size, first + 3 * size + 4 * WARP)

@@ -1,18 +1,22 @@
-"""The first warpgroup of the kernel for the gradients of B and C: a loader, and three warps for the decays."""
+"""The first warpgroup of the kernel for the gradients of B and C: a loader, a storer, and two warps for the decays."""
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import TensorMap, device, unrolled
-from ssdnumba.dsl.ptx.arithmetic import exp2
+from ssdnumba.dsl.ptx.arithmetic import exp2, opaque
 from ssdnumba.dsl.ptx.barriers import arrive_expecting
-from ssdnumba.dsl.ptx.memory import set_global_float_quad, shared_float_quad
+from ssdnumba.dsl.ptx.memory import (
+    FloatQuad,
+    set_global_float,
+    set_global_float_quad,
+    set_shared_float_pair,
+    shared_float_quad,
+)
 from ssdnumba.dsl.ptx.registers import floats, words
 from ssdnumba.dsl.ptx.threads import elected
 from ssdnumba.dsl.ptx.tma import Coordinates, load_box
 from ssdnumba.dsl.tiles.boxes import corner, rows_from, rows_of
-from ssdnumba.dsl.tiles.quads import quad_of
-from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, TILE_BYTES
-from ssdnumba.dsl.tiles.swizzled import Tile
+from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, TILE, TILE_BYTES
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE, C_SIDE, GradBCJob
 from ssdnumba.ops.scan.kernels.decay import (
     LANE_TOKENS,
@@ -24,16 +28,33 @@ from ssdnumba.ops.scan.kernels.decay import (
     store_vector,
     sum_logs,
 )
-from ssdnumba.ops.scan.kernels.heads import head_tile_at
-from ssdnumba.ops.scan.kernels.hopper.config import GRAD_BC_STAGES, GradBC, SideMaps
+from ssdnumba.ops.scan.kernels.heads import HeadTile, head_tile_at
+from ssdnumba.ops.scan.kernels.hopper.config import GradBC, GradBCArguments, SideMaps
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import (
-    grad_bc_pipeline,
+    IntervalSums,
+    bc_at,
     inputs_at,
-    other_bc,
-    own_bc,
-    state_dots_at,
+    pipelines_of,
+    vectors_at,
 )
-from ssdnumba.ops.scan.kernels.intervals import Task, leaving_unit, pair_of_sums, state_dots_of, token_sums_at
+from ssdnumba.ops.scan.kernels.hopper.grad_bc_panels import CORNERS, CROSSING, EDGES
+from ssdnumba.ops.scan.kernels.intervals import Task, leaving_unit, state_dots_of, token_sums_at
+
+
+@device
+def load_interval(kernel: GradBC, args: GradBCArguments, task: Task) -> None:
+    job, pipeline = args.job, pipelines_of(kernel).inputs
+    if elected():
+        arrive_expecting(pipelines_of(kernel).bc.full_barrier(0), 4 * kernel.dstate_tiles * TILE_BYTES)
+        _load_bc(kernel, job, task, C_SIDE, args.C_maps.bc)
+        _load_bc(kernel, job, task, B_SIDE, args.B_maps.bc)
+    for position in range(task.head_tiles):
+        head_tile = head_tile_at(job.heads, task.first_head_tile + position)
+        pipeline.acquire(position)
+        if elected():
+            arrive_expecting(pipeline.full_barrier(position), kernel.stage_bytes)
+            _load_side(kernel, job, task, head_tile, position, B_SIDE, args.B_maps)
+            _load_side(kernel, job, task, head_tile, position, C_SIDE, args.C_maps)
 
 
 @device
@@ -44,97 +65,97 @@ def _corner(kernel: GradBC, job: GradBCJob, task: Task, chunk: int, head: int, c
 
 
 @device
-def _load_bc(kernel: GradBC, job: GradBCJob, task: Task, target: Tile, bc: TensorMap, barrier: int) -> None:
+def _load_bc(kernel: GradBC, job: GradBCJob, task: Task, side: int, bc: TensorMap) -> None:
     for chunk in range(2):
         for part in range(kernel.dstate_tiles):
             at = _corner(kernel, job, task, chunk, task.group, task.part * kernel.width + part * TILE)
-            load_box(target.tile(chunk * kernel.dstate_tiles + part).address, bc, at, barrier)
+            load_box(bc_at(kernel, side, chunk).tile(part).address, bc, at, pipelines_of(kernel).bc.full_barrier(0))
 
 
 @device
-def load_interval(kernel: GradBC, job: GradBCJob, task: Task, own: SideMaps, other: SideMaps) -> None:
-    pipeline, bc_bytes = grad_bc_pipeline(kernel), 2 * kernel.dstate_tiles * TILE_BYTES
-    entering, leaving = task.interval.slots
-    state_slot = entering if task.side == C_SIDE else leaving  # `NO_SLOT` is out of bounds: zeros
-    for position in range(task.head_tiles + 2):
-        head_tile = head_tile_at(job.heads, task.first_head_tile + max(0, position - 1))
-        stage, full = pipeline.acquire(position), pipeline.full_barrier(position)
-        if not elected():
-            continue
-        if position == 0 or position > task.head_tiles:
-            arrive_expecting(full, 2 * bc_bytes if position == 0 else bc_bytes)
-            _load_bc(kernel, job, task, other_bc(kernel, stage, 0), other.bc, full)
-            if position == 0:
-                _load_bc(kernel, job, task, own_bc(kernel, 0), own.bc, full)
-            continue
-        inputs, channels = inputs_at(kernel, stage), rows_from(state_slot, head_tile.channel)
-        arrive_expecting(full, (4 + kernel.dstate_tiles) * TILE_BYTES)
-        for chunk in range(2):
-            at = _corner(kernel, job, task, chunk, head_tile.head, head_tile.channel)
-            load_box(inputs.own.tile(chunk).address, own.values, at, full)
-            load_box(inputs.other.tile(chunk).address, other.values, at, full)
-        for part in range(kernel.dstate_tiles):
-            at = corner(kernel.order, channels, head_tile.head, task.part * kernel.width + part * TILE)
-            load_box(inputs.state.tile(part).address, own.states, at, full)
+def _load_side(
+    kernel: GradBC, job: GradBCJob, task: Task, head_tile: HeadTile, position: int, side: int, maps: SideMaps
+) -> None:
+    pipeline = pipelines_of(kernel).inputs
+    inputs, full = inputs_at(kernel, pipeline.stage(position), side), pipeline.full_barrier(position)
+    channels = rows_from(task.interval.slots[side], head_tile.channel)  # `NO_SLOT` is out of bounds: zeros
+    for chunk in range(2):
+        at = _corner(kernel, job, task, chunk, head_tile.head, head_tile.channel)
+        load_box(inputs.values.tile(chunk).address, maps.values, at, full)
+    for part in range(kernel.dstate_tiles):
+        at = corner(kernel.order, channels, head_tile.head, task.part * kernel.width + part * TILE)
+        load_box(inputs.state.tile(part).address, maps.states, at, full)
 
 
 @device
 def sum_interval_decays(kernel: GradBC, job: GradBCJob, task: Task, rank: int) -> None:
-    """Each warp serves one stage, with half a warp for each chunk. It also stores the sums that were left there."""
-    raw, dt, sums, vector = words(RAW_WORDS), floats(LANE_TOKENS), floats(LANE_TOKENS), floats(LANE_TOKENS)
-    to_end = floats(LANE_TOKENS)
-    pipeline, interval = grad_bc_pipeline(kernel), task.interval
-    chunk, backwards = cuda.laneid >> 4, task.side == B_SIDE
+    """Two such warps take turns, with half a warp for each chunk."""
+    raw, dt, sums, to_end = words(RAW_WORDS), floats(LANE_TOKENS), floats(LANE_TOKENS), floats(LANE_TOKENS)
+    pipeline, interval, chunk = pipelines_of(kernel).inputs, task.interval, cuda.laneid >> 4
     count = interval.live - chunk * CHUNK
-    is_far = chunk != task.side  # from the state, with the other chunk between
-    for position in range(rank, task.head_tiles + 1 + GRAD_BC_STAGES, GRAD_BC_STAGES):
-        if position == 0 or position > task.head_tiles:
-            pipeline.acquire(position)
-            _store_sums(kernel, job, task, position - GRAD_BC_STAGES)
-            pipeline.commit(position)
-            continue
-        head = head_tile_at(job.heads, task.first_head_tile + position - 1).head
+    for position in range(rank, task.head_tiles, 2):
+        head, unit = head_tile_at(job.heads, task.first_head_tile + position).head, 1.0
         fetch_dt(raw, job.dt_params, interval.batch, head, interval.token + chunk * CHUNK, count)
-        unit = 1.0
-        if kernel.is_float16 and backwards:
-            unit = leaving_unit(job.intervals, interval, task.first_head_tile + position - 1, task.part)
+        if kernel.is_float16:
+            unit = leaving_unit(job.intervals, interval, task.first_head_tile + position, 0)
         fill_log_decays(dt, sums, raw, job.dt_params, head_params(job.dt_params, interval.batch, head), count)
-        total = sum_logs(sums, to_end, kernel.is_float16)
-        other_total = cuda.shfl_xor_sync(ALL_LANES, total, 16)
-        decays = inputs_at(kernel, pipeline.acquire(position)).decays_of(chunk)
-        store_vector(decays.row_weight if backwards else decays.column_weight, dt)
-        for i in range(len(vector)):
-            vector[i] = 1.0
-        store_vector(decays.column_weight if backwards else decays.row_weight, vector)
-        for i in range(len(vector)):
-            vector[i] = -sums[i] if backwards else sums[i]
-        store_vector(decays.log_decay, vector)
-        for i in range(len(vector)):
-            vector[i] = exp2((to_end[i] if backwards else sums[i]) + (other_total if is_far else 0.0)) * unit
-        store_vector(decays.state_decay, vector)
-        for i in range(len(vector)):
-            vector[i] = exp2(sums[i] if chunk else to_end[i]) * (1.0 if chunk or backwards else dt[i])
-        store_vector(decays.crossing, vector)
-        _store_sums(kernel, job, task, position - GRAD_BC_STAGES)
+        other_chunk = cuda.shfl_xor_sync(ALL_LANES, sum_logs(sums, to_end, kernel.is_float16), 16)
+        (decays, _), first = vectors_at(kernel, pipeline.acquire(position)), 4 * CHUNK * chunk
+        store_vector(decays.log_decay + first, sums)
+        store_vector(decays.dt + first, dt)
+        for i in range(len(dt)):
+            sums[i], to_end[i] = exp2(sums[i]), exp2(to_end[i])
+        store_vector(decays.from_start + first, sums)
+        store_vector(decays.to_end + first, to_end)
+        if lane_token() == 0:
+            across = exp2(other_chunk)
+            set_shared_float_pair(decays.beyond + 8 * chunk, (across, unit) if chunk else (1.0, across * unit))
         pipeline.commit(position)
 
 
 @device
-def _store_sums(kernel: GradBC, job: GradBCJob, task: Task, position: int) -> None:
-    token = cuda.laneid * LANE_TOKENS.count
-    if position < 1 or token >= task.interval.live:
-        return
-    stage, head_tile = grad_bc_pipeline(kernel).stage(position), task.first_head_tile + position - 1
-    if cuda.laneid == 0:
-        set_global_float_quad(state_dots_of(job, task, head_tile), shared_float_quad(state_dots_at(kernel, stage)))
-    left = inputs_at(kernel, stage).sums_of(cuda.laneid >> 4)
-    through_state, pairs = (
-        shared_float_quad(left.through_state + 4 * lane_token()),
-        shared_float_quad(left.pairs + 4 * lane_token()),
-    )
-    own, first, second = shared_float_quad(left.own + 4 * lane_token()), floats(LANE_TOKENS), floats(LANE_TOKENS)
-    for i in unrolled(len(first)):
-        first[i], second[i] = pair_of_sums(task.side, through_state[i], pairs[i], own[i])
-    address = token_sums_at(job, task, head_tile) + 4 * token
-    set_global_float_quad(address, quad_of(first, 0))
-    set_global_float_quad(address + job.sums.tokens.strides[1], quad_of(second, 0))
+def store_sums(kernel: GradBC, job: GradBCJob, task: Task) -> None:
+    pipeline = pipelines_of(kernel).inputs
+    for position in range(task.head_tiles + kernel.stages):
+        _, sums = vectors_at(kernel, pipeline.acquire(position))
+        if position >= kernel.stages:
+            _store_sums(kernel, job, task, sums, task.first_head_tile + position - kernel.stages)
+        pipeline.commit(position)
+
+
+@device
+def _store_sums(kernel: GradBC, job: GradBCJob, task: Task, sums: IntervalSums, head_tile: int) -> None:
+    """Adds up the consumers' shares. Eight lanes take each quarter of the interval."""
+    lane, strides = opaque(cuda.laneid), job.sums.tokens.strides  # hoisted addresses would spill
+    chunk, place = lane >> 4, 16 * (lane & 7)
+    if lane * LANE_TOKENS.count < task.interval.live:
+        target = token_sums_at(job, task, C_SIDE, head_tile) + 16 * lane
+        rows = _plus(shared_float_quad(sums.r + 16 * lane), sums.rows_of(EDGES + chunk) + 16 * (lane & 15))
+        columns = 0.0, 0.0, 0.0, 0.0
+        if lane & 8:  # in the second half of a chunk
+            rows = _plus(rows, sums.rows_of(CORNERS) + 4 * HALF * (1 - chunk) + place)
+            for warp in unrolled(2):
+                columns = _plus(columns, sums.columns_of(CORNERS, 2 * (1 - chunk) + warp) + place)
+        else:
+            for warp in unrolled(4):
+                columns = _plus(columns, sums.columns_of(EDGES + chunk, warp) + place)
+        if chunk:
+            for half in unrolled(2):
+                rows = _plus(rows, sums.rows_of(CROSSING + half) + 16 * (lane & 15))
+        else:
+            for warp in unrolled(4):
+                columns = _plus(columns, sums.columns_of(CROSSING + (lane >> 3), warp) + place)
+        set_global_float_quad(target, rows)
+        set_global_float_quad(target + strides[0] + strides[1], columns)
+        set_global_float_quad(target + strides[1], shared_float_quad(sums.g_dot_x + 16 * lane))
+        set_global_float_quad(target + strides[0], shared_float_quad(sums.v + 16 * lane))
+    if lane < 8:
+        a, b, c, d = shared_float_quad(sums.state_dots + 16 * lane)
+        unit = leaving_unit(job.intervals, task.interval, head_tile, 0) if kernel.is_float16 else 1.0
+        set_global_float(state_dots_of(job, task, head_tile) + 4 * lane, ((a + b) + (c + d)) * unit)
+
+
+@device
+def _plus(total: FloatQuad, address: int) -> FloatQuad:
+    a, b, c, d = shared_float_quad(address)
+    return total[0] + a, total[1] + b, total[2] + c, total[3] + d

@@ -30,7 +30,7 @@ from ssdnumba.dsl.tiles.fragments import (
     store_diagonal,
     store_matrix,
 )
-from ssdnumba.dsl.tiles.padded import PaddedTile, add_product, read_fragment, write_fragment
+from ssdnumba.dsl.tiles.padded import add_product, add_weighted_product, read_fragment, write_fragment
 from ssdnumba.dsl.tiles.sequences import NO_ROW
 from ssdnumba.dsl.tiles.sizes import TILE, TILE_VALUES, WARP, ceil_div
 from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
@@ -63,7 +63,7 @@ from ssdnumba.ops.scan.kernels.schedule import (
 from ssdnumba.ops.scan.kernels.snapshots import first_snapshot, snapshot_end, snapshot_row, with_a_chunk
 from ssdnumba.ops.scan.kernels.units import inverse_of, unit_of
 
-X, WEIGHTED_X, B, C, SPARE = range(5)  # tiles. The spare holds the rounded state, then the scores
+X, B, C, SPARE = range(4)  # tiles. The spare holds the rounded state, then the scores
 
 
 class Chunk(NamedTuple):
@@ -140,7 +140,7 @@ def _scan_work_tile(kernel: PortableChunkScan, args: PortableChunkScanArguments,
 @device
 def _scan_chunk(kernel: PortableChunkScan, args: PortableChunkScanArguments, work: WorkTile, chunk: Chunk) -> None:
     y, scores, state = floats(TILE_VALUES), floats(TILE_VALUES), floats(TILE_VALUES)
-    x, weighted_x, spare = tile_at(kernel, X), tile_at(kernel, WEIGHTED_X), tile_at(kernel, SPARE)
+    x, spare = tile_at(kernel, X), tile_at(kernel, SPARE)
     b, c, decays, head_tile = tile_at(kernel, B), tile_at(kernel, C), precise_decays(kernel), chunk.head_tile
     clear(y)
     clear(scores)
@@ -157,7 +157,7 @@ def _scan_chunk(kernel: PortableChunkScan, args: PortableChunkScanArguments, wor
         if column == 0:
             start_load(x, _channels(args.x, args, chunk))
             fill_decays(kernel, raw_dt, args.dt_params, chunk.head, chunk.tokens, kernel.reverse)
-        unit = unit_of(state, barrier=1) if kernel.carries_float16_gradient else 1.0
+        unit = unit_of(state, barrier=1, warpgroups=1) if kernel.carries_float16_gradient else 1.0
         inverse = inverse_of(unit) if kernel.carries_float16_gradient else 1.0
         scale(state, inverse)
         if chunk.has_output or chunk.saved_slot != NO_SLOT:
@@ -165,8 +165,6 @@ def _scan_chunk(kernel: PortableChunkScan, args: PortableChunkScanArguments, wor
         scale(state, unit)
         wait_for_copies()
         cuda.syncthreads()
-        if column == 0:
-            _weigh_x(weighted_x, kernel)
         if chunk.saved_slot != NO_SLOT:
             store_tile(saved_state(args.saved, args.heads, chunk.saved_slot, head_tile).from_column(column), spare)
             if kernel.carries_float16_gradient:
@@ -191,7 +189,7 @@ def _scan_chunk(kernel: PortableChunkScan, args: PortableChunkScanArguments, wor
     if args.z.present():
         start_load(b, _channels(args.z, args, chunk))
     if not kernel.reverse and args.dy.present():
-        start_load(weighted_x, _channels(args.dy, args, chunk))
+        start_load(c, _channels(args.dy, args, chunk))
     weigh_by_dt(scores, decays, kernel.reverse)
     upper, lower = own_diagonal(scores)
     store_diagonal(decays.diagonal, upper, lower)
@@ -222,20 +220,11 @@ def _of_group(tensor: Tensor, args: PortableChunkScanArguments, chunk: Chunk) ->
 
 
 @device
-def _weigh_x(target: PaddedTile, kernel: PortableChunkScan) -> None:
-    values = floats(TILE_VALUES)
-    read_fragment(values, tile_at(kernel, X))
-    scale_rows(values, at_rows(precise_decays(kernel).vectors.into_state))
-    write_fragment(target, values)
-    cuda.syncthreads()
-
-
-@device
 def _advance(state: Floats, kernel: PortableChunkScan, decays: PreciseDecays) -> None:
     """Tensor cores round their sums towards zero, which must not pile up from chunk to chunk."""
     added, (rounded, error) = floats(TILE_VALUES), decays.across_chunk()
     clear(added)
-    add_product(added, tile_at(kernel, WEIGHTED_X).transposed(), tile_at(kernel, B), TILE)
+    add_weighted_product(added, tile_at(kernel, X).transposed(), decays.vectors.into_state, tile_at(kernel, B), TILE)
     for i in range(len(state)):
         state[i] = cuda.fma(state[i], rounded, cuda.fma(state[i], error, added[i]))
     if kernel.carries_float16_gradient:
@@ -267,7 +256,7 @@ def _gate(y: Floats, kernel: PortableChunkScan, args: PortableChunkScanArguments
     cuda.syncthreads()
     read_fragment(z, tile_at(kernel, B))
     if args.dy.present():
-        read_fragment(dy, tile_at(kernel, WEIGHTED_X))
+        read_fragment(dy, tile_at(kernel, C))
         for i in unrolled(len(y)):
             y[i], z[i] = through_gate(dy[i], z[i], y[i])
         write_fragment(tile_at(kernel, B), z)

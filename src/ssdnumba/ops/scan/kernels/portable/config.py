@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.dsl.language import F32, Element, Pointer
+from ssdnumba.dsl.language import F32, Count, Element, Pointer
 from ssdnumba.dsl.tiles.order import Order
 from ssdnumba.dsl.tiles.sizes import TILE, WARPGROUP
 from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
@@ -18,7 +18,7 @@ class Portable(Rounding):
     element: Element  # of the tiles in shared memory
 
     threads = WARPGROUP
-    tiles = 5
+    tiles = 4
 
     @property
     def order(self) -> Order:
@@ -54,9 +54,19 @@ class PortableChunkScan(Portable):
 
 @dataclass(frozen=True)
 class PortableGradBC(Portable):
+    width: int  # of a part of dstate: 64 or 128
+
     entry = "ssdnumba.ops.scan.kernels.portable.grad_bc:portable_grad_bc"
-    width = TILE  # of a part of dstate
-    blocks_per_sm = 2
+    blocks_per_task = 2  # one for each side
+    tiles, blocks_per_sm = 5, 2
+
+    @property
+    def dstate_tiles(self) -> int:
+        return self.width // TILE
+
+    @property
+    def gradient_values(self) -> Count:
+        return Count(TILE * self.width // WARPGROUP)
 
 
 @dataclass(frozen=True)
