@@ -102,9 +102,7 @@ FAULTS["hopper"] |= SHARED_BY_THE_GPUS | {
     "dx": in_the_backward(
         "ops/scan/kernels/hopper/scores.py", "output_dt if kernel.reverse else (", "dt if kernel.reverse else ("
     ),
-    "dB": in_the_backward(
-        "ops/scan/kernels/hopper/grad_bc_consumers.py", "to_end[1] * beyond * dt[1]", "to_end[1] * beyond"
-    ),
+    "dB": in_the_backward("ops/scan/kernels/hopper/grad_bc_consumers.py", "for_B[1] * dt[1]", "for_B[1]"),
     "dC": in_the_backward("ops/scan/kernels/hopper/grad_bc_panels.py", "gap >= _ahead(at)", "gap > _ahead(at)"),
     "unit": in_the_backward("ops/scan/kernels/units.py", "largest < inf", "largest < 0.0", "a_loss_scale"),
 }

@@ -106,7 +106,7 @@ class Sums(NamedTuple):
 
     # (side, which of two, term, token): r + row and g . x for C, v and column for B. `sums_at` places the tokens.
     tokens: Tensor
-    states: Tensor  # (interval, term, side, warp): shares of <S, E>
+    states: Tensor  # (interval, term, 8): shares of <S, E>
     bc: Tensor  # (1, part, group, token): C . B
     parts: int
 

@@ -6,12 +6,12 @@ from ssdnumba.dsl import cuda
 from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import F32, Count, Real, device, to_single
 from ssdnumba.dsl.ptx.arithmetic import at_least, exp2, nearest_integer
-from ssdnumba.dsl.ptx.memory import global_half_if, global_word_if, set_shared_float_quad, shared_float
+from ssdnumba.dsl.ptx.memory import global_half_if, global_word_if, prefetch, set_shared_float_quad, shared_float
 from ssdnumba.dsl.ptx.registers import Floats, Words, floats
 from ssdnumba.dsl.tiles.activations import LOG2E, activate_dt
 from ssdnumba.dsl.tiles.elements import load_or_zero, to_float
 from ssdnumba.dsl.tiles.quads import quad_of
-from ssdnumba.dsl.tiles.sizes import CHUNK
+from ssdnumba.dsl.tiles.sizes import CHUNK, WARP
 from ssdnumba.dsl.tiles.tensor import DtParams, Tensor
 from ssdnumba.dsl.tiles.warp_sums import running_sums
 
@@ -68,6 +68,15 @@ def fetch_dt(raw: Words, dt_params: DtParams, batch: int, head: int, token: int,
     else:
         for i in range(LANE_TOKENS.count):
             raw[LANE_TOKENS.count + i] = 0
+
+
+@device
+def prefetch_dt(dt_params: DtParams, batch: int, head: int, token: int, count: int) -> None:
+    """Into L2, for a later `fetch_dt`. The whole warp takes one head."""
+    for i in range(CHUNK // WARP):
+        row = cuda.laneid + i * WARP
+        if row < count:
+            prefetch(dt_params.dt.at(batch, token + row, head, 0))
 
 
 @device

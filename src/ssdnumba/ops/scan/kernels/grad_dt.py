@@ -147,7 +147,7 @@ def _add_up_terms(totals: TokenSums, job: GradBCJob, interval: Interval, head: i
     for i in unrolled(TOKENS.count):
         totals.row[i] = totals.column[i] = totals.v[i] = totals.g_dot_x[i] = totals.C_dot_B[i] = 0.0
     for index in range(head_tiles * sums.parts if interval.live else 0):
-        share = global_float_if(cuda.laneid < 8, sums.states.at(interval.number, first_term + index, 0, cuda.laneid))
+        share = global_float_if(cuda.laneid < 8, sums.states.at(interval.number, first_term + index, cuda.laneid, 0))
         row, v = global_float_quad_if(left > 0, of_C), global_float_quad_if(left > 0, of_C + strides[0])
         column = global_float_quad_if(left > 0, of_C + strides[0] + strides[1])
         # Every part has the same g . x, and every head tile the same C . B.

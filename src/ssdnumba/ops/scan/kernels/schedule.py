@@ -9,6 +9,8 @@ may begin and end in the middle of a chain; `handover` says how the state crosse
 The cuts repeat, so a `team` of blocks is always at the same token. The lines are ordered so that its blocks
 have neighbouring bundles, whose rows share pages of memory.
 
+With fewer chains than blocks, a replay may instead cut all chains at the same `cuts`. The `team` is then the chains.
+
 In a batch, `line` is the length of a chain. With packed sequences it is the length of all the chains
 of one bundle. The host does not know their lengths, so `sequence_table.py` lays them out on the GPU.
 A small call does without that launch: its sequences then lie on the line as their tokens do.

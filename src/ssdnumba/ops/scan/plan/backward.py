@@ -109,7 +109,7 @@ class _Backward:
         terms, places = head_tile_count(problem) * parts, round_up(batch * seqlen + 4 * self.interval_count, 4)
         sums = Sums(
             tensor_of(builder.scratch((2, 2, terms, places), FLOAT32)),
-            tensor_of(builder.scratch((self.interval_count, terms, 2, 4), FLOAT32)),
+            tensor_of(builder.scratch((self.interval_count, terms, 8), FLOAT32)),
             tensor_of(builder.scratch((1, parts, problem.ngroups, places), FLOAT32)),
             parts,
         )

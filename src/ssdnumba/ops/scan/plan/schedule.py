@@ -1,4 +1,4 @@
-"""Chooses how a chunk scan deals its chunks to blocks. `kernels/schedule.py` carries the choice out.
+"""Chooses how the kernels deal their work to blocks. `kernels/schedule.py` carries out a chunk scan's choice.
 
 Each candidate gets an estimated time from a few constants that were measured on an H100.
 """
@@ -26,13 +26,13 @@ from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import check_countable
 
 STREAM_K_TIME = 4.0  # the memset, and a state through L2
-MOST_SHARED = 4  # chains whose starts one block takes. With more chains, memory sets the time anyway
 START_TIME = 0.7  # of a work tile, or of the outputs after a replay
 SUMMARY_TIME = 19.0  # two more launches, and the states through memory
 TWO_CHAINS_TIME = 8.0  # more, if a work range ends one chain and starts another
 # Blocks that read neighbouring heads at different times open memory's pages, and fetch B and C, more often.
 OUT_OF_SYNC = 0.2  # of the time, for teams of one
 NO_CUTS = 0, 0
+MOST_SHARED = 4  # chains whose starts one block takes. With more chains, memory sets the time anyway
 SHORTEST_SPLIT = 4  # head tiles; below this a block spends most of its time starting and ending
 FEW_SEQUENCES = 8  # even if these are all empty, they cost a block little more than a launch to list them would
 
@@ -149,7 +149,7 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         if packed and invariant:
             yield choice(max(per_block, line / max(1, problem.nseqs)) * full + STREAM_K_TIME, blocks, STREAM_K)
         if may_replay and blocks % lines == 0:
-            yield choice((line - per_block) * state_only + per_block * full, blocks, REPLAY)
+            yield choice((line - per_block) * state_only + per_block * full + START_TIME, blocks, REPLAY)
         if not invariant:
             overhead = SUMMARY_TIME + (TWO_CHAINS_TIME if blocks % lines and not packed else 0)
             yield choice(per_block * (state_only + full) + overhead, blocks, RESUME)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ssdnumba.dsl.language import Count, Element, TensorMap
 from ssdnumba.dsl.tiles.order import Order
-from ssdnumba.dsl.tiles.sizes import CHUNK, HALF_VALUES, TILE, TILE_BYTES, WARPGROUP
+from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, TILE, TILE_BYTES, WARP, WARPGROUP
 from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
 from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, GradBCJob, Heads, Intervals, Schedule, Snapshots, States
 from ssdnumba.ops.scan.kernels.precision import Rounding
@@ -91,6 +91,11 @@ class ChunkScan(Rounding):
         return self.head_tiles == 1 and not self.wide
 
     @property
+    def prefetches_dt(self) -> bool:
+        """Among the states' writes a load takes longer than two chunks of one head tile. Pairs measure slower so."""
+        return self.saves_states and self.head_tiles == 1 and not self.wide
+
+    @property
     def updates_last(self) -> bool:
         """Or the reads of a triangle would queue behind the state's product."""
         return self.mixes_heads and not self.has_spare_registers
@@ -151,7 +156,7 @@ class ChunkScan(Rounding):
     def output_stages(self) -> int:
         """Saved states leave through these too, a tile at a time, and get the stages that fit."""
         room, stage_bytes = self.pipelines_limit - self.outputs_offset, self.head_tiles * TILE_BYTES
-        wanted = min(MAX_OUTPUT_STAGES, Y_STAGES * max(1, self.outputs) + self.saves_states * self.state_tiles)
+        wanted = min(MAX_OUTPUT_STAGES, Y_STAGES * max(1, self.outputs) + self.saves_states * max(2, self.state_tiles))
         # z and dy are loaded ahead into these stages, past those of a saved state.
         fewest = Y_STAGES + self.ungates * self.state_tiles
         stages = min(ENOUGH_STAGES, (room - fewest * stage_bytes) // self.stage_bytes)
@@ -207,9 +212,11 @@ class ChunkScanArguments(NamedTuple):
     snapshots: Snapshots
 
 
-PANELS, WITHIN_VALUES = 5, Count(3 * HALF_VALUES.count)  # see `grad_bc_panels.py`
+GRAD_BC_CONSUMERS = 3  # warpgroups
+PANELS = 5  # see `grad_bc_panels.py`
+PANEL_SUMS_BYTES = 4 * (CHUNK + 4 * HALF)  # its rows, then its columns from each warp
 INTERVAL_DECAYS_BYTES = 4 * 4 * SAVE_INTERVAL + 16  # one `IntervalDecays`
-INTERVAL_SUMS_BYTES = 4 * (3 * SAVE_INTERVAL + PANELS * (CHUNK + 2 * TILE) + 32)  # one `IntervalSums`
+INTERVAL_SUMS_BYTES = 4 * (3 * SAVE_INTERVAL + WARP) + PANELS * PANEL_SUMS_BYTES  # one `IntervalSums`
 
 
 @dataclass(frozen=True)
@@ -222,7 +229,7 @@ class GradBC(Rounding):
     entry = "ssdnumba.ops.scan.kernels.hopper.grad_bc:grad_bc"
     starts_early = True
     blocks_per_task = 1
-    threads = 4 * WARPGROUP
+    threads = (1 + GRAD_BC_CONSUMERS) * WARPGROUP
     launch_registers = 128
 
     @property

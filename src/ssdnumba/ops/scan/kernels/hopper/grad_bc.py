@@ -6,8 +6,8 @@ With i a token, j an earlier one or the same, and G = C B^T:
     dB_j = sum over head tiles of dt_j 2**(s_last - s_j) (x_j E)  +  sum over i of W_ij C_i
     W_ij = sum over head tiles of V_ij dt_j,      V_ij = (g_i . x_j) 2**(s_i - s_j)
 
-One warpgroup sums W, and one for each chunk sums the states' terms. These sums stay in registers, so each gradient
-is written once and in a fixed order. They fill two thirds of the register file, so products come half a tile at a time.
+The sums over head tiles stay in registers, so each gradient is written once and in a fixed order. They fill
+two thirds of the register file, so the products come half a tile at a time.
 """
 
 from ssdnumba.dsl import cuda
@@ -44,7 +44,7 @@ def grad_bc(kernel: GradBC, args: GradBCArguments) -> None:
             store_sums(kernel, args.job, task)
         else:
             sum_interval_decays(kernel, args.job, task, warp - 2)
-    elif warp >= 12:
+    elif warp >= 12:  # it sets the pace, and measures 2% faster in last place
         release_registers(kernel.pair_registers)
         sum_pairs_within(kernel, args.job, task, warp - 12)
     else:

@@ -5,13 +5,17 @@ from typing import NamedTuple
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import device
 from ssdnumba.dsl.ptx.arithmetic import opaque
-from ssdnumba.dsl.ptx.memory import shared_memory
+from ssdnumba.dsl.ptx.memory import FloatPair, shared_float, shared_memory
+from ssdnumba.dsl.tiles.fragments import at_rows
 from ssdnumba.dsl.tiles.pipeline import Pipeline
 from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, WARP, WARPGROUP
 from ssdnumba.dsl.tiles.swizzled import Tile
+from ssdnumba.ops.scan.kernels.arguments import B_SIDE
 from ssdnumba.ops.scan.kernels.hopper.config import (
+    GRAD_BC_CONSUMERS,
     INTERVAL_DECAYS_BYTES,
     INTERVAL_SUMS_BYTES,
+    PANEL_SUMS_BYTES,
     SAVE_INTERVAL,
     GradBC,
 )
@@ -26,6 +30,13 @@ class IntervalDecays(NamedTuple):
     to_end: int
     beyond: int  # (chunk, side): the decay between the chunk and S or E, times that state's unit
 
+    @device
+    def with_state(self, side: int, chunk: int) -> FloatPair:
+        """Between the side's state and this thread's two rows of the chunk."""
+        within = at_rows((self.to_end if side == B_SIDE else self.from_start) + 4 * CHUNK * chunk)
+        beyond = shared_float(self.beyond + 8 * chunk + 4 * side)
+        return within[0] * beyond, within[1] * beyond
+
 
 class IntervalSums(NamedTuple):
     """What the consumers leave for the storer, in float32. The first three are vectors over the interval's tokens."""
@@ -38,7 +49,7 @@ class IntervalSums(NamedTuple):
 
     @device
     def rows_of(self, panel: int) -> int:
-        return self.panels + 4 * panel * (CHUNK + 4 * HALF)
+        return self.panels + panel * PANEL_SUMS_BYTES
 
     @device
     def columns_of(self, panel: int, warp: int) -> int:
@@ -65,8 +76,8 @@ def pipelines_of(kernel: GradBC) -> Pipelines:
 
 @device
 def set_up_pipelines(kernel: GradBC) -> None:
-    pipelines_of(kernel).bc.set_up(tma_threads=1, producer_warps=0, consumer_warps=12)
-    pipelines_of(kernel).inputs.set_up(tma_threads=1, producer_warps=2, consumer_warps=12)
+    pipelines_of(kernel).bc.set_up(tma_threads=1, producer_warps=0, consumer_warps=4 * GRAD_BC_CONSUMERS)
+    pipelines_of(kernel).inputs.set_up(tma_threads=1, producer_warps=2, consumer_warps=4 * GRAD_BC_CONSUMERS)
 
 
 @device

@@ -4,7 +4,7 @@ from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import opaque
 from ssdnumba.dsl.ptx.barriers import fence_for_async_readers
-from ssdnumba.dsl.ptx.memory import FloatPair, set_shared_float, shared_float, shared_quad
+from ssdnumba.dsl.ptx.memory import FloatPair, set_shared_float, shared_quad
 from ssdnumba.dsl.ptx.mma import mma_16x8x16
 from ssdnumba.dsl.ptx.registers import Floats, floats, part_of, pin, words
 from ssdnumba.dsl.ptx.threads import sync_named_barrier
@@ -14,10 +14,11 @@ from ssdnumba.dsl.tiles.products import finish, start_shared_product
 from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, HALF_PAIRS, HALF_VALUES, TILE, WARPGROUP
 from ssdnumba.dsl.tiles.swizzled import load_half, store_through
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE, C_SIDE, GradBCJob
-from ssdnumba.ops.scan.kernels.hopper.config import WITHIN_VALUES, GradBC
+from ssdnumba.ops.scan.kernels.hopper.config import GRAD_BC_CONSUMERS, GradBC
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import bc_at, inputs_at, pipelines_of, vectors_at, weights_at
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_panels import (
     CROSSING,
+    WITHIN_VALUES,
     add_pairs,
     crossing_panel,
     multiply_bc,
@@ -27,16 +28,15 @@ from ssdnumba.ops.scan.kernels.hopper.grad_bc_panels import (
 from ssdnumba.ops.scan.kernels.intervals import Task, gradient_of
 from ssdnumba.ops.scan.kernels.units import inverse_of, unit_of
 
-CONSUMERS = 3  # warpgroups
-
 
 @device
 def sum_pairs_within(kernel: GradBC, job: GradBCJob, task: Task, warp: int) -> None:
     W, pipelines = floats(WITHIN_VALUES), pipelines_of(kernel)
+    clear(W)
+    pin(W)  # or ptxas 13.0 adds a fence to the first product
     pipelines.bc.wait(0)
     for index in unrolled(CROSSING):
         multiply_bc(kernel, job, task, panel_within(index, warp))
-    clear(W)
     for position in range(task.head_tiles):
         stage = pipelines.inputs.wait(position)
         _, sums = vectors_at(kernel, stage)
@@ -66,17 +66,13 @@ def sum_gradients(kernel: GradBC, job: GradBCJob, task: Task, chunk: int, warp: 
         stage, own = pipelines.inputs.wait(position), opaque(chunk)  # hoisted addresses would spill
         decays, sums = vectors_at(kernel, stage)
         upper, lower = add_pairs(W, kernel, stage, crossing_panel(own, warp))
-        to_end, dt = at_rows(decays.to_end + 4 * CHUNK * own), at_rows(decays.dt + 4 * CHUNK * own)
+        for_B, dt = decays.with_state(B_SIDE, own), at_rows(decays.dt + 4 * CHUNK * own)
         store_row_sums(opaque(sums.rows_of(CROSSING + own)), upper, lower)
-        beyond = shared_float(decays.beyond + 8 * own + 4 * B_SIDE)
-        weights = to_end[0] * beyond * dt[0], to_end[1] * beyond * dt[1]
-        upper, lower = _add_state_term(dB, kernel, stage, B_SIDE, chunk, weights)
-        to_end, beyond = at_rows(decays.to_end + 4 * CHUNK * own), shared_float(decays.beyond + 8 * own + 4 * B_SIDE)
-        from_start, before = at_rows(decays.from_start + 4 * CHUNK * own), shared_float(decays.beyond + 8 * own)
-        store_row_sums(sums.v + 4 * CHUNK * own, upper * (to_end[0] * beyond), lower * (to_end[1] * beyond))
-        weights = from_start[0] * before, from_start[1] * before
-        upper, lower = _add_state_term(dC, kernel, stage, C_SIDE, chunk, weights)
-        store_row_sums(sums.r + 4 * CHUNK * own, upper * weights[0], lower * weights[1])
+        upper, lower = _add_state_term(dB, kernel, stage, B_SIDE, chunk, (for_B[0] * dt[0], for_B[1] * dt[1]))
+        for_B, for_C = decays.with_state(B_SIDE, own), decays.with_state(C_SIDE, own)  # no register could keep for_B
+        store_row_sums(opaque(sums.v + 4 * CHUNK * own), upper * for_B[0], lower * for_B[1])
+        upper, lower = _add_state_term(dC, kernel, stage, C_SIDE, chunk, for_C)
+        store_row_sums(opaque(sums.r + 4 * CHUNK * own), upper * for_C[0], lower * for_C[1])
         pipelines.inputs.release(position)
     unit, stage = _divide_by_unit(W, kernel), pipelines.inputs.acquire(task.head_tiles)
     store_weights(kernel, W, stage, crossing_panel(opaque(chunk), warp))
@@ -89,7 +85,7 @@ def sum_gradients(kernel: GradBC, job: GradBCJob, task: Task, chunk: int, warp: 
 def _divide_by_unit(W: Floats, kernel: GradBC) -> float:
     if not kernel.is_float16:
         return 1.0
-    unit = unit_of(W, barrier=1, warpgroups=CONSUMERS)
+    unit = unit_of(W, barrier=1, warpgroups=GRAD_BC_CONSUMERS)
     scale(W, inverse_of(unit))
     return unit
 
@@ -98,7 +94,7 @@ def _divide_by_unit(W: Floats, kernel: GradBC) -> float:
 def _meet() -> None:
     """W is then whole, and the stages are free."""
     fence_for_async_readers()
-    sync_named_barrier(2, CONSUMERS * WARPGROUP)
+    sync_named_barrier(2, GRAD_BC_CONSUMERS * WARPGROUP)
 
 
 @device

@@ -11,7 +11,7 @@ With the later token as the row, an interval's pairs fill ten squares of 32 x 32
 from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import device, unrolled
+from ssdnumba.dsl.language import Count, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import exp2, opaque
 from ssdnumba.dsl.ptx.memory import FloatPair, set_shared_float_if, set_shared_quad, shared_quad
 from ssdnumba.dsl.ptx.registers import Floats, floats, pin, words
@@ -42,6 +42,7 @@ from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import (
 from ssdnumba.ops.scan.kernels.intervals import Task, store_bc_diagonal
 
 CORNERS, EDGES, CROSSING = 0, 1, 3  # the first panel of each kind
+WITHIN_VALUES = Count(CROSSING * HALF_VALUES.count)  # a thread's, of the panels that do not cross
 
 
 class Panel(NamedTuple):

@@ -21,6 +21,7 @@ from ssdnumba.ops.scan.kernels.decay import (
     fetch_dt,
     fill_log_decays,
     head_params,
+    prefetch_dt,
     store_decays,
     sum_logs,
 )
@@ -44,6 +45,8 @@ from ssdnumba.ops.scan.kernels.schedule import (
     work_tile_at,
 )
 from ssdnumba.ops.scan.kernels.snapshots import with_a_chunk
+
+DT_AHEAD = 8  # chunks
 
 
 @device
@@ -135,6 +138,9 @@ def sum_decays(kernel: ChunkScan, args: ChunkScanArguments, work_tiles: int, ran
                 arrived[i] = opaque(raw[i])
             token, next_count = work.tokens(chunk + stride, kernel.reverse)
             fetch_dt(raw, dt_params, work.batch, head, token, next_count)  # the arithmetic below hides its latency
+            if kernel.prefetches_dt:
+                token, later_count = work.tokens(chunk + DT_AHEAD, kernel.reverse)
+                prefetch_dt(dt_params, work.batch, head, token, later_count)
             fill_log_decays(dt, sums, arrived, dt_params, constants, count)
             sum_logs(sums, to_end, kernel.is_float16)
             count = next_count
