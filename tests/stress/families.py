@@ -81,7 +81,9 @@ def portable():
     for dtype in (BFLOAT16, FLOAT32):
         inputs = ragged(dtype, headdim=20, dstate=72)
         call(ssd, inputs, dt_softplus=True, backend="portable")
-        call(ssd_backward, inputs | {"dy": inputs["x"]}, dt_softplus=True, backend="portable")
+        for multiprocessors in (1, 132):  # for both widths of dstate's parts
+            with forced_schedule(multiprocessors, 0):
+                call(ssd_backward, inputs | {"dy": inputs["x"]}, dt_softplus=True, backend="portable")
     for handover, batch, blocks in ((STREAM_K, 3, 4), (REPLAY, 1, 4), (RESUME, 1, 5)):
         with forced_schedule(blocks, lambda c, way=handover: c.has_cuts and c.handover == way):
             call(ssd, sample(330, batch=batch), dt_softplus=True, backend="portable")
