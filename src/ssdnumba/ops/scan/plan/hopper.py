@@ -32,7 +32,7 @@ from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, TOKEN_AXIS, tensor_map, tma_
 
 TILED_INPUTS = ("x", "B", "C", "z", "dy")
 # Microseconds for a block to take one chunk at dstate 128, with and without its output, by its head tiles.
-CHUNK_TIMES = {1: (0.95, 0.48), 2: (1.7, 0.75)}
+CHUNK_TIMES = {1: (0.95, 0.48), 2: (1.7, 0.68)}
 MIXING_FACTOR = 1.1
 _chunk_scan = functools.cache(ChunkScan)
 _HEAD_AXES = {
