@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.dsl.language import Kernel, Pointer
-from ssdnumba.dsl.tiles.sizes import WARP
+from ssdnumba.dsl.language import Count, Kernel, Pointer
+from ssdnumba.dsl.tiles.sizes import TILE, WARP, WARPGROUP
 from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
 from ssdnumba.ops.scan.kernels.arguments import Carry, GradBCJob, Schedule
 
@@ -40,6 +40,20 @@ class ListSequencesArguments(NamedTuple):
     writes_padding: int
     counters: Pointer  # the chunk scan's flags and tickets, which it clears on the way
     counter_count: int
+
+
+class DstatePart:
+    """What a block of either backend's `grad_bc` takes of dstate."""
+
+    width: int
+
+    @property
+    def dstate_tiles(self) -> int:
+        return self.width // TILE
+
+    @property
+    def gradient_values(self) -> Count:
+        return Count(TILE * self.width // WARPGROUP)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from ssdnumba.dsl.tiles.order import Order
 from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, TILE, TILE_BYTES, WARP, WARPGROUP
 from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
 from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, GradBCJob, Heads, Intervals, Schedule, Snapshots, States
+from ssdnumba.ops.scan.kernels.config import DstatePart
 from ssdnumba.ops.scan.kernels.precision import Rounding
 
 SHARED_LIMIT = 227 * 1024
@@ -156,6 +157,7 @@ class ChunkScan(Rounding):
     def output_stages(self) -> int:
         """Saved states leave through these too, a tile at a time, and get the stages that fit."""
         room, stage_bytes = self.pipelines_limit - self.outputs_offset, self.head_tiles * TILE_BYTES
+        # A state of one tile asks for two as well: a pair then measures 3% faster than with a fourth stage of inputs.
         wanted = min(MAX_OUTPUT_STAGES, Y_STAGES * max(1, self.outputs) + self.saves_states * max(2, self.state_tiles))
         # z and dy are loaded ahead into these stages, past those of a saved state.
         fewest = Y_STAGES + self.ungates * self.state_tiles
@@ -220,7 +222,7 @@ INTERVAL_SUMS_BYTES = 4 * (3 * SAVE_INTERVAL + WARP) + PANELS * PANEL_SUMS_BYTES
 
 
 @dataclass(frozen=True)
-class GradBC(Rounding):
+class GradBC(Rounding, DstatePart):
     """The gradients of B and C over one interval."""
 
     element: Element
@@ -247,14 +249,6 @@ class GradBC(Rounding):
     @property
     def order(self) -> Order:
         return Order(self.element, row_major=True)
-
-    @property
-    def dstate_tiles(self) -> int:
-        return self.width // TILE
-
-    @property
-    def gradient_values(self) -> Count:
-        return Count(TILE * self.width // WARPGROUP)
 
     @property
     def stages(self) -> int:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.dsl.language import F32, Count, Element, Pointer
+from ssdnumba.dsl.language import F32, Element, Pointer
 from ssdnumba.dsl.tiles.order import Order
 from ssdnumba.dsl.tiles.sizes import TILE, WARPGROUP
 from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
 from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, Heads, Intervals, Schedule, Snapshots, States
+from ssdnumba.ops.scan.kernels.config import DstatePart
 from ssdnumba.ops.scan.kernels.precision import Rounding
 
 VECTOR_BYTES = DECAYS_BYTES + 3 * 4 * TILE + 16  # `PreciseDecays`
@@ -53,20 +54,12 @@ class PortableChunkScan(Portable):
 
 
 @dataclass(frozen=True)
-class PortableGradBC(Portable):
+class PortableGradBC(Portable, DstatePart):
     width: int  # of a part of dstate: 64 or 128
 
     entry = "ssdnumba.ops.scan.kernels.portable.grad_bc:portable_grad_bc"
     blocks_per_task = 2  # one for each side
     tiles, blocks_per_sm = 5, 2
-
-    @property
-    def dstate_tiles(self) -> int:
-        return self.width // TILE
-
-    @property
-    def gradient_values(self) -> Count:
-        return Count(TILE * self.width // WARPGROUP)
 
 
 @dataclass(frozen=True)
