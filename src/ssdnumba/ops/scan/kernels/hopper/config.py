@@ -275,7 +275,7 @@ class GradBC(Rounding, DstatePart):
 
     @property
     def shared_bytes(self) -> int:
-        return self.control_offset + 16 * (self.stages + 1)
+        return self.control_offset + 16 * (self.stages + 3)  # the barriers, and a unit
 
 
 class SideMaps(NamedTuple):

@@ -65,19 +65,27 @@ class Inputs(NamedTuple):
 
 class Pipelines(NamedTuple):
     bc: Pipeline  # loader -> consumers, once
+    weights: Pipeline  # all consumers -> those with the gradients, once. W is then whole, and the stages are free
     inputs: Pipeline  # producers -> consumers. A stage returns with its sums, so the storer counts as a producer
 
 
 @device
 def pipelines_of(kernel: GradBC) -> Pipelines:
     first = shared_memory() + kernel.control_offset
-    return Pipelines(Pipeline(first, 1), Pipeline(first + 16, kernel.stages))
+    return Pipelines(Pipeline(first, 1), Pipeline(first + 16, 1), Pipeline(first + 32, kernel.stages))
 
 
 @device
 def set_up_pipelines(kernel: GradBC) -> None:
     pipelines_of(kernel).bc.set_up(tma_threads=1, producer_warps=0, consumer_warps=4 * GRAD_BC_CONSUMERS)
+    pipelines_of(kernel).weights.set_up(tma_threads=0, producer_warps=4 * GRAD_BC_CONSUMERS, consumer_warps=8)
     pipelines_of(kernel).inputs.set_up(tma_threads=1, producer_warps=2, consumer_warps=4 * GRAD_BC_CONSUMERS)
+
+
+@device
+def unit_at(kernel: GradBC) -> int:
+    """Of W within the chunks, in float16."""
+    return shared_memory() + kernel.control_offset + 16 * (2 + kernel.stages)
 
 
 @device

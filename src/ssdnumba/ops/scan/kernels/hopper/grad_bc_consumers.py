@@ -4,18 +4,24 @@ from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import opaque
 from ssdnumba.dsl.ptx.barriers import fence_for_async_readers
-from ssdnumba.dsl.ptx.memory import FloatPair, set_shared_float, shared_quad
+from ssdnumba.dsl.ptx.memory import FloatPair, set_shared_float, shared_float, shared_quad
 from ssdnumba.dsl.ptx.mma import mma_16x8x16
 from ssdnumba.dsl.ptx.registers import Floats, floats, part_of, pin, words
-from ssdnumba.dsl.ptx.threads import sync_named_barrier
 from ssdnumba.dsl.tiles.elements import unpack
 from ssdnumba.dsl.tiles.fragments import at_rows, clear, holds_diagonal, scale, store_row_sums
 from ssdnumba.dsl.tiles.products import finish, start_shared_product
 from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, HALF_PAIRS, HALF_VALUES, TILE, WARPGROUP
 from ssdnumba.dsl.tiles.swizzled import load_half, store_through
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE, C_SIDE, GradBCJob
-from ssdnumba.ops.scan.kernels.hopper.config import GRAD_BC_CONSUMERS, GradBC
-from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import bc_at, inputs_at, pipelines_of, vectors_at, weights_at
+from ssdnumba.ops.scan.kernels.hopper.config import GradBC
+from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import (
+    bc_at,
+    inputs_at,
+    pipelines_of,
+    unit_at,
+    vectors_at,
+    weights_at,
+)
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_panels import (
     CROSSING,
     WITHIN_VALUES,
@@ -45,11 +51,14 @@ def sum_pairs_within(kernel: GradBC, job: GradBCJob, task: Task, warp: int) -> N
             upper, lower = add_pairs(part_of(W, HALF_VALUES, index), kernel, stage, panel_within(index, warp))
             store_row_sums(sums.rows_of(index), upper, lower)
         pipelines.inputs.release(position)
-    _divide_by_unit(W, kernel)
+    unit = _divide_by_unit(W, kernel, warpgroups=1)
+    if kernel.is_float16 and cuda.threadIdx.x % WARPGROUP == 0:
+        set_shared_float(unit_at(kernel), unit)
     stage = pipelines.inputs.acquire(task.head_tiles)
     for index in unrolled(CROSSING):
         store_weights(kernel, part_of(W, HALF_VALUES, index), stage, panel_within(index, opaque(warp)))
-    _meet()
+    fence_for_async_readers()
+    pipelines.weights.commit(0)
 
 
 @device
@@ -74,27 +83,22 @@ def sum_gradients(kernel: GradBC, job: GradBCJob, task: Task, chunk: int, warp: 
         upper, lower = _add_state_term(dC, kernel, stage, C_SIDE, chunk, for_C)
         store_row_sums(opaque(sums.r + 4 * CHUNK * own), upper * for_C[0], lower * for_C[1])
         pipelines.inputs.release(position)
-    unit, stage = _divide_by_unit(W, kernel), pipelines.inputs.acquire(task.head_tiles)
+    unit, stage = _divide_by_unit(W, kernel, warpgroups=2), pipelines.inputs.acquire(task.head_tiles)
     store_weights(kernel, W, stage, crossing_panel(opaque(chunk), warp))
-    _meet()
+    fence_for_async_readers()
+    pipelines.weights.commit(0)
+    pipelines.weights.wait(0)
     _finish_gradient(dC, kernel, job, task, C_SIDE, opaque(chunk), unit)
     _finish_gradient(dB, kernel, job, task, B_SIDE, opaque(chunk), unit)
 
 
 @device
-def _divide_by_unit(W: Floats, kernel: GradBC) -> float:
+def _divide_by_unit(W: Floats, kernel: GradBC, warpgroups: int) -> float:
     if not kernel.is_float16:
         return 1.0
-    unit = unit_of(W, barrier=1, warpgroups=GRAD_BC_CONSUMERS)
+    unit = unit_of(W, barrier=warpgroups, warpgroups=warpgroups)
     scale(W, inverse_of(unit))
     return unit
-
-
-@device
-def _meet() -> None:
-    """W is then whole, and the stages are free."""
-    fence_for_async_readers()
-    sync_named_barrier(2, GRAD_BC_CONSUMERS * WARPGROUP)
 
 
 @device
@@ -136,12 +140,13 @@ def _dot_states(shares: int, kernel: GradBC, stage: int) -> None:
 
 @device
 def _finish_gradient(
-    gradient: Floats, kernel: GradBC, job: GradBCJob, task: Task, side: int, chunk: int, unit: float
+    gradient: Floats, kernel: GradBC, job: GradBCJob, task: Task, side: int, chunk: int, crossing_unit: float
 ) -> None:
     """Adds W B or W^T C, and stores it."""
     products, stage = floats(HALF_VALUES), pipelines_of(kernel).inputs.stage(task.head_tiles)
     for step in range(opaque(1 + (side ^ chunk))):  # the second chunk's dC and the first's dB cross the middle too
         W, bc = weights_at(kernel, stage, chunk | step, chunk & ~step), bc_at(kernel, 1 - side, chunk ^ step)
+        unit = (crossing_unit if step else shared_float(unit_at(kernel))) if kernel.is_float16 else 1.0
         for half in unrolled(kernel.width // HALF):
             if side == C_SIDE:
                 start_shared_product(products, W, bc.half(half), CHUNK, accumulate=False)
