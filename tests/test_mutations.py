@@ -64,8 +64,8 @@ def in_the_backward(file, right, wrong, caught_by="test_every_gradient and 2048"
 
 DT, STEP = "ops/scan/kernels/grad_dt.py", ("a_prefill_of_37", "ops/decode/test_step.py")
 SHARED_BY_THE_GPUS = {
-    "ddt": in_the_backward(DT, "cuda.fma(constants.A, da, direct[i])", "direct[i]"),
-    "dA": in_the_backward(DT, "cuda.fma(dt[i], da, dA)", "dA", "agrees_with_autograd"),
+    "ddt": in_the_backward(DT, "cuda.fma(constants.A, da[i], direct[i])", "direct[i]"),
+    "dA": in_the_backward(DT, "cuda.fma(dt[i], da[i], dA)", "dA", "agrees_with_autograd"),
     "dD": in_the_backward(DT, "dD + sums.g_dot_x[i]", "dD"),
     "ddt_bias": in_the_backward(DT, "dbias + ddt", "dbias"),
     "dz": in_the_backward("dsl/tiles/activations.py", "dy * silu_slope(z, opening)", "dy * opening"),

@@ -14,7 +14,7 @@ from ssdnumba.ops.scan.kernels.arguments import REPLAY, RESUME, STREAM_K
 from tests.harness import STYLES, assert_same_bits, both_devices, every_backend, forced_schedule, gpu_backends, run
 from tests.ops.scan.gradients import assert_gradients_match, with_output_gradients
 from tests.ops.scan.hard_inputs import OFFSETS, every_backend_and_dtype, sample, with_strong_decay
-from tests.ops.scan.strategies import BY_TOKEN, PATTERNS, Scan, scans, tokens_of
+from tests.ops.scan.strategies import BY_TOKEN, PATTERNS, Scan, positive, scans, tokens_of
 
 slow_oracle = settings(max_examples=settings.default.max_examples // 2)
 
@@ -80,6 +80,15 @@ def test_decay_that_lets_almost_nothing_through(backend, dtype):
     inputs["dt"] = np.exp(np.random.default_rng(0).uniform(np.log(0.3), np.log(26), inputs["dt"].shape)).astype(dtype)
     inputs["A"][:], inputs["dt_bias"][:] = -15.5, 0
     check(backend, inputs, dt_softplus=False)
+
+
+@every_backend_and_dtype
+@pytest.mark.parametrize("seqlen", [2, 5, 128])
+def test_a_final_states_gradient_that_dwarfs_those_of_the_decays(backend, dtype, seqlen):
+    """It reaches the last token undecayed, and every other term is under float64's precision beside that."""
+    inputs = positive(with_output_gradients(sample(seqlen, dtype, nheads=8, headdim=16, dstate=32)), None)
+    inputs["A"][:], inputs["dt"][:], inputs["dt_bias"][:] = -np.arange(28, 60, 4), 1, 0
+    assert_gradients_match(run(ssd_backward, backend, inputs), inputs, is_ordinary=False)
 
 
 @every_backend_and_dtype

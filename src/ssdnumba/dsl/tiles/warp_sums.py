@@ -29,7 +29,7 @@ def running_sums(values: Floats, bits: int) -> Real:
 
 
 @device
-def sum_lanes(value: float, first_bit: int, last_bit: int) -> float:
+def sum_lanes(value: Real, first_bit: int, last_bit: int) -> Real:
     """The sum over the lanes that differ only in bits `first_bit` to `last_bit`, in all of them."""
     for bit in range(first_bit, last_bit + 1):
         value += cuda.shfl_xor_sync(ALL_LANES, value, 1 << bit)

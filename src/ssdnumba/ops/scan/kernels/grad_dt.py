@@ -12,6 +12,7 @@ formula g . y - x . dx cancels 16-bit rounding, and is off by orders of magnitud
 from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
+from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import Count, device, to_double, to_single, unrolled
 from ssdnumba.dsl.ptx.arithmetic import at_least, at_most, exp2, opaque
 from ssdnumba.dsl.ptx.memory import (
@@ -52,8 +53,7 @@ def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
     interval = interval_at(job.intervals, job.sequences, cuda.blockIdx.x // blocks)
     first_head, first = cuda.blockIdx.x % blocks * kernel.heads, cuda.laneid * TOKENS.count
     head = uniform(min(first_head + cuda.threadIdx.x // WARP, args.nheads - 1))  # a spare warp repeats the last head
-    dt, slope, direct, logs = floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS)
-    later, earlier, own_later, own_earlier = doubles(TOKENS), doubles(TOKENS), doubles(TOKENS), doubles(TOKENS)
+    dt, slope, direct, logs, da = floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS)
     sums = TokenSums(floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS))
     constants, raw_dt = head_params(dt_params, interval.batch, head), words(TOKENS)
     _fetch_dt(raw_dt, kernel, args, interval, first_head)
@@ -72,24 +72,20 @@ def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
         dt[i] = at_most(at_least(unclipped, dt_params.lower), dt_params.upper) if is_real else 0.0
         slope[i] = (sigmoid(biased) if dt_params.softplus else 1.0) if passes else 0.0
         direct[i] = cuda.fma(sums.C_dot_B[i], sums.g_dot_x[i], sums.v[i] + sums.column[i])
-        later[i] = own_later[i] = to_double(sums.row[i]) - to_double(dt[i]) * sums.column[i]
-        earlier[i] = own_earlier[i] = to_double(dt[i]) * sums.v[i]
         extra = 0.0
         if given.present():
             extra = load_element(given.at(interval.batch, interval.token + first + i, head, 0), given.dtype, is_real)
         logs[i] = at_least(cuda.fma(dt[i], constants.A, extra), LOG_DECAY_FLOOR)
         log_decay, dD = log_decay + logs[i], dD + sums.g_dot_x[i]
-    across = exp2(sum_lanes(log_decay, 0, 4) * LOG2E) * sum_lanes(state_dot, 0, 4)
-    all_later = running_sums(later, 5)
-    running_sums(earlier, 5)
+    _fill_decay_gradients(da, sums, dt, across=exp2(sum_lanes(log_decay, 0, 4) * LOG2E) * sum_lanes(state_dot, 0, 4))
 
     dA, dbias = 0.0, 0.0
     for i in unrolled(TOKENS.count):
-        da = to_single(all_later - later[i] + own_later[i] + (earlier[i] - own_earlier[i])) + across
-        da = 0.0 if logs[i] == LOG_DECAY_FLOOR else da  # nothing passes this token, so all that is left is rounding
-        ddt = cuda.fma(constants.A, da, direct[i]) * slope[i] if slope[i] != 0.0 else 0.0
+        if logs[i] == LOG_DECAY_FLOOR:  # nothing passes this token, so all that is left is rounding
+            da[i] = 0.0
+        ddt = cuda.fma(constants.A, da[i], direct[i]) * slope[i] if slope[i] != 0.0 else 0.0
         set_shared_float(staged + 4 * i, ddt)
-        dA, dbias = cuda.fma(dt[i], da, dA), dbias + ddt
+        dA, dbias = cuda.fma(dt[i], da[i], dA), dbias + ddt
     cuda.syncthreads()
     _store_staged(kernel, args, interval, first_head)
     dA, dbias, dD = sum_lanes(dA, 0, 4), sum_lanes(dbias, 0, 4), sum_lanes(dD, 0, 4)
@@ -100,6 +96,22 @@ def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
         _skip_gradient_by_channel(args, interval, head)
     elif cuda.laneid == 0:
         set_global_float(args.dD.at(interval.number, head, 0, 0), dD)
+
+
+@device
+def _fill_decay_gradients(da: Floats, sums: TokenSums, dt: Floats, across: float) -> None:
+    """The first token's, and then the steps from each token to the next.
+
+    The last token's v may dwarf every da, so a sum must not take it in and subtract it again.
+    """
+    steps, first, step = doubles(TOKENS), to_double(0.0), to_double(0.0)
+    for i in unrolled(TOKENS.count):
+        later = to_double(sums.row[i]) - to_double(dt[i]) * sums.column[i]
+        steps[i], first, step = step, first + later, to_double(dt[i]) * sums.v[i] - later
+    steps[0] = cuda.selp(cuda.laneid == 0, sum_lanes(first, 0, 4), cuda.shfl_up_sync(ALL_LANES, step, 1))
+    running_sums(steps, 5)
+    for i in unrolled(TOKENS.count):
+        da[i] = to_single(steps[i]) + across
 
 
 @device
