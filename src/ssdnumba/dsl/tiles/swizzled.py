@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import device, unrolled
-from ssdnumba.dsl.ptx.arithmetic import pack
 from ssdnumba.dsl.ptx.memory import Quad, load_matrices, set_global_float_quad_if, shared_float_quad, store_matrices
-from ssdnumba.dsl.ptx.registers import Floats, Words, words
-from ssdnumba.dsl.tiles.fragments import store_matrix
+from ssdnumba.dsl.ptx.registers import Floats, Words, part_of, words
+from ssdnumba.dsl.tiles.fragments import round_into, store_matrix
 from ssdnumba.dsl.tiles.order import Order
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
 from ssdnumba.dsl.tiles.sizes import TILE, TILE_BYTES, TILE_PAIRS, TILE_VALUES
@@ -91,9 +90,7 @@ def store_through(tiles: Tile, matrix: Matrix, values: Floats) -> None:
         return
     first_row, vector = 16 * (cuda.threadIdx.x >> 5 & 3) + (cuda.laneid >> 3), cuda.laneid & 7
     for part in unrolled(len(values) // TILE_VALUES.count):
-        for i in range(len(pairs)):
-            at = part * TILE_VALUES.count + 2 * i
-            pairs[i] = pack(element, values[at], values[at + 1])
+        round_into(pairs, element, part_of(values, TILE_VALUES, part))
         store_fragment(tiles.tile(part), pairs)
         cuda.syncwarp()
         for step in unrolled(4):

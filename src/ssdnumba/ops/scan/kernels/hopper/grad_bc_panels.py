@@ -22,8 +22,11 @@ from ssdnumba.dsl.tiles.fragments import (
     fragment_column,
     fragment_row,
     holds_diagonal,
+    load_columns,
     own_diagonal,
     round_into,
+    scale_columns,
+    scale_rows,
     store_column_sums,
 )
 from ssdnumba.dsl.tiles.products import finish, start_shared_product
@@ -126,7 +129,9 @@ def add_pairs(W: Floats, kernel: GradBC, stage: int, panel: Panel) -> FloatPair:
     V, columns, (decays, sums) = floats(HALF_VALUES), floats(HALF_COLUMNS), vectors_at(kernel, stage)
     _multiply(V, inputs_at(kernel, stage, C_SIDE).values, inputs_at(kernel, stage, B_SIDE).values, TILE, panel)
     if panel.crosses:
-        _decay_across(V, decays.from_start + 4 * panel.row, decays.to_end + 4 * panel.column)
+        scale_rows(V, at_rows(decays.from_start + 4 * panel.row))
+        load_columns(columns, decays.to_end + 4 * panel.column)
+        scale_columns(V, columns)
     else:
         _store_diagonal(sums.g_dot_x, V, panel)
         _decay_within(V, decays.log_decay, panel)
@@ -163,15 +168,6 @@ def _decay_within(products: Floats, log_decay: int, panel: Panel) -> None:
         for k in unrolled(4):
             at, decay = 4 * j + k, exp2(rows[k >> 1] - columns[k & 1])
             products[at] = cuda.selp(gap >= _ahead(at), products[at] * decay, 0.0)
-
-
-@device
-def _decay_across(products: Floats, of_rows: int, of_columns: int) -> None:
-    rows = at_rows(of_rows)
-    for j in unrolled(HALF // 8):
-        columns = at_columns(of_columns, j)
-        for k in unrolled(4):
-            products[4 * j + k] = products[4 * j + k] * rows[k >> 1] * columns[k & 1]
 
 
 @device
