@@ -26,6 +26,21 @@ class CombineArguments(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ClearCounters(Kernel):
+    starts_early: bool = False
+
+    entry = "ssdnumba.ops.scan.kernels.counters:clear_counters"
+    threads = 256
+
+
+class Counters(NamedTuple):
+    """A chunk scan's flags and tickets."""
+
+    first: Pointer
+    total: int
+
+
+@dataclass(frozen=True)
 class ListSequences(Kernel):
     starts_early: bool = False
 
@@ -38,8 +53,7 @@ class ListSequencesArguments(NamedTuple):
     schedule: Schedule
     sequences: Sequences
     writes_padding: int
-    counters: Pointer  # the chunk scan's flags and tickets, which it clears on the way
-    counter_count: int
+    counters: Counters  # which it clears on the way
 
 
 class DstatePart:

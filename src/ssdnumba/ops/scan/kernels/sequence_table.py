@@ -3,10 +3,11 @@
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import device, unrolled
-from ssdnumba.dsl.ptx.memory import set_global_quad, set_global_word, set_shared_quad, shared_memory, shared_quad
+from ssdnumba.dsl.ptx.memory import set_global_quad, set_shared_quad, shared_memory, shared_quad
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.ops.scan.kernels.config import ListSequences, ListSequencesArguments
+from ssdnumba.ops.scan.kernels.counters import zero_counters
 from ssdnumba.ops.scan.kernels.schedule import PADDING, cost_of, entry_address, entry_of, figures_for
 
 Totals = tuple[int, int, int]  # of some sequences: their positions, their entries, and the longest chain's positions
@@ -15,8 +16,7 @@ Totals = tuple[int, int, int]  # of some sequences: their positions, their entri
 def list_sequences(kernel: ListSequences, args: ListSequencesArguments) -> None:
     join_earlier_kernels(kernel)
     schedule, sequences, totals = args.schedule, args.sequences, (0, 0, 0)
-    for index in range(cuda.threadIdx.x, args.counter_count, kernel.threads):
-        set_global_word(args.counters + 4 * index, 0)
+    zero_counters(kernel, args.counters)
     for first in range(0, sequences.total + 1, kernel.threads):  # the last is the padding after them
         sequence = first + cuda.threadIdx.x
         entry = entry_of(sequences, min(sequence, sequences.total))

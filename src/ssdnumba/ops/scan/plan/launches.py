@@ -1,6 +1,5 @@
 """The launches of one chunk scan on either backend, and the workspace through which its blocks pass states."""
 
-import typing
 from typing import TypeVar
 
 from ssdnumba.dsl.language import Address, Kernel
@@ -17,7 +16,14 @@ from ssdnumba.ops.scan.kernels.arguments import (
     Snapshots,
     States,
 )
-from ssdnumba.ops.scan.kernels.config import Combine, CombineArguments, ListSequences, ListSequencesArguments
+from ssdnumba.ops.scan.kernels.config import (
+    ClearCounters,
+    Combine,
+    CombineArguments,
+    Counters,
+    ListSequences,
+    ListSequencesArguments,
+)
 from ssdnumba.ops.scan.kernels.hopper.config import ChunkScanArguments
 from ssdnumba.ops.scan.kernels.portable.config import PortableChunkScanArguments
 from ssdnumba.ops.scan.plan import schedule
@@ -26,7 +32,6 @@ from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.operand import Operands, tensor_of
 from ssdnumba.plan.operation import can_start_early
-from ssdnumba.runtime.launches import Clear
 
 Arguments = TypeVar("Arguments", ChunkScanArguments, PortableChunkScanArguments)
 
@@ -76,17 +81,15 @@ def launch_chunk_scan(
     builder: Builder, problem: Problem, choice: Choice, kernel: Kernel, arguments: Arguments, purpose: str
 ) -> None:
     carry, blocks, starts_early = arguments.states.carry, choice.blocks, can_start_early(builder)
-    counters = blocks + 1 if isinstance(carry.tickets, Address) else 0
+    counters = Counters(carry.flags, blocks + 1 if isinstance(carry.tickets, Address) else 0)
     if choice.has_table:
         table = builder.scratch((problem.nseqs + 2, TABLE_ENTRY_BYTES), BYTE).address
         arguments = arguments._replace(schedule=arguments.schedule._replace(table=table))
         writes_padding = int(isinstance(arguments.y.address, Address))
-        listing = ListSequencesArguments(arguments.schedule, arguments.sequences, writes_padding, carry.flags, counters)
+        listing = ListSequencesArguments(arguments.schedule, arguments.sequences, writes_padding, counters)
         builder.launch("each packed sequence's share of the work", ListSequences(starts_early), 1, listing)
-    elif counters:
-        builder.launches.append(
-            Clear("tickets and flags", typing.cast(Address, carry.flags), counters * INT32.itemsize)
-        )
+    elif counters.total:
+        builder.launch("zeros for the tickets and flags", ClearCounters(starts_early), 1, counters)
     if choice.handover in _FROM_SUMMARIES:
         summary = arguments._replace(
             schedule=arguments.schedule._replace(handover=SUMMARISE),

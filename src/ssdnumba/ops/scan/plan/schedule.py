@@ -25,7 +25,7 @@ from ssdnumba.ops.scan.plan.records import interval_count
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import check_countable
 
-STREAM_K_TIME = 4.0  # the memset, and a state through L2
+STREAM_K_TIME = 4.0  # clearing the counters, and a state through L2
 START_TIME = 0.7  # of a work tile, or of the outputs after a replay
 SUMMARY_TIME = 19.0  # two more launches, and the states through memory
 TWO_CHAINS_TIME = 8.0  # more, if a work range ends one chain and starts another

@@ -10,6 +10,8 @@ from ssdnumba.dsl.tiles.sizes import CHUNK, ceil_div
 from ssdnumba.dsl.tiles.swizzled import Tile
 from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, Intervals
 from ssdnumba.ops.scan.kernels.decay import Decays, chunk_decay_at, decays_at
+from ssdnumba.ops.scan.kernels.heads import HeadTile
+from ssdnumba.ops.scan.kernels.hopper.bundles import Bundle, BundleHeads
 from ssdnumba.ops.scan.kernels.hopper.config import (
     MAX_OUTPUT_STAGES,
     MAX_STAGES,
@@ -136,25 +138,33 @@ def handover_at(kernel: ChunkScan) -> int:
 
 
 @device
-def post_work_tile(kernel: ChunkScan, position: int, work: WorkTile) -> None:
+def post_work_tile(kernel: ChunkScan, position: int, work: WorkTile, bundle: Bundle) -> None:
+    """With its bundle: if each role did those divisions, their code would crowd the instruction cache."""
     pipeline = pipelines_of(kernel).work_tiles
     address = _queue_at(kernel, pipeline.acquire(position))
     if elected():
         set_shared_quad(address, (work.bundle, work.batch, work.start, work.stop))
         set_shared_quad(address + 16, (work.first_chunk, work.first_output_chunk, work.end_chunk, work.sequence))
         set_shared_quad(address + 32, (work.source_row, work.source_slot, work.sink_row, work.sink_slot))
+        (one, other), heads = bundle
+        set_shared_quad(address + 48, (one.head, one.channel, one.group, 0))
+        set_shared_quad(address + 64, (other.head, other.channel, other.group, 0))
+        set_shared_quad(address + 80, (heads.first, heads.last, heads.total, heads.channel))
     pipeline.commit(position)
 
 
 @device
-def take_work_tile(kernel: ChunkScan, position: int) -> WorkTile:
+def take_work_tile(kernel: ChunkScan, position: int) -> tuple[WorkTile, Bundle]:
     pipeline = pipelines_of(kernel).work_tiles
     address = _queue_at(kernel, pipeline.wait(position))
     bundle, batch, start, stop = shared_quad(address)
     first, first_output, end, sequence = shared_quad(address + 16)
     source_row, source_slot, sink_row, sink_slot = shared_quad(address + 32)
+    one, other, heads = shared_quad(address + 48), shared_quad(address + 64), shared_quad(address + 80)
     pipeline.release(position)
-    return WorkTile(
+    work = WorkTile(
         uniform(bundle), batch, start, stop, uniform(first), uniform(first_output), uniform(end), sequence,
         source_row, source_slot, sink_row, sink_slot,
     )  # fmt: skip
+    head_tiles = HeadTile(one[0], one[1], one[2]), HeadTile(other[0], other[1], other[2])
+    return work, Bundle(head_tiles, BundleHeads(heads[0], heads[1], heads[2], heads[3]))

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from ssdnumba.dsl.language import device
 from ssdnumba.dsl.tiles.sizes import TILE
-from ssdnumba.ops.scan.kernels.arguments import Heads
 from ssdnumba.ops.scan.kernels.heads import HeadTile, head_tile_at
 from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, ChunkScanArguments
 
@@ -24,17 +23,17 @@ class BundleHeads(NamedTuple):
         return min(self.first + index, self.last)
 
 
-@device
-def head_tiles_of(kernel: ChunkScan, heads: Heads, bundle: int) -> HeadTiles:
-    first = bundle * kernel.head_tiles
-    return head_tile_at(heads, first), head_tile_at(heads, first + kernel.head_tiles - 1)
+class Bundle(NamedTuple):
+    head_tiles: HeadTiles
+    heads: BundleHeads
 
 
 @device
-def bundle_heads(kernel: ChunkScan, args: ChunkScanArguments, bundle: int) -> BundleHeads:
-    one, other = head_tiles_of(kernel, args.heads, bundle)
+def bundle_at(kernel: ChunkScan, args: ChunkScanArguments, index: int) -> Bundle:
+    one = head_tile_at(args.heads, index * kernel.head_tiles)
+    other = head_tile_at(args.heads, (index + 1) * kernel.head_tiles - 1)
     if not kernel.mixes_heads:
-        return BundleHeads(one.head, other.head, kernel.head_tiles, one.channel)
+        return Bundle((one, other), BundleHeads(one.head, other.head, kernel.head_tiles, one.channel))
     first, last = one.channel // args.headdim, (min(other.channel + TILE, args.heads.headdim) - 1) // args.headdim
-    before = one.group * args.heads_per_group
-    return BundleHeads(before + first, before + last, last - first + 1, one.channel - first * args.headdim)
+    before, channel = one.group * args.heads_per_group, one.channel - first * args.headdim
+    return Bundle((one, other), BundleHeads(before + first, before + last, last - first + 1, channel))

@@ -16,7 +16,7 @@ SAVE_INTERVAL = 2 * CHUNK  # tokens between the backward's saved states, which t
 MAX_DSTATE = 256
 MAX_PAIRED_DSTATE = 128  # two wider states do not fit in the register file
 
-WORK_STAGES, WORK_TILE_BYTES = 4, 48
+WORK_STAGES, WORK_TILE_BYTES = 4, 96
 SCORE_STAGES = Y_STAGES = 2
 MAX_STAGES, MAX_OUTPUT_STAGES = 4, 6
 ENOUGH_STAGES = 3  # a fourth gains less than room for the saved states

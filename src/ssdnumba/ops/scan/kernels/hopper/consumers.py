@@ -49,7 +49,7 @@ from ssdnumba.ops.scan.kernels.hopper.buffers import (
     scores_at,
     take_work_tile,
 )
-from ssdnumba.ops.scan.kernels.hopper.bundles import bundle_heads
+from ssdnumba.ops.scan.kernels.hopper.bundles import BundleHeads
 from ssdnumba.ops.scan.kernels.hopper.config import WARP_CHANNELS, ChunkScan, ChunkScanArguments
 from ssdnumba.ops.scan.kernels.hopper.triangles import add_triangle_product
 from ssdnumba.ops.scan.kernels.intervals import store_unit
@@ -84,10 +84,9 @@ def scan_head_tile(kernel: ChunkScan, args: ChunkScanArguments, head_tile: int, 
     inputs, scores = PipelineState(pipelines.inputs, counter()), PipelineState(pipelines.scores, counter())
     outputs, gates = PipelineState(pipelines.outputs, counter()), PipelineState(pipelines.gates, counter())
     for index in range(work_tiles):
-        work = take_work_tile(kernel, index)
-        consumer = Consumer(
-            head_tile, _head_of_warp(kernel, args, work.bundle, head_tile), inputs, scores, outputs, gates
-        )
+        work, bundle = take_work_tile(kernel, index)
+        head = _head_of_warp(kernel, args, bundle.heads, head_tile)
+        consumer = Consumer(head_tile, head, inputs, scores, outputs, gates)
         skip = _channel_skip(kernel, args, work.bundle, head_tile)
         if work.source_row != NO_ROW or work.source_slot != NO_SLOT:
             load_matrix(state, _handover(kernel, args, head_tile).await_source(work))
@@ -127,10 +126,9 @@ def _handover(kernel: ChunkScan, args: ChunkScanArguments, head_tile: int) -> Ha
 
 
 @device
-def _head_of_warp(kernel: ChunkScan, args: ChunkScanArguments, bundle: int, head_tile: int) -> int:
+def _head_of_warp(kernel: ChunkScan, args: ChunkScanArguments, heads: BundleHeads, head_tile: int) -> int:
     if not kernel.mixes_heads:
         return head_tile
-    heads = bundle_heads(kernel, args, bundle)
     channel = heads.channel + head_tile * TILE + (fragment_row() & -WARP_CHANNELS)
     head = min(channel // args.headdim, heads.total - 1)
     return head if kernel.ungates else uniform(head)  # that variant would spill in its main loop

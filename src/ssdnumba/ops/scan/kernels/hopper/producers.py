@@ -35,7 +35,7 @@ from ssdnumba.ops.scan.kernels.hopper.buffers import (
     saved_slot,
     take_work_tile,
 )
-from ssdnumba.ops.scan.kernels.hopper.bundles import HeadTiles, bundle_heads, head_tiles_of
+from ssdnumba.ops.scan.kernels.hopper.bundles import HeadTiles, bundle_at
 from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, ChunkScanArguments
 from ssdnumba.ops.scan.kernels.schedule import (
     NO_SLOT,
@@ -63,19 +63,19 @@ def load_inputs(
     inputs = PipelineState(pipelines_of(kernel).inputs, counter())
     for index in range(work_tiles):
         work = work_tile_at(schedule, args.sequences, work_range, index)
-        head_tiles = head_tiles_of(kernel, args.heads, work.bundle)
+        bundle = bundle_at(kernel, args, work.bundle)
         wait_for_earlier_kernels()  # no other warp touches memory before it has a work tile
         if work.sequence == PADDING:
             if kernel.makes_output:
-                _write_zeros(kernel, args.y, args.heads, work, head_tiles)
+                _write_zeros(kernel, args.y, args.heads, work, bundle.head_tiles)
             if kernel.ungates:
-                _write_zeros(kernel, args.dz, args.heads, work, head_tiles)
+                _write_zeros(kernel, args.dz, args.heads, work, bundle.head_tiles)
             work = WorkTile(0, 0, 0, 0, 0, 0, 0, 0, NO_ROW, NO_SLOT, NO_ROW, NO_SLOT)
         elif kernel.takes_snapshots:
             work = with_a_chunk(work)
-        post_work_tile(kernel, index, work)
+        post_work_tile(kernel, index, work, bundle)
         for chunk in range(work.first_chunk, work.end_chunk):
-            _load_stage(kernel, args, work, head_tiles, chunk, inputs.position())
+            _load_stage(kernel, args, work, bundle.head_tiles, chunk, inputs.position())
             inputs.advance()
 
 
@@ -127,8 +127,8 @@ def sum_decays(kernel: ChunkScan, args: ChunkScanArguments, work_tiles: int, ran
     ours = (cuda.laneid >> 4) + (2 * rank if kernel.mixes_heads else 0)
     position, chunks_before = 0 if kernel.mixes_heads else rank, 0
     for index in range(work_tiles):
-        work = take_work_tile(kernel, index)
-        head = bundle_heads(kernel, args, work.bundle).head(ours)
+        work, bundle = take_work_tile(kernel, index)
+        head = bundle.heads.head(ours)
         first = work.first_chunk + position - chunks_before
         token, count = work.tokens(first, kernel.reverse)
         fetch_dt(raw, dt_params, work.batch, head, token, count)
@@ -157,9 +157,10 @@ def sum_decays(kernel: ChunkScan, args: ChunkScanArguments, work_tiles: int, ran
 def store_outputs(kernel: ChunkScan, args: ChunkScanArguments, work_tiles: int) -> None:
     outputs, order = PipelineState(pipelines_of(kernel).outputs, counter()), kernel.output_order
     for index in range(work_tiles):
-        work = take_work_tile(kernel, index)
-        one, other = head_tiles_of(kernel, args.heads, work.bundle)
-        for chunk in range(work.first_output_chunk, work.end_chunk):
+        work, bundle = take_work_tile(kernel, index)
+        one, other = bundle.head_tiles
+        chunk = work.first_output_chunk
+        while chunk < work.end_chunk:
             if is_saved(kernel, args.intervals, work, chunk):
                 slot = saved_slot(kernel, args.intervals, work, chunk)
                 for part in range(kernel.state_tiles):
@@ -173,6 +174,7 @@ def store_outputs(kernel: ChunkScan, args: ChunkScanArguments, work_tiles: int) 
                 if kernel.ungates:
                     _store_head_tiles(kernel, args.maps.dz, outputs, first, second)
                 _store_head_tiles(kernel, args.maps.y, outputs, first, second)
+            chunk = opaque(chunk + 1)  # or ptxas makes four copies of the loop, which crowd the instruction cache
 
 
 @device
@@ -195,12 +197,13 @@ def load_gates(
     kernel: ChunkScan,
     args: ChunkScanArguments,
     work: WorkTile,
+    head_tiles: HeadTiles,
     chunk: int,
     outputs: PipelineState,
     gates: PipelineState,
 ) -> None:
     """One chunk's z, and in the backward its dy, into the stages that its outputs will leave from."""
-    head_tiles, rows = head_tiles_of(kernel, args.heads, work.bundle), _rows_of_chunk(kernel, args, work, chunk)
+    rows = _rows_of_chunk(kernel, args, work, chunk)
     for _ in range(kernel.state_tiles if is_saved(kernel, args.intervals, work, chunk) else 0):
         outputs.advance()
     for which in unrolled(kernel.outputs):

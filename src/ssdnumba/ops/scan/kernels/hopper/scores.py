@@ -11,6 +11,7 @@ from ssdnumba.dsl.language import device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import exp2, pack
 from ssdnumba.dsl.ptx.barriers import fence_for_async_readers
 from ssdnumba.dsl.ptx.registers import Floats, counter, floats, words
+from ssdnumba.dsl.ptx.threads import uniform
 from ssdnumba.dsl.tiles.elements import load_or_zero
 from ssdnumba.dsl.tiles.fragments import (
     at_columns,
@@ -26,7 +27,6 @@ from ssdnumba.dsl.tiles.quads import quad_of
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE_PAIRS, TILE_VALUES
 from ssdnumba.dsl.tiles.swizzled import store_square
 from ssdnumba.ops.scan.kernels.hopper.buffers import inputs_at, pipelines_of, scores_at, take_work_tile
-from ssdnumba.ops.scan.kernels.hopper.bundles import bundle_heads
 from ssdnumba.ops.scan.kernels.hopper.config import SCORE_STAGES, ChunkScan, ChunkScanArguments
 from ssdnumba.ops.scan.kernels.hopper.producers import load_gates
 from ssdnumba.ops.scan.kernels.hopper.triangles import store_triangle_square
@@ -42,8 +42,8 @@ def make_scores(kernel: ChunkScan, args: ChunkScanArguments, warp: int, work_til
     if kernel.makes_output and not kernel.mixes_heads:
         _clear_scores(kernel)
     for index in range(work_tiles):
-        work = take_work_tile(kernel, index)
-        heads = bundle_heads(kernel, args, work.bundle)
+        work, (head_tiles, heads) = take_work_tile(kernel, index)
+        head_count = uniform(heads.total) if kernel.heads > 1 else 1
         skips = load_or_zero(args.D, heads.head(cuda.laneid), 0, args.D.strides[1] == 0)  # unless D is per channel
         for chunk in range(work.first_chunk, work.end_chunk):
             stage, has_output = inputs.wait(), kernel.makes_output and chunk >= work.first_output_chunk
@@ -51,10 +51,10 @@ def make_scores(kernel: ChunkScan, args: ChunkScanArguments, warp: int, work_til
                 # Rows past the last token reach only outputs that are dropped. Without their code, a run
                 # of tiny sequences nearly fits the instruction cache.
                 has_tokens = kernel.reverse or work.start + chunk * CHUNK + WARP_ROWS * warp < work.stop
-                _score_chunk(kernel, stage, scores, heads.total, skips, warp if has_tokens else NO_WARP)
+                _score_chunk(kernel, stage, scores, head_count, skips, warp if has_tokens else NO_WARP)
             inputs.release()
             if kernel.gated and has_output and warp == 3:  # its part of the triangle is the smallest
-                load_gates(kernel, args, work, chunk, outputs, gates)
+                load_gates(kernel, args, work, head_tiles, chunk, outputs, gates)
 
 
 @device
@@ -66,11 +66,12 @@ def _score_chunk(kernel: ChunkScan, stage: int, scores: PipelineState, heads: in
     finish(products)
     for constant_warp in unrolled(4):  # each warp gets code for its own part of the triangle
         if constant_warp == warp:
-            if kernel.mixes_heads:
-                for head in range(heads):
+            # Only the largest part sets the pace. Unrolled, the others would crowd the instruction cache.
+            if constant_warp == (3 if kernel.reverse else 0) and not kernel.mixes_heads:
+                for head in unrolled(kernel.heads):
                     _score_head(kernel, products, stage, score_stage, head, skips, constant_warp)
             else:
-                for head in unrolled(kernel.heads):
+                for head in range(heads):
                     _score_head(kernel, products, stage, score_stage, head, skips, constant_warp)
     fence_for_async_readers()
     scores.commit()
