@@ -59,6 +59,15 @@ def load_box(address: int, tensor: TensorMap, corner: Coordinates, barrier: int)
     """What lies outside the tensor arrives as zero."""
 
 
+@instruction(
+    "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+    " cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+    " [<address>], [<tensor>, <corner>], [<barrier>], policy; }"
+)
+def load_box_once(address: int, tensor: TensorMap, corner: Coordinates, barrier: int) -> None:
+    """The same, for what is not read again. L2 drops it first."""
+
+
 @instruction("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [<tensor>, <corner>], [<address>];")
 def store_box(address: int, tensor: TensorMap, corner: Coordinates) -> None:
     """What lies outside the tensor is dropped."""

@@ -104,10 +104,9 @@ class Side(NamedTuple):
 class Sums(NamedTuple):
     """What `grad_bc` leaves for `grad_dt`, all in float32. A term is one head tile and part of dstate."""
 
-    # (side, which of two, term, token): r + row and g . x for C, v and column for B. `sums_at` places the tokens.
-    tokens: Tensor
+    tokens: Tensor  # four for each token and term, in the order of `term_sums_at`
     states: Tensor  # (interval, term, 8): shares of <S, E>
-    bc: Tensor  # (1, part, group, token): C . B
+    bc: Tensor  # (part, group, token): C . B
     parts: int
 
 

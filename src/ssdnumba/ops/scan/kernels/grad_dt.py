@@ -29,10 +29,10 @@ from ssdnumba.dsl.tiles.activations import LOG2E, sigmoid, softplus
 from ssdnumba.dsl.tiles.elements import load_bits, load_element, store_element, to_float
 from ssdnumba.dsl.tiles.sizes import WARP, ceil_div
 from ssdnumba.dsl.tiles.warp_sums import running_sums, sum_lanes
-from ssdnumba.ops.scan.kernels.arguments import C_SIDE, GradBCJob
+from ssdnumba.ops.scan.kernels.arguments import GradBCJob
 from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments
 from ssdnumba.ops.scan.kernels.decay import LOG_DECAY_FLOOR, head_params
-from ssdnumba.ops.scan.kernels.intervals import Interval, interval_at, sums_at
+from ssdnumba.ops.scan.kernels.intervals import Interval, bc_diagonal_at, interval_at, term_sums_at
 
 TOKENS = Count(4)  # in a lane
 
@@ -153,18 +153,17 @@ def _add_up_terms(totals: TokenSums, job: GradBCJob, interval: Interval, head: i
     """Returns this lane's share of <S, E>. The loop has no branch, so that all of a term's loads overlap."""
     sums, head_tiles, state_dot, part = job.sums, job.heads.head_tiles_per_head, 0.0, 0
     group, first_term = head * head_tiles // job.heads.head_tiles_per_group, head * head_tiles * sums.parts
-    left, strides = interval.live - cuda.laneid * TOKENS.count, sums.tokens.strides
-    of_C = sums_at(job, interval, sums.tokens, C_SIDE, 0, first_term) + 16 * cuda.laneid
-    of_bc = sums_at(job, interval, sums.bc, 0, 0, group) + 16 * cuda.laneid
+    left, ours = interval.live - cuda.laneid * TOKENS.count, 16 * cuda.laneid
     for i in unrolled(TOKENS.count):
         totals.row[i] = totals.column[i] = totals.v[i] = totals.g_dot_x[i] = totals.C_dot_B[i] = 0.0
     for index in range(head_tiles * sums.parts if interval.live else 0):
         share = global_float_if(cuda.laneid < 8, sums.states.at(interval.number, first_term + index, cuda.laneid, 0))
-        row, v = global_float_quad_if(left > 0, of_C), global_float_quad_if(left > 0, of_C + strides[0])
-        column = global_float_quad_if(left > 0, of_C + strides[0] + strides[1])
+        term = term_sums_at(job, interval, first_term + index)
+        row, v = global_float_quad_if(left > 0, term.row + ours), global_float_quad_if(left > 0, term.v + ours)
+        column = global_float_quad_if(left > 0, term.column + ours)
         # Every part has the same g . x, and every head tile the same C . B.
-        g_dot_x = global_float_quad_if((left > 0) & (part == 0), of_C + strides[1])
-        C_dot_B = global_float_quad_if((left > 0) & (index == part), of_bc + part * sums.bc.strides[1])
+        g_dot_x = global_float_quad_if((left > 0) & (part == 0), term.g_dot_x + ours)
+        C_dot_B = global_float_quad_if((left > 0) & (index == part), bc_diagonal_at(job, interval, part, group) + ours)
         for i in unrolled(TOKENS.count):
             if i < left:
                 totals.row[i] += row[i]
@@ -172,7 +171,7 @@ def _add_up_terms(totals: TokenSums, job: GradBCJob, interval: Interval, head: i
                 totals.v[i] += v[i]
                 totals.g_dot_x[i] += g_dot_x[i]
                 totals.C_dot_B[i] += C_dot_B[i]
-        state_dot, of_C, part = state_dot + share, of_C + strides[2], part + 1 if part + 1 < sums.parts else 0
+        state_dot, part = state_dot + share, part + 1 if part + 1 < sums.parts else 0
     return state_dot
 
 

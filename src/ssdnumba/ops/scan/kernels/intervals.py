@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import Pointer, device, widen
+from ssdnumba.dsl.language import Long, Pointer, device, widen
 from ssdnumba.dsl.ptx.memory import FloatPair, global_float_if, set_global_float
 from ssdnumba.dsl.ptx.threads import uniform
 from ssdnumba.dsl.tiles.fragments import fragment_row, holds_diagonal
@@ -33,6 +33,15 @@ class Task(NamedTuple):
     split: int  # which split of the group's head tiles
     first_head_tile: int
     head_tiles: int
+
+
+class TermSums(NamedTuple):
+    """One term's vectors over an interval's tokens."""
+
+    row: Pointer  # with r
+    g_dot_x: Pointer
+    v: Pointer
+    column: Pointer
 
 
 @device
@@ -107,21 +116,32 @@ def gradient_of(job: GradBCJob, task: Task, side: Side, offset: int) -> Matrix:
 
 
 @device
-def sums_at(job: GradBCJob, interval: Interval, sums: Tensor, i: int, j: int, k: int) -> Pointer:
-    """Where an interval starts along the last axis. It gets up to 4 more places, so that it starts at a whole quad."""
-    place = widen(interval.batch) * job.sequences.tokens + interval.token + 4 * widen(interval.number)
-    return sums.at(i, j, k, 0) + 4 * (place & -4)
+def _place_of(job: GradBCJob, interval: Interval) -> Long:
+    """Where an interval starts among all tokens. It gets up to 4 more places, so that it starts at a whole quad."""
+    return (widen(interval.batch) * job.sequences.tokens + interval.token + 4 * widen(interval.number)) & -4
 
 
 @device
-def token_sums_at(job: GradBCJob, task: Task, side: int, head_tile: int) -> Pointer:
-    """The first of the side's two."""
-    return sums_at(job, task.interval, job.sums.tokens, side, 0, head_tile * job.sums.parts + task.part)
+def term_sums_at(job: GradBCJob, interval: Interval, term: int) -> TermSums:
+    """An interval's sums lie together, since scattered writes would slow the reads around them."""
+    sums, size = job.sums.tokens, 16 * ceil_div(interval.tokens, 4)
+    first = sums.address + _place_of(job, interval) * sums.strides[0] + 4 * widen(term) * size
+    return TermSums(first, first + size, first + 2 * size, first + 3 * size)
+
+
+@device
+def term_of(job: GradBCJob, task: Task, head_tile: int) -> int:
+    return head_tile * job.sums.parts + task.part
+
+
+@device
+def bc_diagonal_at(job: GradBCJob, interval: Interval, part: int, group: int) -> Pointer:
+    return job.sums.bc.at(part, group, 0, 0) + 4 * _place_of(job, interval)
 
 
 @device
 def store_bc_diagonal(job: GradBCJob, task: Task, offset: int, diagonal: FloatPair) -> None:
-    start = sums_at(job, task.interval, job.sums.bc, 0, task.part, task.group)
+    start = bc_diagonal_at(job, task.interval, task.part, task.group)
     for i in range(2):
         row = offset + fragment_row() + 8 * i
         if task.split == 0 and holds_diagonal() and row < task.interval.live:
@@ -131,4 +151,4 @@ def store_bc_diagonal(job: GradBCJob, task: Task, offset: int, diagonal: FloatPa
 @device
 def state_dots_of(job: GradBCJob, task: Task, head_tile: int) -> Pointer:
     """Eight shares of <S, E>."""
-    return job.sums.states.at(task.interval.number, head_tile * job.sums.parts + task.part, 0, 0)
+    return job.sums.states.at(task.interval.number, term_of(job, task, head_tile), 0, 0)

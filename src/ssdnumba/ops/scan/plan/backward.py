@@ -108,9 +108,9 @@ class _Backward:
         C_side, B_side = (Side(*map(tensor_of, (*side, target))) for side, target in zip(sides, targets, strict=True))
         terms, places = head_tile_count(problem) * parts, round_up(batch * seqlen + 4 * self.interval_count, 4)
         sums = Sums(
-            tensor_of(builder.scratch((2, 2, terms, places), FLOAT32)),
+            tensor_of(builder.scratch((places, terms, 4), FLOAT32)),
             tensor_of(builder.scratch((self.interval_count, terms, 8), FLOAT32)),
-            tensor_of(builder.scratch((1, parts, problem.ngroups, places), FLOAT32)),
+            tensor_of(builder.scratch((parts, problem.ngroups, places), FLOAT32)),
             parts,
         )
         sequences, dt_params = (

@@ -14,7 +14,7 @@ from ssdnumba.dsl.ptx.memory import (
 )
 from ssdnumba.dsl.ptx.registers import floats, words
 from ssdnumba.dsl.ptx.threads import elected
-from ssdnumba.dsl.ptx.tma import Coordinates, load_box
+from ssdnumba.dsl.ptx.tma import Coordinates, load_box, load_box_once
 from ssdnumba.dsl.tiles.boxes import corner, rows_from, rows_of
 from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, TILE, TILE_BYTES
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE, C_SIDE, GradBCJob
@@ -38,7 +38,7 @@ from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import (
     vectors_at,
 )
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_panels import CORNERS, CROSSING, EDGES
-from ssdnumba.ops.scan.kernels.intervals import Task, leaving_unit, state_dots_of, token_sums_at
+from ssdnumba.ops.scan.kernels.intervals import Task, leaving_unit, state_dots_of, term_of, term_sums_at
 
 
 @device
@@ -76,15 +76,19 @@ def _load_bc(kernel: GradBC, job: GradBCJob, task: Task, side: int, bc: TensorMa
 def _load_side(
     kernel: GradBC, job: GradBCJob, task: Task, head_tile: HeadTile, position: int, side: int, maps: SideMaps
 ) -> None:
+    """L2 is better spent on dt, which is read for each head, and on the sums for `grad_dt`."""
     pipeline = pipelines_of(kernel).inputs
     inputs, full = inputs_at(kernel, pipeline.stage(position), side), pipeline.full_barrier(position)
     channels = rows_from(task.interval.slots[side], head_tile.channel)  # `NO_SLOT` is out of bounds: zeros
     for chunk in range(2):
         at = _corner(kernel, job, task, chunk, head_tile.head, head_tile.channel)
-        load_box(inputs.values.tile(chunk).address, maps.values, at, full)
+        if job.heads.headdim % TILE == 0:
+            load_box_once(inputs.values.tile(chunk).address, maps.values, at, full)
+        else:  # the next head tile reads the rest of these lines
+            load_box(inputs.values.tile(chunk).address, maps.values, at, full)
     for part in range(kernel.dstate_tiles):
         at = corner(kernel.order, channels, head_tile.head, task.part * kernel.width + part * TILE)
-        load_box(inputs.state.tile(part).address, maps.states, at, full)
+        load_box_once(inputs.state.tile(part).address, maps.states, at, full)
 
 
 @device
@@ -126,10 +130,9 @@ def store_sums(kernel: GradBC, job: GradBCJob, task: Task) -> None:
 @device
 def _store_sums(kernel: GradBC, job: GradBCJob, task: Task, sums: IntervalSums, head_tile: int) -> None:
     """Adds up the consumers' shares. Eight lanes take each quarter of the interval."""
-    lane, strides = opaque(cuda.laneid), job.sums.tokens.strides  # hoisted addresses would spill
+    lane = opaque(cuda.laneid)  # hoisted addresses would spill
     chunk, place = lane >> 4, 16 * (lane & 7)
     if lane * LANE_TOKENS.count < task.interval.live:
-        target = token_sums_at(job, task, C_SIDE, head_tile) + 16 * lane
         rows = _plus(shared_float_quad(sums.r + 16 * lane), sums.rows_of(EDGES + chunk) + 16 * (lane & 15))
         columns = 0.0, 0.0, 0.0, 0.0
         if lane & 8:  # in the second half of a chunk
@@ -145,10 +148,11 @@ def _store_sums(kernel: GradBC, job: GradBCJob, task: Task, sums: IntervalSums, 
         else:
             for warp in unrolled(4):
                 columns = _plus(columns, sums.columns_of(CROSSING + (lane >> 3), warp) + place)
-        set_global_float_quad(target, rows)
-        set_global_float_quad(target + strides[0] + strides[1], columns)
-        set_global_float_quad(target + strides[1], shared_float_quad(sums.g_dot_x + 16 * lane))
-        set_global_float_quad(target + strides[0], shared_float_quad(sums.v + 16 * lane))
+        target = term_sums_at(job, task.interval, term_of(job, task, head_tile))
+        set_global_float_quad(target.row + 16 * lane, rows)
+        set_global_float_quad(target.column + 16 * lane, columns)
+        set_global_float_quad(target.g_dot_x + 16 * lane, shared_float_quad(sums.g_dot_x + 16 * lane))
+        set_global_float_quad(target.v + 16 * lane, shared_float_quad(sums.v + 16 * lane))
     if lane < 8:
         a, b, c, d = shared_float_quad(sums.state_dots + 16 * lane)
         unit = leaving_unit(job.intervals, task.interval, head_tile, 0) if kernel.is_float16 else 1.0

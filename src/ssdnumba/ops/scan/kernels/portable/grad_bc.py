@@ -37,7 +37,8 @@ from ssdnumba.ops.scan.kernels.intervals import (
     state_dots_of,
     store_bc_diagonal,
     task_at,
-    token_sums_at,
+    term_of,
+    term_sums_at,
 )
 from ssdnumba.ops.scan.kernels.portable.buffers import decay_and_mask, fill_decays, precise_decays, tile_at, weigh_by_dt
 from ssdnumba.ops.scan.kernels.portable.config import PortableGradBC
@@ -191,12 +192,13 @@ def _store_token_sums(
     job: GradBCJob, block: Block, head_tile: int, through_state: FloatPair, pairs: FloatPair, own: FloatPair
 ) -> None:
     """Of this thread's two rows. `own` is only in the threads that hold the diagonal."""
-    start = token_sums_at(job, block.task, block.side, head_tile) + 4 * fragment_row()
+    sums = term_sums_at(job, block.task.interval, term_of(job, block.task, head_tile))
+    targets = (sums.v, sums.column) if block.side == B_SIDE else (sums.row, sums.g_dot_x)
     for i in range(2):
         first, second = (through_state[i], pairs[i]) if block.side == B_SIDE else (through_state[i] + pairs[i], own[i])
         if holds_diagonal() and fragment_row() + 8 * i < block.task.interval.live:
-            set_global_float(start + 32 * i, first)
-            set_global_float(start + 32 * i + job.sums.tokens.strides[1], second)
+            set_global_float(targets[0] + 4 * fragment_row() + 32 * i, first)
+            set_global_float(targets[1] + 4 * fragment_row() + 32 * i, second)
 
 
 @device
