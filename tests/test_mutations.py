@@ -97,6 +97,9 @@ FAULTS["portable"] |= {
         "ops/scan/kernels/portable/grad_bc.py", "if backwards else decay\n", "if backwards else (1.0, 1.0)\n"
     ),
     "unit": in_the_backward("ops/scan/kernels/units.py", "largest < inf", "largest < 0.0", "a_loss_scale"),
+    "wide part": in_the_backward(
+        "ops/scan/kernels/portable/grad_bc.py", "first[0] + second[0]", "second[0]", "128_col"
+    ),
 }
 FAULTS["hopper"] |= SHARED_BY_THE_GPUS | {
     "dx": in_the_backward(
@@ -148,6 +151,7 @@ FAULTS["portable"] |= {
 }
 FAULTS["hopper"] |= {
     "checkpoint": Fault("ops/scan/kernels/snapshots.py", "work.start + narrow(tokens)", "work.stop", *CHECKPOINTS),
+    "shared starts": Fault("ops/scan/kernels/schedule.py", "Cut(block, late)", "Cut(block, late + 1)", "the_starts_of"),
     "mixed heads": Fault(
         "ops/scan/kernels/hopper/consumers.py", "heads.channel + head_tile * TILE", "head_tile * TILE",
         "80-8 and plain", "ops/scan/test_mixed_heads.py",
