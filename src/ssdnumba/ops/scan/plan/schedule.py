@@ -149,7 +149,8 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         if packed and invariant:
             yield choice(max(per_block, line / max(1, problem.nseqs)) * full + STREAM_K_TIME, blocks, STREAM_K)
         if may_replay and blocks % lines == 0:
-            yield choice((line - per_block) * state_only + per_block * full + START_TIME, blocks, REPLAY)
+            fewest = blocks if packed else lines * ceil_div(line, per_block)  # more would only replay more
+            yield choice((line - per_block) * state_only + per_block * full + START_TIME, fewest, REPLAY)
         if not invariant:
             overhead = SUMMARY_TIME + (TWO_CHAINS_TIME if blocks % lines and not packed else 0)
             yield choice(per_block * (state_only + full) + overhead, blocks, RESUME)
