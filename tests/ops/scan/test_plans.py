@@ -113,6 +113,13 @@ def precompiled(dtype, headdim, dstate, capability):
     return set(kernels_for(Model(dtype, headdim, dstate, backward=True), capability))
 
 
+@pytest.mark.parametrize(("dtype", "dstate"), [(BFLOAT16, 128), (BFLOAT16, 512), (FLOAT32, 16), (FLOAT32, 128)])
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+def test_precompile_has_the_kernels_that_cuts_need(dtype, dstate, capability):
+    names = {kernel.name for kernel in kernels_for(Model(dtype, 64, dstate), capability)}
+    assert {"clear_counters", "combine", "list_sequences"} <= names
+
+
 def pool_with_checkpoints(tensors):
     rows = layout(tensors["cu_seqlens"].shape[0] - 1 if "cu_seqlens" in tensors else tensors["x"].shape[0], dtype=INT32)
     pool = layout(9, *tensors["x"].shape[2:], tensors["B"].shape[3])

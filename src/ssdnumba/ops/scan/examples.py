@@ -54,5 +54,6 @@ def scan_examples(model: Model) -> Iterator[Example]:
     sizes |= {"seqlen": 64, "segments": 1, "chains": 1, "values": 1}
     yield example(SSD, sizes | {"nseqs+1": 1000}, dtype, {"cu_seqlens": INT32})
     yield example(JOIN, sizes, FLOAT32)
-    for operation, batch in itertools.product((SSD, *[SSD_BACKWARD] * model.backward), (1, 1024)):
+    # A prime number of sequences divides among no blocks, so states are handed on.
+    for operation, batch in itertools.product((SSD, *[SSD_BACKWARD] * model.backward), (1, 1021)):
         yield example(operation, sizes | {"batch": batch, "nseqs": batch}, dtype, backend="portable")
