@@ -51,6 +51,9 @@ FAULTS = {
         "hand-over": Fault(
             "ops/scan/kernels/schedule.py", "work_range.block - 1 if", "NO_SLOT if", "across_a_cut and 0-2-2"
         ),
+        "later chains' summaries": Fault(
+            "ops/scan/kernels/combine.py", "start + kernel.block_slots", "start + 1", "across_a_cut and 3-24-1"
+        ),
         "tail": Fault(
             "dsl/tiles/boxes.py", "PACKED_WINDOW - count, token + count", "PACKED_WINDOW - 64, token + 64", TAIL
         ),

@@ -27,6 +27,7 @@ class Builder:
     def __init__(self, gpu: Gpu | None, results: Collection[str] = ()) -> None:
         self._gpu, self.on_cpu, self.results = gpu, gpu is None, results
         self.launches: list[AnyLaunch] = []
+        self.alternatives: list[Kernel] = []
         self.host_calls: list[HostCall] = []
         self.workspace_bytes = self._bytes_in_use = 0
 

@@ -75,6 +75,5 @@ def time_fastest(call: Example, *names: str) -> Example:
 def kernels_for(model: Model, capability: tuple[int, int]) -> list[Kernel]:
     gpu = Gpu("any", capability, multiprocessors=132)
     calls = (call for examples in _EXAMPLES for call in examples(model))
-    return list(
-        dict.fromkeys(k for call in calls for k in call.operation.plan(call.layouts, call.options, gpu).kernels)
-    )
+    plans = (call.operation.plan(call.layouts, call.options, gpu) for call in calls)
+    return list(dict.fromkeys(kernel for plan in plans for kernel in (*plan.kernels, *plan.alternatives)))

@@ -79,6 +79,7 @@ class Operation:
             results,
             problem,
             tuple(builder.host_calls),
+            tuple(builder.alternatives),
         )
 
     def plan_into(

@@ -23,6 +23,7 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     multiprocessors: int
+    memory_rate: float = 3.35e6  # bytes in a microsecond, at its peak. This is an H100's
 
 
 def checked(outcome: tuple[Any, ...]) -> Any:
@@ -73,14 +74,18 @@ def gpu_count() -> int:
 @functools.cache
 def gpu_at(device: int) -> Gpu:
     cuda = api()
-    major, minor, multiprocessors = (
-        checked(cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
-        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-    )
+
+    def attribute(name: str) -> Any:
+        key = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return checked(cuda.cuDeviceGetAttribute(key, device))
+
+    major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
     name = checked(cuda.cuDeviceGetName(128, device)).split(b"\0")[0].decode()
     if (major, minor) < OLDEST_CAPABILITY:
         raise PlatformError(f"{name} has compute capability {major}.{minor}; 8.0 or later is needed")
-    return Gpu(name, (major, minor), multiprocessors)
+    transfers = 2 * attribute("MEMORY_CLOCK_RATE") / 1000  # in a microsecond, from kilohertz
+    memory_rate = transfers * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+    return Gpu(name, (major, minor), attribute("MULTIPROCESSOR_COUNT"), memory_rate)
 
 
 @functools.cache

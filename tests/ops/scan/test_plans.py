@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ssdnumba import ArgumentError
 from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
 from ssdnumba.layout import Layout, dense_strides
+from ssdnumba.ops.scan.kernels.config import Combine
 from ssdnumba.ops.scan.plan import SSD, SSD_BACKWARD, SSD_CHUNKED, STATES
 from ssdnumba.ops.scan.spec import ForwardOptions
 from ssdnumba.plan.catalogue import Model, kernels_for
@@ -17,6 +18,7 @@ from ssdnumba.runtime.driver import Gpu
 from tests.torch_inputs import SCHEDULES
 
 H100, A100 = Gpu("H100", (9, 0), 132), Gpu("A100", (8, 0), 108)
+H200, H100_PCIE = Gpu("H200", (9, 0), 132, memory_rate=4.8e6), Gpu("H100 PCIe", (9, 0), 114, memory_rate=2e6)
 
 
 def layout(*shape, dtype=BFLOAT16, strides=None, misalignment=0):
@@ -143,7 +145,7 @@ def test_no_length_batch_packing_or_layout_needs_a_kernel_that_precompile_misses
         )
     )
     gpu, packed, seqlen, ngroups = (
-        draw(st.sampled_from([H100, A100, Gpu("H100 PCIe", (9, 0), 114)])),
+        draw(st.sampled_from([H100, A100, H200, H100_PCIE])),
         draw(st.booleans()),
         draw(counts),
         draw(st.integers(1, 2)),
@@ -227,3 +229,28 @@ def test_saved_states_spare_the_backward_a_scan(gpu):
     assert short.kernels == plain.kernels[1:]
     with pytest.raises(ArgumentError, match="saved_states is not the forward's"):
         SSD.saving.backward.plan(tensors | {"saved_states": layout(3, *shape[1:], dtype=dtype)}, options, gpu)
+
+
+def test_states_cross_no_cut_where_memory_would_set_the_time_anyway():
+    tensors = layouts(4, 4096, 80) | {"dy": layouts(4, 4096, 80)["x"]}
+
+    def first_pass(gpu):
+        launches = SSD_BACKWARD.plan(tensors, ForwardOptions(), gpu).launches
+        return next(launch.purpose for launch in launches if launch.kernel.name == "chunk_scan")
+
+    assert "whole sequences" in first_pass(H100)
+    assert "handed on" in first_pass(H200)
+
+
+@pytest.mark.parametrize("gpu", [H100, H200, H100_PCIE], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("packing", [{}, {"cu_seqlens": layout(5, dtype=INT32)}], ids=["batch", "packed"])
+def test_saving_states_leaves_the_summaries_and_so_the_bits_of_y(gpu, packing):
+    def summaries(operation, tensors):
+        plan = operation.plan(tensors, ForwardOptions(), gpu)
+        return plan.launches[-1].arguments.schedule if Combine(starts_early=True) in plan.kernels else None
+
+    calls = [layouts(1, seqlen, nheads) | packing for seqlen in (4096, 32768) for nheads in range(8, 129, 8)]
+    plain = [summaries(SSD, tensors) for tensors in calls]
+    assert any(plain)
+    assert not all(plain)
+    assert [summaries(SSD.saving, tensors) for tensors in calls] == plain

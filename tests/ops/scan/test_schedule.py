@@ -12,8 +12,9 @@ from ssdnumba.dsl.tiles.tensor import ABSENT, Sequences
 from ssdnumba.dtypes import BFLOAT16
 from ssdnumba.ops.scan.kernels.arguments import DELIVER, RESUME, SUMMARISE
 from ssdnumba.ops.scan.plan import schedule as planner
-from ssdnumba.ops.scan.plan.hopper import bundlings_of
+from ssdnumba.ops.scan.plan.bundlings import hopper_bundlings
 from ssdnumba.ops.scan.spec import Options, Problem
+from ssdnumba.runtime.driver import Gpu
 
 device_schedule = pytest.importorskip(
     "ssdnumba.ops.scan.kernels.schedule", reason="the CUDA compiler wheels are not installed"
@@ -22,7 +23,8 @@ TABLE = 1 << 20  # an address
 
 
 def candidates(problem, multiprocessors, may_replay, final_only=False):
-    return planner.candidates(problem, bundlings_of(problem, multiprocessors, False), may_replay, final_only)
+    bundlings = hopper_bundlings(problem, Gpu("any", (9, 0), multiprocessors), ("x", "out"), may_mix=False)
+    return planner.candidates(problem, bundlings, may_replay, final_only)
 
 
 def table_of(schedule, sequences):

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 
-from ssdnumba.dsl.tiles.sizes import TILE
 from ssdnumba.dtypes import FLOAT32, INT32
 from ssdnumba.ops.scan.plan import (
     JOIN,
@@ -16,39 +15,26 @@ from ssdnumba.ops.scan.plan import (
 )
 from ssdnumba.plan.catalogue import Example, Model, example, misaligned, time_fastest
 
-# Batch and tokens: nothing, one head tile to a block, two, and a sequence long enough for summaries.
-_WORKLOADS = (1, 0), (1, 64), (1024, 64), (1, 2**18)
+# Batch and tokens: nothing, too little to fill the GPU, and a sequence long enough for summaries.
+_WORKLOADS = (1, 0), (1, 64), (1, 2**18)
+_HEADS = 8  # their head tiles can be paired, whether or not they are cut across heads
 _CHECKPOINTS = {"final_state": FLOAT32} | dict.fromkeys(
     ("state_indices", "checkpoint_offsets", "checkpoint_indices"), INT32
 )
 
 
-def _with_heads_apart(call: Example) -> Example:
-    """Such heads cannot share a head tile."""
-    apart = {
-        name: layout._replace(strides=(*(2 * stride for stride in layout.strides[:3]), 1))
-        for name, layout in call.layouts.items()
-        if name in ("x", "dy")
-    }
-    return call._replace(layouts=call.layouts | apart)
-
-
 def scan_examples(model: Model) -> Iterator[Example]:
     dtype = model.dtype
-    head_counts = (2,) if model.headdim % TILE == 0 else (1, 2, 3, 4, 8)
-    for (batch, seqlen), nheads, others in itertools.product(
-        _WORKLOADS, head_counts, ({}, {"z": dtype}, {"B": FLOAT32})
-    ):
-        sizes = {"batch": batch, "seqlen": seqlen, "nheads": nheads, "ngroups": 1, "nchunks": 1, "chunk": seqlen}
+    for (batch, seqlen), others in itertools.product(_WORKLOADS, ({}, {"z": dtype}, {"B": FLOAT32})):
+        sizes = {"batch": batch, "seqlen": seqlen, "nheads": _HEADS, "ngroups": 1, "nchunks": 1, "chunk": seqlen}
         sizes |= model._asdict() | {"nseqs": batch}
         forward = example(SSD, sizes, dtype, others)
-        yield from (misaligned(forward), time_fastest(forward, "x", "B", "C", "z"))
-        calls = [forward, *(example(operation, sizes, dtype, others) for operation in (STATES, TOTAL_DECAY))]
+        yield from (forward, misaligned(forward), time_fastest(forward, "x", "B", "C", "z"))
+        yield from (example(operation, sizes, dtype, others) for operation in (STATES, TOTAL_DECAY))
         if model.backward and SSD.saving:
-            calls += [example(operation, sizes, dtype, others) for operation in (SSD.saving, SSD_BACKWARD)]
-            calls.append(example(STATE_GRADIENT, sizes, dtype, {"dy": FLOAT32}))
-        calls.append(example(SSD, sizes, dtype, others | _CHECKPOINTS))
-        yield from (*calls, *map(_with_heads_apart, calls))
+            yield from (example(operation, sizes, dtype, others) for operation in (SSD.saving, SSD_BACKWARD))
+            yield example(STATE_GRADIENT, sizes, dtype, {"dy": FLOAT32})
+        yield example(SSD, sizes, dtype, others | _CHECKPOINTS)
         if model.chunked:
             yield example(SSD_CHUNKED, sizes, dtype, others)
     sizes |= {"seqlen": 64, "segments": 1, "chains": 1, "values": 1}

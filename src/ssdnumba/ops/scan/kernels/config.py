@@ -14,8 +14,9 @@ class Combine(Kernel):
     starts_early: bool = False
 
     entry = "ssdnumba.ops.scan.kernels.combine:combine"
-    threads = 256
+    threads = 64
     block_values = 4 * threads
+    block_slots = 8  # few slots start a chain, and a block for each would take several waves
 
 
 class CombineArguments(NamedTuple):

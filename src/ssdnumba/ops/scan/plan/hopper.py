@@ -6,23 +6,12 @@ from ssdnumba.dsl.language import ELEMENTS
 from ssdnumba.dsl.tiles.sizes import TILE, ceil_div, round_up
 from ssdnumba.dtypes import FLOAT16, DType
 from ssdnumba.layout import ALIGNMENT
-from ssdnumba.ops.scan.kernels.arguments import (
-    NO_INTERVALS,
-    Heads,
-    Intervals,
-)
-from ssdnumba.ops.scan.kernels.hopper.config import (
-    MAX_DSTATE,
-    MAX_PAIRED_DSTATE,
-    MIXED_HEADS,
-    WARP_CHANNELS,
-    ChunkScan,
-    ChunkScanArguments,
-    Maps,
-)
+from ssdnumba.ops.scan.kernels.arguments import NO_INTERVALS, RESUME, Heads, Intervals
+from ssdnumba.ops.scan.kernels.hopper.config import MAX_DSTATE, ChunkScan, ChunkScanArguments, Maps
+from ssdnumba.ops.scan.plan.bundlings import hopper_bundlings
 from ssdnumba.ops.scan.plan.launches import choose, launch_chunk_scan, snapshots_of, states_of, takes_snapshots
 from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, heads_of
-from ssdnumba.ops.scan.plan.schedule import Bundling
+from ssdnumba.ops.scan.plan.schedule import Choice
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.copies import copy, repacked, scratch_along
@@ -31,9 +20,6 @@ from ssdnumba.plan.sequences import sequences_of
 from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, TOKEN_AXIS, tensor_map, tma_can_read
 
 TILED_INPUTS = ("x", "B", "C", "z", "dy")
-# Microseconds for a block to take one chunk at dstate 128, with and without its output, by its head tiles.
-CHUNK_TIMES = {1: (0.95, 0.48), 2: (1.7, 0.68)}
-MIXING_FACTOR = 1.1
 _chunk_scan = functools.cache(ChunkScan)
 _HEAD_AXES = {
     "x": 2,
@@ -46,20 +32,6 @@ _HEAD_AXES = {
     "saved": 1,
     "snapshots": 1,
 }
-
-
-def bundlings_of(problem: Problem, multiprocessors: int, may_mix: bool) -> list[Bundling]:
-    channels, width = problem.nheads // problem.ngroups * problem.headdim, max(1, problem.dstate / MAX_PAIRED_DSTATE)
-    found, apart, mixed = [], heads_of(problem).head_tiles_per_group, ceil_div(channels, TILE)
-    for mixes in (False, True) if may_mix and mixed < apart and problem.headdim % WARP_CHANNELS == 0 else (False,):
-        in_a_group, factor = (mixed, width * MIXING_FACTOR) if mixes else (apart, width)
-        pairs = in_a_group % 2 == 0 and width == 1 and (not mixes or MIXED_HEADS * problem.headdim >= 2 * TILE)
-        for head_tiles in (2, 1) if pairs else (1,):
-            bundles, (full, state_only) = problem.ngroups * in_a_group // head_tiles, CHUNK_TIMES[head_tiles]
-            found.append(
-                Bundling(head_tiles, bundles, multiprocessors, full * factor, state_only * factor, mixes, True)
-            )
-    return found
 
 
 def _by_group(problem: Problem, operands: Operands) -> Operands | None:
@@ -122,6 +94,14 @@ def plan_chunk_scan(
         copy(builder, f"copy of {label} to strides {operands[name].strides}", usable[name], operands[name])
 
 
+def _with_the_plain_bits(
+    builder: Builder, problem: Problem, operands: Operands, choice: Choice, may_mix: bool
+) -> Choice:
+    """Summaries change bits, so a scan that saves states beside y takes them just where a plain one does."""
+    plain = choose(builder, problem, operands, hopper_bundlings(problem, builder.gpu, ("out",), may_mix))
+    return plain if RESUME in (choice.handover, plain.handover) else choice
+
+
 def _launch(
     builder: Builder,
     problem: Problem,
@@ -136,23 +116,27 @@ def _launch(
     has_units, is_cramped = reverse and problem.dtype == FLOAT16, "dz" in operands and dstate == MAX_DSTATE
     may_mix = problem.headdim % TILE and axis == CHANNEL_AXIS and not (has_units or is_cramped)
     grouped = _by_group(problem, operands) if may_mix else None
-    choice = choose(builder, problem, operands, bundlings_of(problem, builder.gpu.multiprocessors, grouped is not None))
+    bundlings = hopper_bundlings(problem, builder.gpu, operands, grouped is not None)
+    choice = choose(builder, problem, operands, bundlings)
+    if "saved" in operands and "out" in operands and not (reverse or "dz" in operands):
+        choice = _with_the_plain_bits(builder, problem, operands, choice, grouped is not None)
     if grouped and choice.bundling.mixes_heads:
         channels = grouped["x"].shape[3]
         operands, heads = grouped, Heads(channels, problem.dstate, ceil_div(channels, TILE), ceil_div(channels, TILE))
-    kernel = _chunk_scan(
+    variant = functools.partial(
+        _chunk_scan,
         element=ELEMENTS[problem.dtype],
         dstate=dstate,
-        head_tiles=choice.bundling.head_tiles,
         time_fastest=axis == TOKEN_AXIS,
         time_fastest_output=output_axis == TOKEN_AXIS,
         gated="z" in operands,
-        mixes_heads=choice.bundling.mixes_heads,
         takes_snapshots=takes_snapshots(operands),
         reverse=reverse,
         saves_states="saved" in operands or "out" not in operands,
         makes_output="out" in operands,
     )
+    kernel = variant(head_tiles=choice.bundling.head_tiles, mixes_heads=choice.bundling.mixes_heads)
+    builder.alternatives += [variant(head_tiles=each.head_tiles, mixes_heads=each.mixes_heads) for each in bundlings]
     x, B, C, z, dy, dz = (tensor_map(operands.get(name), axis, problem.packed) for name in (*TILED_INPUTS, "dz"))
     y, saved = (
         tensor_map(operands.get("out"), output_axis, problem.packed),

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from ssdnumba.dsl.language import Address, Kernel
-from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, round_up
+from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, ceil_div, round_up
 from ssdnumba.dsl.tiles.tensor import ABSENT
 from ssdnumba.dtypes import BYTE, FLOAT32, INT32
 from ssdnumba.ops.scan.kernels.arguments import (
@@ -42,8 +42,6 @@ _NO_CARRY = Carry(ABSENT, 0, 0, 0)
 def choose(builder: Builder, problem: Problem, operands: Operands, bundlings: list[Bundling]) -> Choice:
     final = operands.get("final_state")
     may_replay = "initial_state" not in operands or final is None or final.address.buffer in builder.results
-    if "out" not in operands:
-        bundlings = [each._replace(chunk_time=each.state_only_time) for each in bundlings]
     # Only the number of chunks counts, so a length not seen before mostly finds its choice made.
     seqlen = problem.seqlen // CHUNK * CHUNK if problem.packed else round_up(problem.seqlen, CHUNK)
     final_only = "out" not in operands and "saved" not in operands
@@ -97,6 +95,6 @@ def launch_chunk_scan(
         )
         builder.launch("what each work range adds to the state", kernel, blocks, summary)
         head_tiles, parts = choice.bundling.head_tiles, TILE * round_up(problem.dstate, TILE) // Combine.block_values
-        combine = CombineArguments(carry, blocks, head_tiles, parts)
-        builder.launch("the state at each cut", Combine(starts_early), blocks * head_tiles * parts, combine)
+        combine, windows = CombineArguments(carry, blocks, head_tiles, parts), ceil_div(blocks, Combine.block_slots)
+        builder.launch("the state at each cut", Combine(starts_early), windows * head_tiles * parts, combine)
     builder.launch(purpose, kernel, blocks, arguments)

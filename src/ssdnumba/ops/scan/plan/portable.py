@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from ssdnumba.dsl.language import ELEMENTS, Element
-from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, ceil_div, round_up
+from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, round_up
 from ssdnumba.dsl.tiles.tensor import ABSENT, Tensor
 from ssdnumba.dtypes import FLOAT32, DType
 from ssdnumba.ops.scan.kernels.arguments import NO_INTERVALS, Intervals
@@ -14,31 +14,19 @@ from ssdnumba.ops.scan.kernels.portable.config import (
     PortableScores,
     PortableScoresArguments,
 )
+from ssdnumba.ops.scan.plan.bundlings import SCRATCH_LIMIT, portable_bundling
 from ssdnumba.ops.scan.plan.launches import choose, launch_chunk_scan, snapshots_of, states_of
-from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, head_tile_count, heads_of, interval_count
-from ssdnumba.ops.scan.plan.schedule import Bundling
+from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, heads_of, interval_count
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.operand import Operands, dtypes_of, tensor_of
 from ssdnumba.plan.sequences import sequences_of
-
-SCRATCH_LIMIT = 32 << 20
-# Microseconds for a block to take 64 columns of the state through one chunk, with and without its output.
-CHUNK_TIMES = {2: (4.5, 2.5), 4: (8.0, 3.5)}  # by the size of the tiles' elements
 
 
 def tile_dtype(dtypes: Mapping[str, DType]) -> DType:
     """With mixed dtypes, rounding the tiles to x's would lose more than the accuracy contract allows."""
     dtype = dtypes["x"]
     return dtype if dtypes["B"] == dtypes["C"] == dtypes.get("z", dtype) == dtype else FLOAT32
-
-
-def bundling_of(problem: Problem, kernel: PortableChunkScan, multiprocessors: int) -> Bundling:
-    parts, (full, state_only) = ceil_div(problem.dstate, TILE), CHUNK_TIMES[kernel.element.size]
-    resident = min(
-        multiprocessors * kernel.blocks_per_sm, max(1, SCRATCH_LIMIT // (parts * TILE * TILE * FLOAT32.itemsize))
-    )
-    return Bundling(1, head_tile_count(problem), resident, parts * full, parts * state_only)
 
 
 def _shared_scores(builder: Builder, problem: Problem, operands: Operands, element: Element) -> Tensor:
@@ -66,7 +54,7 @@ def plan_chunk_scan(
     if problem.nseqs == 0 and not problem.packed:
         return
     kernel = PortableChunkScan(ELEMENTS[tile_dtype(dtypes_of(operands)) if tiles is None else tiles], reverse)
-    choice = choose(builder, problem, operands, [bundling_of(problem, kernel, builder.gpu.multiprocessors)])
+    choice = choose(builder, problem, operands, [portable_bundling(problem, builder.gpu, operands, kernel)])
     x, B, C, z, y, dy, dz, D = (tensor_of(operands.get(name)) for name in ("x", "B", "C", "z", "out", "dy", "dz", "D"))
     scratch = builder.scratch((choice.blocks, TILE, round_up(problem.dstate, TILE)), FLOAT32).address
     arguments = PortableChunkScanArguments(

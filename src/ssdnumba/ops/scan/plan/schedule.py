@@ -1,6 +1,6 @@
 """Chooses how the kernels deal their work to blocks. `kernels/schedule.py` carries out a chunk scan's choice.
 
-Each candidate gets an estimated time from a few constants that were measured on an H100.
+Each candidate gets an estimated time from the constants here and in `bundlings.py`, which were measured on an H100.
 """
 
 import functools
@@ -31,8 +31,12 @@ SUMMARY_TIME = 19.0  # two more launches, and the states through memory
 TWO_CHAINS_TIME = 8.0  # more, if a work range ends one chain and starts another
 # Blocks that read neighbouring heads at different times open memory's pages, and fetch B and C, more often.
 OUT_OF_SYNC = 0.2  # of the time, for teams of one
+MEMORY_OUT_OF_SYNC = 2.0  # the same, of memory's time
+REPLAYED_SHARE = 0.1  # of memory's time, for the chunks that a replay reads again
+L2_TIME = 3.0  # that memory is spared, because the last writes stay in L2
 NO_CUTS = 0, 0
 MOST_SHARED = 4  # chains whose starts one block takes. With more chains, memory sets the time anyway
+DEAREST_REPLAY = 0.7  # of a chunk's time. Above this, blocks that share starts cost more than they gain
 SHORTEST_SPLIT = 4  # head tiles; below this a block spends most of its time starting and ending
 FEW_SEQUENCES = 8  # even if these are all empty, they cost a block little more than a launch to list them would
 
@@ -47,6 +51,7 @@ class Bundling(NamedTuple):
     state_only_time: float
     mixes_heads: bool = False
     runs_alone: bool = False  # on its multiprocessor. More blocks then cost it nothing, and `OUT_OF_SYNC` shows
+    memory_time: float = 0.0  # for one chunk of all bundles, if memory may be slower than the blocks
 
 
 class Choice(NamedTuple):
@@ -110,10 +115,20 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
     check_countable(lines * most, "chunks")
 
     def choice(
-        time: float, blocks: int, handover: int, rounds: int = 0, has_cuts: bool = True, cuts: tuple[int, int] = NO_CUTS
+        time: float,
+        overhead: float,
+        blocks: int,
+        handover: int,
+        rounds: int = 0,
+        has_cuts: bool = True,
+        cuts: tuple[int, int] = NO_CUTS,
     ) -> Choice:
-        if bundling.runs_alone and has_cuts and blocks % lines and cuts == NO_CUTS:
-            time *= 1 + OUT_OF_SYNC / math.gcd(lines, blocks)
+        """`time` is that of the slowest block's chunks."""
+        is_out_of_sync = bundling.runs_alone and has_cuts and blocks % lines and cuts == NO_CUTS
+        lag = 1 / math.gcd(lines, blocks) if is_out_of_sync else 0  # 1 for teams of one
+        waste = REPLAYED_SHARE if handover == REPLAY else MEMORY_OUT_OF_SYNC * lag
+        memory_time = lines // bundles * line * bundling.memory_time * (1 + waste)
+        time = (max(time, memory_time - L2_TIME) + overhead) * (1 + OUT_OF_SYNC * lag)
         # Where states cross cuts, the table's launch stands in for the one that clears the flags.
         has_table = packed and (problem.nseqs > FEW_SEQUENCES or (has_cuts and handover != REPLAY))
         positions = CHUNK_COST * line if packed and not has_table else most
@@ -122,12 +137,12 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
     # Whole lines, in as few rounds as the GPU allows.
     rounds = ceil_div(lines, resident)
     if rounds == 1 or (lines % rounds == 0 and not packed):
-        yield choice(rounds * line * full, lines // rounds, STREAM_K, 0 if packed else rounds, has_cuts=False)
+        yield choice(rounds * line * full, 0, lines // rounds, STREAM_K, 0 if packed else rounds, has_cuts=False)
     if lines > resident:
         # The work ranges keep a whole round to themselves, so no chain is cut twice.
         for blocks in _with_teams(resident):
             whole_rounds = 0 if packed else lines // blocks - 1
-            yield choice(lines * line / blocks * full + STREAM_K_TIME, blocks, STREAM_K, whole_rounds)
+            yield choice(lines * line / blocks * full, STREAM_K_TIME, blocks, STREAM_K, whole_rounds)
         return
     if final_only and not packed and not invariant:
         # Only a work range that hands on is summarised, so each chain gets one more range, past its last chunk.
@@ -136,24 +151,24 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         check_countable(lines * ranges * per_block, "chunks")
         time = per_block * state_only + SUMMARY_TIME
         yield Choice(time, True, bundling, lines, ranges * per_block, lines * ranges, DELIVER, 0)
-    may_cut_unevenly = may_replay and bundling.runs_alone and not packed
+    may_cut_unevenly = may_replay and bundling.runs_alone and not packed and state_only < DEAREST_REPLAY * full
     for replays in range(1, min(2, (resident - 1) // lines) + 1) if may_cut_unevenly else ():
         shared = ceil_div(lines, resident - replays * lines)
         early, late = cuts = _balanced_cuts(line, replays, shared, state_only / full)
         if shared <= MOST_SHARED and 0 < early <= late - replays + 1 and late < line:
-            time = max(shared * (early * full + START_TIME), late * state_only + (line - late) * full + START_TIME)
-            yield choice(time, replays * lines + ceil_div(lines, shared), REPLAY, cuts=cuts)
+            time = max(shared * (early * full + START_TIME) - START_TIME, late * state_only + (line - late) * full)
+            yield choice(time, START_TIME, replays * lines + ceil_div(lines, shared), REPLAY, cuts=cuts)
     for blocks in {lines * min(line, resident // lines), min(lines * line, resident)} - {lines}:
         per_block = ceil_div(lines * line, blocks)
         # The host does not know packed lengths. It assumes the longest, unless only handing on keeps the bits.
         if packed and invariant:
-            yield choice(max(per_block, line / max(1, problem.nseqs)) * full + STREAM_K_TIME, blocks, STREAM_K)
+            yield choice(max(per_block, line / max(1, problem.nseqs)) * full, STREAM_K_TIME, blocks, STREAM_K)
         if may_replay and blocks % lines == 0:
             fewest = blocks if packed else lines * ceil_div(line, per_block)  # more would only replay more
-            yield choice((line - per_block) * state_only + per_block * full + START_TIME, fewest, REPLAY)
+            yield choice((line - per_block) * state_only + per_block * full, START_TIME, fewest, REPLAY)
         if not invariant:
             overhead = SUMMARY_TIME + (TWO_CHAINS_TIME if blocks % lines and not packed else 0)
-            yield choice(per_block * (state_only + full) + overhead, blocks, RESUME)
+            yield choice(per_block * full, per_block * state_only + overhead, blocks, RESUME)
 
 
 def candidates(
