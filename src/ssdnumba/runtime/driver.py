@@ -23,7 +23,7 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     multiprocessors: int
-    memory_rate: float = 3.35e6  # bytes in a microsecond, at its peak. This is an H100's
+    memory_rate: float = 3.35e6  # bytes in a microsecond, at its peak; by default an H100's
 
 
 def checked(outcome: tuple[Any, ...]) -> Any:

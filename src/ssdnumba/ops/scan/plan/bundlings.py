@@ -18,7 +18,7 @@ UNGATING_FACTOR = 1.5
 MIXING_FACTOR = 1.3
 MIXED_DECAYS_TIME = 1.35  # at least, since both decay warps then work on every chunk
 MEMORY_SHARE = 0.78  # of the peak rate, that a chunk scan reaches while it saves states
-CRAMPED_FACTOR = 1.05  # for a pair whose outputs and saved states wait for the same few stages
+FEW_STAGES_FACTOR = 1.05  # for a pair whose outputs and saved states wait for the same few stages
 
 # For a block to take 64 columns of the state through one chunk, with and without its output, by its elements' size.
 PORTABLE_TIMES = {2: (4.5, 2.5), 4: (8.0, 3.5)}
@@ -32,10 +32,8 @@ def hopper_bundlings(problem: Problem, gpu: Gpu, operands: Collection[str], may_
         in_a_group = mixed if mixes else apart
         pairs = may_pair and in_a_group % 2 == 0 and (not mixes or MIXED_HEADS * problem.headdim >= 2 * TILE)
         for head_tiles in (2, 1) if pairs else (1,):
-            bundles, times = (
-                problem.ngroups * in_a_group // head_tiles,
-                _chunk_times(problem, operands, head_tiles, mixes),
-            )
+            bundles = problem.ngroups * in_a_group // head_tiles
+            times = _chunk_times(problem, operands, head_tiles, mixes)
             memory_time = _memory_time(problem, gpu, operands, head_tiles) if "saved" in operands else 0.0
             found.append(Bundling(head_tiles, bundles, gpu.multiprocessors, *times, mixes, True, memory_time))
     return found
@@ -55,8 +53,8 @@ def _memory_time(problem: Problem, gpu: Gpu, operands: Collection[str], head_til
     """Of one chunk of all heads, with its share of the saved states. Without those, the blocks set the time."""
     passes = sum(name in operands for name in ("x", "z", "dy", "dz", "out")) + problem.dstate / SAVE_INTERVAL
     size = passes * CHUNK * problem.nheads * problem.headdim * problem.dtype.itemsize
-    is_cramped = head_tiles == 2 and problem.dstate > TILE and "out" in operands
-    return size / (MEMORY_SHARE * gpu.memory_rate) * (CRAMPED_FACTOR if is_cramped else 1)
+    has_few_stages = head_tiles == 2 and problem.dstate > TILE and "out" in operands
+    return size / (MEMORY_SHARE * gpu.memory_rate) * (FEW_STAGES_FACTOR if has_few_stages else 1)
 
 
 def portable_bundling(problem: Problem, gpu: Gpu, operands: Collection[str], kernel: PortableChunkScan) -> Bundling:
