@@ -51,6 +51,13 @@ FAULTS = {
         "hand-over": Fault(
             "ops/scan/kernels/schedule.py", "work_range.block - 1 if", "NO_SLOT if", "across_a_cut and 0-2-2"
         ),
+        "bits of y with saved states": Fault(
+            "ops/scan/plan/hopper.py",
+            "return plain if RESUME in",
+            "return plain if None in",
+            "no_bit_of_y and 16384",
+            "adapters/test_torch.py",
+        ),
         "later chains' summaries": Fault(
             "ops/scan/kernels/combine.py", "start + kernel.block_slots", "start + 1", "across_a_cut and 3-24-1"
         ),
