@@ -14,7 +14,7 @@ from ssdnumba.runtime.driver import Gpu
 # For a block to take one chunk at dstate 128, with and without its output, by its head tiles.
 HOPPER_TIMES = {1: (0.95, 0.48), 2: (1.7, 0.68)}
 SAVE_TIME = 0.15  # more, if it saves states
-UNGATING_FACTOR = 1.5
+UNGATING_FACTOR = 1.7  # if it also turns z and dy into dz and g
 MIXING_FACTOR = 1.3
 MIXED_DECAYS_TIME = 1.35  # at least, since both decay warps then work on every chunk
 MEMORY_SHARE = 0.78  # of the peak rate, that a chunk scan reaches while it saves states
