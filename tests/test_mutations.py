@@ -32,6 +32,9 @@ FAULTS = {
         "group": Fault("ops/scan/cpu/chunk.py", "self.read(arrays[name])", "self.read(arrays[name])[:, [0, 0]]", GROUP),
         "hand-over": Fault("ops/scan/cpu/forward.py", "chunk.advance(state)", "chunk.advance(state.copy())", MASK),
         "tail": Fault("ops/scan/cpu/sequences.py", "min(at + CHUNK, self.stop)", "at + CHUNK", TAIL),
+        "summaries with saved states": Fault(
+            "ops/scan/plan/hopper.py", "plain if RESUME in", "plain if None in", "bits_of_y", "ops/scan/test_plans.py"
+        ),
     },
     "portable": {
         "mask": Fault("ops/scan/kernels/portable/buffers.py", "int(not diagonal)", "0", MASK),
@@ -50,13 +53,6 @@ FAULTS = {
         "group": GPU_GROUP,
         "hand-over": Fault(
             "ops/scan/kernels/schedule.py", "work_range.block - 1 if", "NO_SLOT if", "across_a_cut and 0-2-2"
-        ),
-        "bits of y with saved states": Fault(
-            "ops/scan/plan/hopper.py",
-            "return plain if RESUME in",
-            "return plain if None in",
-            "no_bit_of_y and 16384",
-            "adapters/test_torch.py",
         ),
         "later chains' summaries": Fault(
             "ops/scan/kernels/combine.py", "start + kernel.block_slots", "start + 1", "across_a_cut and 3-24-1"

@@ -250,13 +250,6 @@ def test_saved_states_change_no_bit_of_two_backwards(backend, case):
         )
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("sizes", [(8, 2048, 32), (3, 2048, 64), (2, 16384, 24), (3, 2048, 128, 8, 80)], ids=str)
-def test_saved_states_change_no_bit_of_y_where_memory_sets_the_time(sizes):
-    leaves = leaves_of(Case("", *sizes).inputs(0))
-    assert_equal(ssd(**leaves, dt_softplus=True, save_states=True), ssd(**leaves, dt_softplus=True))
-
-
 @every_backend
 @pytest.mark.parametrize("way", ["eager", "compiled", "checkpointed", "without a norm"])
 def test_the_mixer_saves_states_too(backend, way):
