@@ -4,6 +4,7 @@ import inspect
 import itertools
 import logging
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ssdnumba.ops.scan.api import ssd
 from ssdnumba.plan.catalogue import OPERATIONS, Model, kernels_for
 from ssdnumba.runtime import cache
 from ssdnumba.runtime.call import plan_call
-from ssdnumba.runtime.driver import OLDEST_CAPABILITY, gpu_at
+from ssdnumba.runtime.driver import OLDEST_CAPABILITY, current_device, gpu_at
 from ssdnumba.runtime.loader import load
 from ssdnumba.runtime.plan import Plan
 from ssdnumba.spec.options import read_dtype
@@ -66,6 +67,13 @@ def kernels_of_models(
     return list(dict.fromkeys(k for model in models for k in kernels_for(Model(*model), capability)))
 
 
+def _default_device() -> int:
+    """Torch's current device has no context until it is used."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return int(torch.cuda.current_device())
+    return current_device() or 0
+
+
 def precompile(
     headdim: int | Sequence[int] = 64,
     dstate: int | Sequence[int] = 128,
@@ -75,7 +83,7 @@ def precompile(
     backward: bool = False,
     chunked: bool = False,
     arch: str | None = None,
-    device: int = 0,
+    device: int | None = None,
     jobs: int | None = None,
 ) -> int:
     """Build every kernel that calls of these sizes can need, in parallel. Returns how many there are.
@@ -89,14 +97,19 @@ def precompile(
         chunked: also those of `ssd_chunked`.
         arch: such as "sm_90", to fill the cache without a GPU. By default the kernels are built for the GPU
             `device` and loaded onto it, so that no later call waits for that either.
+        device: by default the current one.
         jobs: processes. By default, one for each core.
     """
-    capability = gpu_at(device).capability if arch is None else read_architecture(arch)
+    if arch is None:
+        device = _default_device() if device is None else device
+        capability = gpu_at(device).capability
+    else:
+        device, capability = None, read_architecture(arch)
     kernels = kernels_of_models(headdim, dstate, dtype, backward, chunked, capability, width)
     if arch is not None:
         cache.check_writable()
     for _ in cache.cubins_for(kernels, capability, jobs, logging.INFO):
         pass
-    if arch is None:
+    if device is not None:
         load(kernels, device)
     return len(kernels)

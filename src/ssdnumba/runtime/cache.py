@@ -4,20 +4,19 @@ import functools
 import hashlib
 import logging
 import os
-import stat
 import tempfile
-import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+
+from filelock import FileLock
 
 from ssdnumba.dsl import compiler
 from ssdnumba.dsl.language import Kernel
 from ssdnumba.errors import PlatformError
-from ssdnumba.packages import cuda_module, installed_version
+from ssdnumba.packages import installed_version
 
 TOOLS = (
     "numba",
@@ -31,7 +30,7 @@ TOOLS = (
 )
 _LOG = logging.getLogger("ssdnumba")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_BUILDING: dict[str, threading.Lock] = {}  # a thread waits only for the kernel that it needs itself
+_READ, _ENTER = 0o444, 0o111
 
 
 def directory() -> Path:
@@ -49,48 +48,55 @@ def _toolchain_digest() -> str:
     return digest.hexdigest()
 
 
-def _store() -> Any:
-    return cuda_module("cuda.core.utils").FileStreamProgramCache(directory())
-
-
 def entries() -> list[Path]:
-    return [path for path in directory().glob("entries/**/*") if path.is_file()]
+    return list(directory().glob("cubins/*.cubin"))
 
 
-def _share_entries() -> None:
-    """The store writes private files, which the user of a container image could not read."""
-    for path in entries():
-        with suppress(OSError):
-            if not path.stat().st_mode & stat.S_IROTH:
-                path.chmod(0o644)
-
-
-def _key(variant: Kernel, capability: tuple[int, int]) -> str:
-    return f"{_toolchain_digest()} {compiler.architecture(capability)} {variant!r}"
+def _entry(variant: Kernel, capability: tuple[int, int]) -> Path:
+    key = f"{_toolchain_digest()} {compiler.architecture(capability)} {variant!r}"
+    return directory() / "cubins" / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
 
 
 def cubin_for(variant: Kernel, capability: tuple[int, int]) -> bytes:
-    key = _key(variant, capability)
-    with _BUILDING.setdefault(key, threading.Lock()):
-        return _stored(key) or _keep(key, compiler.build_apart(variant, capability))
+    """Of the threads and processes that want one kernel together, one builds it and the others wait."""
+    entry = _entry(variant, capability)
+    with ExitStack() as held:
+        with suppress(OSError):  # `_keep` warns of a folder that cannot be written
+            _make_folder(entry.parent)
+            held.enter_context(FileLock(entry.with_suffix(".lock")))
+        return _stored(entry) or _keep(entry, compiler.build_apart(variant, capability))
 
 
-def _stored(key: str) -> bytes | None:
-    with suppress(KeyError, OSError):
-        entry = bytes(_store()[key])
-        checksum, cubin = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+def _stored(entry: Path) -> bytes | None:
+    """It writes nothing, so a read-only cache serves too."""
+    with suppress(OSError):
+        content = entry.read_bytes()
+        checksum, cubin = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
         if hashlib.sha256(cubin).digest() == checksum:
             return cubin
     return None
 
 
-def _keep(key: str, cubin: bytes) -> bytes:
+def _keep(entry: Path, cubin: bytes) -> bytes:
+    """A reader that sees half of it finds the checksum wrong, and then waits for the lock."""
     try:
-        _store()[key] = hashlib.sha256(cubin).digest() + cubin
-        _share_entries()
+        entry.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+        _let_all(_READ, entry)
     except OSError as error:
         warnings.warn(f"{_unwritable(error)}, or each process compiles again", stacklevel=2)
     return cubin
+
+
+def _let_all(permissions: int, path: Path) -> None:
+    """Whatever the umask, since the user of a container image is seldom the one who filled its cache."""
+    path.chmod(path.stat().st_mode | permissions)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _let_all(_READ | _ENTER, folder)
 
 
 def cubins_for(
@@ -99,7 +105,7 @@ def cubins_for(
     """Each as soon as it is there. Those that are missing are built in parallel, and logged once at `level`."""
     missing = []
     for variant in variants:
-        if cubin := _stored(_key(variant, capability)):
+        if cubin := _stored(_entry(variant, capability)):
             yield variant, cubin
         else:
             missing.append(variant)
@@ -122,7 +128,7 @@ def usable_cores() -> int:
 
 def check_writable() -> None:
     try:
-        directory().mkdir(parents=True, exist_ok=True)
+        _make_folder(directory())
         tempfile.TemporaryFile(dir=directory()).close()
     except OSError as error:
         raise PlatformError(_unwritable(error)) from error

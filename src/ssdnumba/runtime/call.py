@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from ssdnumba.dsl.language import Kernel
-from ssdnumba.dtypes import INT64
 from ssdnumba.errors import GpuMemoryError
 from ssdnumba.layout import HOST, META, Layouts
 from ssdnumba.runtime.driver import Gpu, gpu_at, is_capturing, on_device
@@ -22,7 +21,7 @@ from ssdnumba.runtime.plan import Plan
 from ssdnumba.runtime.program import Program
 from ssdnumba.runtime.torch_framework import Torch, shortcuts
 from ssdnumba.runtime.views import Description, as_numpy, device_of, is_instance, layout_of
-from ssdnumba.spec.indices import check_indices
+from ssdnumba.spec.indices import array_of, check_indices
 from ssdnumba.spec.op_spec import OpSpec
 
 CACHED_PLANS = 512
@@ -93,7 +92,7 @@ def _read(framework: Framework, operation: Plannable, arguments: Tensors, option
     spec = operation.spec
     for name in spec.indices:
         if (indices := arguments.get(name)) is not None and isinstance(indices, _SEQUENCES):
-            arguments = arguments | {name: np.array(indices) if indices else np.empty(0, INT64)}
+            arguments = arguments | {name: array_of(name, indices)}
     descriptions, pointers = framework.read(spec.names, arguments)
     # Most calls are like the operation's last, and comparing takes a third of the time of hashing.
     key, (last_key, prepared) = (options, list(pointers), descriptions), _last.get(operation, _NO_CALL)
@@ -135,7 +134,7 @@ def untraced(function: Any) -> Any:
     if not compiler.is_compiling() and shortcuts().compile_hook() is None:
         return function
     if function not in _hidden:
-        _hidden[function] = compiler.disable(function, reason="use ssdnumba_adapters.torch")
+        _hidden[function] = compiler.disable(function)
     return _hidden[function]
 
 

@@ -89,20 +89,36 @@ def gpu_at(device: int) -> Gpu:
 
 
 @functools.cache
-def primary_context(device: int) -> Any:
-    """The context that PyTorch, CuPy and JAX use."""
+def _primary_context(device: int) -> Any:
     return checked(api().cuDevicePrimaryCtxRetain(device))
+
+
+def current_device() -> int | None:
+    """That of this thread's context. A new thread has none."""
+    failed, device = api().cuCtxGetDevice()
+    return None if failed else int(device)
 
 
 @contextmanager
 def on_device(device: int) -> Iterator[None]:
-    """A new thread has no context, and the caller's may be another device's."""
+    """The caller's context stays if it is that device's, since the null stream and any partition belong to it.
+
+    Otherwise this is the primary context, which PyTorch, CuPy and JAX use.
+    """
+    if current_device() == device:
+        yield
+        return
     previous = checked(api().cuCtxGetCurrent())
     try:
-        checked(api().cuCtxSetCurrent(primary_context(device)))
+        checked(api().cuCtxSetCurrent(_primary_context(device)))
         yield
     finally:
         api().cuCtxSetCurrent(previous)
+
+
+def context_id() -> int:
+    """Of the current context. Unlike its handle, it is never reused."""
+    return int(checked(api().cuCtxGetId(0)))
 
 
 def is_capturing(stream: int) -> bool:

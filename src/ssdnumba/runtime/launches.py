@@ -1,5 +1,6 @@
 """What a plan may ask for. Its addresses are symbolic, so one list serves many calls."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -36,11 +37,11 @@ class Clear:
 @dataclass(frozen=True)
 class Upload:
     source: str
-    layout: Layout  # of that tensor, a vector of integers on the host
+    layout: Layout  # of that tensor, which holds integers on the host
     target: Address  # of a dense copy in int64
 
     def __str__(self) -> str:
-        return f"copy of {self.source} from the host ({self.layout.shape[0]} values)"
+        return f"copy of {self.source} from the host ({math.prod(self.layout.shape)} values)"
 
 
 @dataclass(frozen=True)

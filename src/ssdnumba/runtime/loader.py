@@ -7,7 +7,7 @@ from ssdnumba.dsl.language import Kernel
 from ssdnumba.runtime.cache import cubins_for
 from ssdnumba.runtime.driver import api, checked, gpu_at, on_device
 
-loaded: dict[tuple[Kernel, int], Any] = {}  # the driver's functions, by device
+loaded: dict[tuple[Kernel, int], Any] = {}  # the driver's handles, by device. They serve all of its contexts
 
 
 def load(kernels: Iterable[Kernel], device: int) -> None:
@@ -17,7 +17,9 @@ def load(kernels: Iterable[Kernel], device: int) -> None:
     cuda = api()
     for kernel, cubin in cubins_for(missing, gpu_at(device).capability):
         with on_device(device):
-            function = checked(cuda.cuModuleGetFunction(checked(cuda.cuModuleLoadData(cubin)), kernel.name.encode()))
+            library = checked(cuda.cuLibraryLoadData(cubin, [], [], 0, [], [], 0))
+            handle = checked(cuda.cuLibraryGetKernel(library, kernel.name.encode()))
             limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(cuda.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
-        loaded[kernel, device] = function
+            checked(cuda.cuKernelSetAttribute(limit, kernel.shared_bytes, handle, device))
+            checked(cuda.cuKernelGetFunction(handle))  # or the driver would put off loading until the first launch
+        loaded[kernel, device] = handle

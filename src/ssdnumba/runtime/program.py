@@ -9,7 +9,7 @@ from typing import Any
 
 from ssdnumba.dsl.language import Kernel
 from ssdnumba.errors import ArgumentError
-from ssdnumba.runtime.driver import api, checked, fail, is_capturing, on_device, primary_context, raw_function
+from ssdnumba.runtime.driver import api, checked, fail, is_capturing, on_device, raw_function
 from ssdnumba.runtime.frameworks import Pointers
 from ssdnumba.runtime.launches import AnyLaunch, Clear, Launch, Upload
 from ssdnumba.runtime.loader import load, loaded
@@ -26,7 +26,7 @@ def _raw_functions() -> tuple[Any, Any, Any]:
     return (
         raw_function("cuLaunchKernelEx", pointer, pointer, pointer, pointer),
         raw_function("cuTensorMapReplaceAddress", pointer, pointer),
-        raw_function("cuCtxGetCurrent", pointer),
+        raw_function("cuCtxGetDevice", pointer),
     )
 
 
@@ -75,35 +75,31 @@ def _clear(launch: Clear, pointers: Pointers, stream: int) -> None:
     checked(api().cuMemsetD32Async(pointers[launch.target.buffer] + launch.target, 0, launch.size // 4, stream))
 
 
-def _upload(launch: Upload, device: int, pointers: Pointers, stream: int) -> None:
+def _upload(launch: Upload, pointers: Pointers, stream: int) -> None:
     if is_capturing(stream):
         raise ArgumentError(f"{launch.source} is on the CPU; it must be on the GPU while a CUDA graph is captured")
-    upload(
-        as_numpy(launch.layout, pointers[launch.source]), pointers[launch.target.buffer] + launch.target, device, stream
-    )
+    upload(as_numpy(launch.layout, pointers[launch.source]), pointers[launch.target.buffer] + launch.target, stream)
 
 
 def _prepare(launch: AnyLaunch, device: int) -> Callable[[Pointers, int], None]:
     if isinstance(launch, Launch):
         return _PackedLaunch(launch, device)
-    return (
-        functools.partial(_clear, launch) if isinstance(launch, Clear) else functools.partial(_upload, launch, device)
-    )
+    return functools.partial(_clear, launch) if isinstance(launch, Clear) else functools.partial(_upload, launch)
 
 
 class Program:
     """Making one compiles or loads every kernel, so a failure there comes before any write."""
 
     def __init__(self, launches: Sequence[AnyLaunch], device: int) -> None:
-        self._device, self._context = device, int(primary_context(device))
+        self._device = device
         self._lock = threading.Lock()  # the packed parameters are shared until the driver has copied them
         load([launch.kernel for launch in launches if isinstance(launch, Launch)], device)
-        self._get_context, self._current = _raw_functions()[2], (ctypes.c_void_p * 1)()
+        self._get_device, self._current = _raw_functions()[2], (ctypes.c_int * 1)()
         with contextlib.nullcontext() if self._is_current() else on_device(device):
             self._launches = [_prepare(launch, device) for launch in launches]
 
     def _is_current(self) -> bool:
-        return not self._get_context(self._current) and self._current[0] == self._context
+        return not self._get_device(self._current) and self._current[0] == self._device
 
     def run(self, pointers: Pointers, stream: int) -> None:
         with self._lock:

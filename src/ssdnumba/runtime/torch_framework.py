@@ -10,10 +10,12 @@ from ssdnumba.dtypes import DType
 from ssdnumba.errors import ArgumentError
 from ssdnumba.layout import ALIGNMENT, HOST, dense_strides
 from ssdnumba.runtime.frameworks import Framework, Pointers, Tensors
+from ssdnumba.runtime.torch_views import OPERATORS
 from ssdnumba.runtime.views import Description
 
-# A tensor with no memory has its storage offset for an address. Real ones lie higher, or are merely read slowly.
-_LOWEST_USUAL_ADDRESS = 1 << 40
+# A tensor with no memory has its storage offset for an address. Most allocators' addresses lie past any offset.
+_PAST_ANY_OFFSET = 1 << 40
+_WIDEST_ITEM = 8
 
 
 class Shortcuts(NamedTuple):
@@ -91,7 +93,7 @@ class Torch(Framework):
             if (
                 (type(t) is plain or type(t) is parameter)
                 and not (t.is_neg() or (tracks_gradients and t.requires_grad))
-                and (address := t.data_ptr()) > _LOWEST_USUAL_ADDRESS
+                and ((address := t.data_ptr()) > _PAST_ANY_OFFSET or address > _WIDEST_ITEM * t.storage_offset())
             ):
                 descriptions.append((t.shape, t.stride(), t.dtype, t.device, address % ALIGNMENT, True))
             else:
@@ -111,9 +113,7 @@ class Torch(Framework):
             with torch.cuda.stream(torch_stream(self.stream, self.device)):
                 tensor = torch.empty(shape, dtype=torch_dtype, device=self.device)
         if type(tensor) is not torch.Tensor:
-            raise ArgumentError(
-                f"a torch mode makes each result a {type(tensor).__name__}; use ssdnumba_adapters.torch"
-            )
+            raise ArgumentError(f"a torch mode makes each result a {type(tensor).__name__}; {OPERATORS}")
         return tensor, tensor.data_ptr()
 
     def memory_error(self, cause: str) -> Exception:

@@ -8,7 +8,7 @@ from ssdnumba.dtypes import CPU_FLOATS, INTEGERS, DType
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.layout import ALIGNMENT, HOST, META, Layout
 
-_ADAPTER = "use ssdnumba_adapters.torch"
+OPERATORS = "ssdnumba_adapters.torch has ssd, conv1d, rmsnorm, mixer and their steps as operators"
 
 
 @functools.cache
@@ -41,12 +41,12 @@ def view(name: str, tensor: Any) -> Any:
     torch, writable = sys.modules["torch"], True
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ArgumentError(
-            f"{name} requires a gradient, which this call would lose;"
-            f" {_ADAPTER}, or detach it or call under torch.no_grad()"
+            f"{name} requires a gradient, which this call would lose; detach it or call under torch.no_grad()."
+            " Only ssd, conv1d, rmsnorm and mixer are differentiable, as ssdnumba_adapters.torch has them"
         )
     refuse_tangent(name, tensor)
     if torch.jit.is_tracing():
-        raise ArgumentTypeError(f"{name} is being traced, and the trace would miss this call; {_ADAPTER}")
+        raise ArgumentTypeError(f"{name} is being traced, and the trace would miss this call; {OPERATORS}")
     collectives = sys.modules.get("torch.distributed._functional_collectives")
     while collectives and isinstance(tensor, collectives.AsyncCollectiveTensor):
         tensor = tensor.wait()
@@ -60,7 +60,7 @@ def view(name: str, tensor: Any) -> Any:
         shape, strides, address = tensor.shape, tensor.stride(), tensor.data_ptr()
         has_memory = tensor.is_meta or 0 in shape or tensor.untyped_storage().data_ptr()
     except (RuntimeError, NotImplementedError) as error:
-        raise ArgumentTypeError(f"{name} has no dense storage ({error}); under torch.func, {_ADAPTER}") from error
+        raise ArgumentTypeError(f"{name} has no dense storage ({error}); under torch.func, {OPERATORS}") from error
     if not has_memory:
         raise ArgumentError(f"{name} has shape {tuple(shape)}, but no memory: its storage was freed")
     return (shape, strides, tensor.dtype, tensor.device, address % ALIGNMENT, writable), address, tensor

@@ -8,7 +8,7 @@ import numpy as np
 
 from ssdnumba.dtypes import INT64
 from ssdnumba.numerics import Array
-from ssdnumba.runtime.driver import api, checked, relax_capture_rules
+from ssdnumba.runtime.driver import api, checked, context_id, relax_capture_rules
 
 FEWEST_VALUES = 512
 
@@ -20,7 +20,7 @@ class _Pinned:
         self.was_read = checked(api().cuEventCreate(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
 
-# By device and size, the longest unused first. None is freed, which would wait for the GPU.
+# By context and size, the longest unused first. None is freed, which would wait for the GPU.
 _buffers: defaultdict[tuple[int, int], deque[_Pinned]] = defaultdict(deque)
 
 
@@ -33,15 +33,15 @@ def _take(buffers: deque[_Pinned], count: int) -> _Pinned:
     return _Pinned(count)
 
 
-def upload(values: Array, target: int, device: int, stream: int) -> None:
+def upload(values: Array, target: int, stream: int) -> None:
     """As int64."""
     cuda, count = api(), max(FEWEST_VALUES, 1 << values.size.bit_length())
-    buffers, rules = _buffers[device, count], relax_capture_rules()
+    buffers, rules = _buffers[context_id(), count], relax_capture_rules()
     try:
         pinned = _take(buffers, count)
     finally:
         cuda.cuThreadExchangeStreamCaptureMode(rules)
-    pinned.values[: values.size] = values
+    pinned.values[: values.size] = values.ravel()
     checked(cuda.cuMemcpyHtoDAsync(target, pinned.address, values.size * INT64.itemsize, stream))
     checked(cuda.cuEventRecord(pinned.was_read, stream))
     buffers.append(pinned)

@@ -13,7 +13,7 @@ from ssdnumba.layout import ALIGNMENT, HOST, Layout, dense_strides
 from ssdnumba.numerics import Array
 from ssdnumba.packages import cuda_module
 from ssdnumba.runtime import torch_views
-from ssdnumba.runtime.driver import LEGACY_DEFAULT_STREAM, api, checked, on_device, order_streams
+from ssdnumba.runtime.driver import LEGACY_DEFAULT_STREAM, api, checked, current_device, on_device, order_streams
 
 _DLPACK_CPU = 1
 _DLPACK_HOSTS, _DLPACK_GPUS = (_DLPACK_CPU, 3), (2, 13)  # also pinned; CUDA and managed
@@ -81,11 +81,13 @@ def _dlpack_device(name: str, tensor: Any) -> int:
 
 def _device_at(name: str, address: int) -> int:
     """An empty array has no address, and counts as on the current device."""
-    cuda, attribute = api(), api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    failed, device = cuda.cuPointerGetAttribute(attribute, address) if address else cuda.cuCtxGetDevice()
-    if failed and address:
+    if not address:
+        return current_device() or 0
+    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    failed, device = api().cuPointerGetAttribute(attribute, address)
+    if failed:
         raise ArgumentError(f"{name} is in no GPU's memory ({failed.name})")
-    return 0 if failed else int(device)
+    return int(device)
 
 
 def _in_elements(name: str, byte_strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

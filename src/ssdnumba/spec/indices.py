@@ -1,16 +1,26 @@
 """Checks the values of offsets, indices and counts, wherever the host can see them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ssdnumba.dtypes import INT64
 from ssdnumba.errors import ArgumentError
 from ssdnumba.layout import Layouts
 from ssdnumba.spec.args import Offsets, Output
 from ssdnumba.spec.op_spec import OpSpec
 
 Integers = NDArray[Any]
+
+
+def array_of(name: str, indices: Sequence[Any]) -> Integers:
+    try:
+        array = np.array(indices)
+    except ValueError as error:
+        raise ArgumentError(f"{name} is a ragged list; integers, or equally long lists of them, are needed") from error
+    return array if array.size else array.astype(INT64)
 
 
 def _check_offsets(offsets: Integers, leader: str, seqlen: int) -> None:
