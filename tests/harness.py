@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 from ssdnumba import reference
-from ssdnumba.accuracy import BOUNDS, ORDINARY_OUTPUTS, output_bounds, unit_roundoff, worst_error, worst_share
+from ssdnumba.accuracy import BOUNDS, output_bounds, unit_roundoff, worst_share
 from ssdnumba.cli.devices import to_gpu, to_numpy
-from ssdnumba.dtypes import BFLOAT16
 from ssdnumba.layout import dense_strides
 from ssdnumba.ops.scan.plan import schedule
 from ssdnumba.runtime import call
 from ssdnumba.runtime.frameworks import AnyProducer, Framework
+from tests.criterion import assert_meets_criterion
+from tests.ops.scan.recurrence import expected_results, noisy_scans
 from tests.producer import CUDA, Producer
 
 PORTABLE = pytest.param("portable", marks=pytest.mark.gpu)
@@ -32,6 +33,7 @@ INDEX_TENSORS = (
     "checkpoint_offsets",
     "checkpoint_indices",
     "accepted",
+    "seq_idx",
 )
 WRITTEN_TENSORS = ("out", "final_state", "state", "final_conv_state", "conv_state", "log", "buffer")
 STYLES = ("dense", "sliced", "odd rows", "offset", "time-fastest", "odd time-fastest", "reversed", "spread")
@@ -156,21 +158,17 @@ def absolute_scan(inputs, **options):
 
 
 def assert_matches_reference(results, inputs, is_ordinary=True, **options):
-    """Every element is within its bound. If the values are independent and many, so is each head's L2 error."""
+    """Every element is within its bound. If the values are independent, each head's L2 error meets the criterion."""
     inputs = {name: array for name, array in inputs.items() if name not in WRITTEN_TENSORS}
     scan, x = reference.Scan.of(**inputs, **options), inputs["x"]
-    outputs = x.shape[3] * (inputs["cu_seqlens"][-1] if "cu_seqlens" in inputs else x.shape[0] * x.shape[1])
-    # bfloat16 is nearest to its bound. The other types keep theirs on fewer outputs than the contract asks for.
-    has_enough = outputs >= (ORDINARY_OUTPUTS if x.dtype == BFLOAT16 or min(x.shape[3], scan.B.shape[3]) < 8 else 64)
+    runs = noisy_scans(expected_results, inputs, options)
     bounds = output_bounds(scan, x.dtype, [x.dtype if result is None else result.dtype for result in results])
     for name, axis, got, want, bound in zip(("y", "final state"), (2, 1), results, scan.run(), bounds, strict=True):
         if got is not None:
             assert got.shape == want.shape
             assert (share := worst_share(got, want, bound)) <= 1, f"{name}: {share:.2f} times an element's bound"
-            if is_ordinary and has_enough and want.size // x.shape[2] >= 64:
-                assert (error := worst_error(got, want, axis)) <= BOUNDS[x.dtype].outputs, (
-                    f"{name}: L2 error {error:.2e}"
-                )
+            if is_ordinary:
+                assert_meets_criterion(got, want, BOUNDS[x.dtype].outputs, runs, name, axis)
 
 
 def assert_same_bits(first, second):
@@ -200,8 +198,9 @@ def assert_is_the_derivative(gradients, function, inputs, cotangents, **options)
         results = results if isinstance(results, tuple) else (results,)
         return sum((result * weight).sum() for result, weight in zip(results, cotangents, strict=True))
 
-    assert {name for name, each in gradients._asdict().items() if each is not None} == inputs.keys() - {*INDEX_TENSORS}
-    for name in inputs.keys() - {*INDEX_TENSORS}:
+    differentiable = inputs.keys() - {*INDEX_TENSORS, "mask"}
+    assert {name for name, each in gradients._asdict().items() if each is not None} == differentiable
+    for name in differentiable:
         direction = np.random.default_rng(len(name)).standard_normal(inputs[name].shape)
         ahead, behind = (loss(**{name: inputs[name] + sign * step * direction}) for sign in (1, -1))
         assert (getattr(gradients, name) * direction).sum() == pytest.approx(

@@ -17,9 +17,9 @@ from ssdnumba.errors import ArgumentError, PlatformError
 from ssdnumba.ops.scan.plan import JOIN, SSD, SSD_BACKWARD, STATES, TOTAL_DECAY
 from ssdnumba.ops.scan.spec import Gradients
 from ssdnumba.runtime.call import run_call
-from ssdnumba_adapters._autograd import refuse_forward_mode, refuse_second_derivative
-from ssdnumba_adapters._library import Named
 from ssdnumba_adapters.torch import state_gradient
+from ssdnumba_adapters.torch.autograd import refuse_forward_mode, refuse_second_derivative
+from ssdnumba_adapters.torch.operators import Named
 
 __all__ = ["ssd"]
 

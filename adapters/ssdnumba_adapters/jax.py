@@ -16,7 +16,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 import ssdnumba
 from ssdnumba.dtypes import BYTE, DType
-from ssdnumba.errors import ArgumentTypeError, PlatformError
+from ssdnumba.errors import ArgumentError, ArgumentTypeError, PlatformError
 from ssdnumba.layout import ALIGNMENT, HOST, Layout, dense_strides
 from ssdnumba.plan.catalogue import OPERATIONS
 from ssdnumba.plan.operation import Operation
@@ -26,8 +26,11 @@ from ssdnumba.runtime.frameworks import Framework
 from ssdnumba.runtime.views import View, device_of, view_any
 from ssdnumba.spec.args import Indices, gradient_name
 from ssdnumba_adapters._binding import with_signature
+from ssdnumba_adapters._versions import require_supported
 
 __all__ = ["conv1d", "mixer", "rmsnorm", "ssd"]
+
+require_supported(jax)
 
 Arrays = dict[str, Any]
 
@@ -125,7 +128,15 @@ _differentiable.defvjp(_forward, _backward)
 _compiled = jax.jit(_differentiable, static_argnums=(0, 1))  # or each eager call would compile its callback again
 
 
-def _twin(function: Callable[..., Any]) -> Callable[..., Any]:
+def _own_indices(name: str, indices: Any) -> Any:
+    """JAX may alias those on the host, and their owner may refill them before the backward."""
+    try:
+        return jnp.array(indices)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} is ragged, or holds something other than integers ({error})") from error
+
+
+def _for_jax(function: Callable[..., Any]) -> Callable[..., Any]:
     """For JAX's transformations. Arrays are immutable, so there is no `out` and there are no pools."""
     operation = OPERATIONS[function]
     spec = operation.spec
@@ -133,9 +144,11 @@ def _twin(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(named: Arrays) -> Any:
         if named[spec.leader] is None:
             raise ArgumentTypeError(f"{spec.leader} is None; a tensor is needed")
-        # JAX may alias offsets on the host, and their owner may refill them before the backward.
         given = [name for name in spec.names if named.get(name) is not None]
-        arrays = {name: (jnp.array if name in spec.indices else jnp.asarray)(named[name]) for name in given}
+        arrays = {
+            name: (_own_indices(name, named[name]) if name in spec.indices else jnp.asarray(named[name]))
+            for name in given
+        }
         # A value that is the same along a mesh axis gets the sum of its gradients along it from this.
         axes, options = frozenset().union(*map(_varying_axes, arrays.values())), spec.read_options(named)
         return spec.returned(
@@ -147,7 +160,7 @@ def _twin(function: Callable[..., Any]) -> Callable[..., Any]:
     return adapted
 
 
-ssd = _twin(ssdnumba.ssd)
-conv1d = _twin(ssdnumba.conv1d)
-rmsnorm = _twin(ssdnumba.rmsnorm)
-mixer = _twin(ssdnumba.mixer)
+ssd = _for_jax(ssdnumba.ssd)
+conv1d = _for_jax(ssdnumba.conv1d)
+rmsnorm = _for_jax(ssdnumba.rmsnorm)
+mixer = _for_jax(ssdnumba.mixer)

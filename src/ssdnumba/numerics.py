@@ -27,6 +27,8 @@ def activate_dt(dt: Array, bias: Array | None, softplus: bool, limits: tuple[flo
     return soft, np.clip(soft, *limits)
 
 
-def accepted_counts(accepted: Array | None, pending: Array) -> Array:
-    """Of each row's `pending` tokens. A row that has none, such as a new request's, ignores the count."""
-    return pending if accepted is None else np.asarray(np.minimum(accepted, pending))
+def accepted_counts(accepted: Array | None, pending: Array, rows: Array) -> Array:
+    """Of the `pending` tokens of these rows. A row that has none, such as a new request's, ignores the count."""
+    counts = np.zeros(len(rows), pending.dtype)
+    counts[rows >= 0] = pending[rows[rows >= 0]]
+    return counts if accepted is None else np.asarray(np.minimum(accepted, counts))

@@ -9,7 +9,7 @@ import torch
 from ssdnumba import ArgumentError
 from ssdnumba_adapters.mamba_ssm import mamba_chunk_scan_combined, selective_state_update
 from tests.harness import every_backend
-from tests.ops.scan.gradients import plain_scan
+from tests.ops.scan.recurrence import plain_scan
 from tests.torch_inputs import assert_near, device_of, leaves_of, torch_inputs
 
 

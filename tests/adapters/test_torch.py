@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from ssdnumba_adapters._library import operators
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
@@ -10,7 +11,6 @@ import ssdnumba
 from benchmarks.cases import Case
 from ssdnumba import ArgumentError, ArgumentTypeError, SSDError
 from ssdnumba_adapters import torch as adapter
-from ssdnumba_adapters._library import operators
 from ssdnumba_adapters.torch import ssd, ssd_step
 from tests.harness import every_backend, gpu_backends
 from tests.torch_inputs import SCHEDULES, assert_equal, device_of, keep_gpu_busy, leaves_of, torch_inputs

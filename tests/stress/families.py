@@ -126,7 +126,27 @@ def mixers():
         call(mixer_step, inputs | step | {"conv_state": conv_states, "state": states}, **sizes)
 
 
+def documents():
+    seq_idx = np.repeat([[-1, 0, 1, -1, 2], [0, 0, 1, 1, -1]], [3, 70, 1, 90, 36], 1)
+    indices = {
+        "state_indices": np.array([1, 0]),
+        "checkpoint_indices": np.array([2, 3]),
+        "checkpoint_offsets": np.array([0, 190]),
+    }
+    for backend, headdim in (("hopper", 64), ("portable", 7)):
+        inputs, pool = (
+            sample(200, batch=2, headdim=headdim) | {"seq_idx": seq_idx},
+            np.ones((4, 2, headdim, 128), FLOAT32),
+        )
+        call(ssd, inputs | indices | {"initial_state": pool, "final_state": pool}, dt_softplus=True, backend=backend)
+        call(ssd_backward, inputs | {"dy": inputs["x"]}, dt_softplus=True, backend=backend)
+    inputs = mixer_inputs(2, 200, 8, 64, 1, 16, BFLOAT16) | {"seq_idx": seq_idx}
+    call(mixer, inputs, headdim=64)
+    call(mixer_backward, inputs | {"dy": inputs["zxbcdt"][..., :512]}, headdim=64)
+
+
 FAMILIES = (
+    documents,
     mixers,
     hopper_forward,
     hopper_backward,

@@ -14,6 +14,7 @@ from ssdnumba.errors import PlatformError
 from ssdnumba.packages import INSTALL_HINT
 
 _ELF = b"\x7fELF"
+OLDEST_NVJITLINK = 12, 6
 
 
 class Binary(NamedTuple):
@@ -37,6 +38,11 @@ def require_tools() -> None:
             importlib.import_module(module)
     except (ImportError, RuntimeError) as error:
         raise PlatformError(f"kernels cannot be compiled ({error}); {INSTALL_HINT}") from error
+    if (version := tuple(importlib.import_module("cuda.bindings.nvjitlink").version())) < OLDEST_NVJITLINK:
+        has, needs = (".".join(map(str, each)) for each in (version, OLDEST_NVJITLINK))
+        raise PlatformError(
+            f"nvJitLink {has} is too old to build the kernels; {needs} or later is needed, so {INSTALL_HINT}"
+        )
 
 
 def build(variant: Kernel, capability: tuple[int, int]) -> Binary:
@@ -65,8 +71,8 @@ def build(variant: Kernel, capability: tuple[int, int]) -> Binary:
         log = bytearray(nvjitlink.get_error_log_size(link))
         nvjitlink.get_error_log(link, log)
         raise PlatformError(
-            f"nvJitLink could not build {variant} for {name}; it must be at least as new as NVVM, so"
-            f" {INSTALL_HINT}:\n{log.decode()}"
+            f"nvJitLink {'.'.join(map(str, nvjitlink.version()))} could not build {variant} for {name}; it must be"
+            f" at least as new as NVVM, so {INSTALL_HINT}:\n{log.decode()}"
         ) from error
     finally:
         nvjitlink.destroy(link)

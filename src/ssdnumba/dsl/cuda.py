@@ -38,6 +38,10 @@ def syncwarp() -> None: ...
 def ballot_sync(mask: int, predicate: int) -> int: ...
 
 
+@instruction("popc.b32 <result>, <bits>;", pure=True)
+def popc(bits: int) -> int: ...
+
+
 @instruction("fma.rn.f32 <result>, <a>, <b>, <c>;", pure=True)
 def fma(a: float, b: float, c: float) -> float:
     """Spelled out where two variants must round alike, whatever the compiler would fuse."""

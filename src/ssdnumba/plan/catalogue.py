@@ -1,11 +1,13 @@
 """The public functions' operations, and calls that between them reach every kernel that a planner can choose."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ssdnumba.dsl.language import Function, Kernel
+from ssdnumba.dsl.language import ELEMENTS, F32, Function, Kernel
 from ssdnumba.dtypes import DType
 from ssdnumba.layout import Layout, Layouts, dense_strides
+from ssdnumba.plan.kernels.config import Repack
 from ssdnumba.plan.operation import Operation
 from ssdnumba.runtime.driver import Gpu
 from ssdnumba.spec.op_spec import Sizes
@@ -76,4 +78,7 @@ def kernels_for(model: Model, capability: tuple[int, int]) -> list[Kernel]:
     gpu = Gpu("any", capability, multiprocessors=132)
     calls = (call for examples in _EXAMPLES for call in examples(model))
     plans = (call.operation.plan(call.layouts, call.options, gpu) for call in calls)
-    return list(dict.fromkeys(kernel for plan in plans for kernel in (*plan.kernels, *plan.alternatives)))
+    kernels = [kernel for plan in plans for kernel in (*plan.kernels, *plan.alternatives)]
+    # Any planner may copy a tensor or a float32 sum, depending on strides that no example need foresee.
+    copies = itertools.starmap(Repack, itertools.product((ELEMENTS[model.dtype], F32), repeat=2))
+    return list(dict.fromkeys([*kernels, *copies]))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ssdnumba.reference.scan import Array, float64_of, sequences_of, silu, ssd
+from ssdnumba.reference.scan import Array, documents_of, float64_of, sequences_of, silu, ssd
 
 
 def conv1d(
@@ -16,6 +16,8 @@ def conv1d(
     activation: str | None = None,
     initial_state: ArrayLike | None = None,
     cu_seqlens: ArrayLike | None = None,
+    seq_idx: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Takes the inputs of `ssdnumba.conv1d` and returns `(y, final_state)`."""
     x, weight = float64_of(x), float64_of(weight)
@@ -24,13 +26,17 @@ def conv1d(
     states = (
         np.zeros((len(sequences), channels, kept)) if initial_state is None else float64_of(initial_state)[..., -kept:]
     )
-    y = np.zeros(x.shape)
+    y, (forgets, is_padding) = np.zeros(x.shape), documents_of(batch, seqlen, seq_idx)
     for state, (row, start, stop) in zip(states, sequences, strict=True):
         for t in range(start, stop):
+            if forgets[row, t]:
+                state[...] = 0
+            if is_padding[row, t]:
+                continue
             window = np.column_stack([state, x[row, t]])
             total = (window * weight).sum(1) + (0 if bias is None else float64_of(bias))
             y[row, t], state[...] = total if activation is None else silu(total), window[:, 1:]
-    return y, states
+    return y if mask is None else y * float64_of(mask)[..., None], states
 
 
 def rmsnorm(
@@ -70,18 +76,21 @@ def mixer(
     initial_conv_state: ArrayLike | None = None,
     initial_state: ArrayLike | None = None,
     cu_seqlens: ArrayLike | None = None,
+    seq_idx: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
 ) -> tuple[Array, Array, Array]:
     """Takes the inputs of `ssdnumba.mixer` and returns `(y, final_conv_state, final_state)`."""
     nheads = len(float64_of(A))
     z, xBC, dt = np.split(float64_of(zxbcdt), [nheads * headdim, -nheads], -1)
     xBC, conv_state = conv1d(
-        xBC, conv_weight, conv_bias, activation=activation, initial_state=initial_conv_state, cu_seqlens=cu_seqlens
-    )
+        xBC, conv_weight, conv_bias, activation=activation, initial_state=initial_conv_state, cu_seqlens=cu_seqlens,
+        seq_idx=seq_idx, mask=mask,
+    )  # fmt: skip
     x, BC = np.split(xBC, [nheads * headdim], -1)
     B, C = (part.reshape(*z.shape[:2], ngroups, part.shape[2] // ngroups) for part in np.split(BC, 2, -1))
     y, state = ssd(
         x.reshape(*z.shape[:2], nheads, headdim), dt, A, B, C, D=D, dt_bias=dt_bias, dt_softplus=True,
-        dt_limit=dt_limit, initial_state=initial_state, cu_seqlens=cu_seqlens,
+        dt_limit=dt_limit, initial_state=initial_state, cu_seqlens=cu_seqlens, seq_idx=seq_idx,
     )  # fmt: skip
     y, size = y.reshape(z.shape), group_size or nheads * headdim // ngroups
     y = (
@@ -91,4 +100,6 @@ def mixer(
     )
     if cu_seqlens is not None:
         y[:, int(float64_of(cu_seqlens)[-1]) :] = 0
+    if seq_idx is not None:
+        y[float64_of(seq_idx) < 0] = 0
     return y, conv_state, state

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
 
 def float64_of(tensor: Any) -> Array:
@@ -30,9 +31,10 @@ def ssd(
     dt_limit: tuple[float, float] = (0.0, math.inf),
     initial_state: ArrayLike | None = None,
     cu_seqlens: ArrayLike | None = None,
+    seq_idx: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Takes the inputs of `ssdnumba.ssd` and returns `(y, final_state)`."""
-    return Scan.of(x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, initial_state, cu_seqlens).run()
+    return Scan.of(x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, initial_state, cu_seqlens, seq_idx).run()
 
 
 def ssd_chunked(
@@ -58,6 +60,12 @@ def sequences_of(batch: int, seqlen: int, cu_seqlens: ArrayLike | None) -> list[
     return [(0, start, stop) for start, stop in pairwise(float64_of(cu_seqlens).astype(int))]
 
 
+def documents_of(batch: int, seqlen: int, seq_idx: ArrayLike | None) -> tuple[Flags, Flags]:
+    """For each token: whether the state is forgotten before it, and whether it is padding."""
+    labels = np.zeros((batch, seqlen)) if seq_idx is None else float64_of(seq_idx)
+    return (np.diff(labels, prepend=labels[:, :1]) != 0) | (labels < 0), labels < 0
+
+
 def silu(values: Array) -> Array:
     return values * np.exp(-np.logaddexp(0, -values))
 
@@ -74,6 +82,7 @@ class Scan(NamedTuple):
     initial_state: Array
     log_decay: Array
     sequences: list[tuple[int, int, int]]  # batch row, start and stop
+    documents: tuple[Flags, Flags]
 
     @classmethod
     def of(
@@ -90,6 +99,7 @@ class Scan(NamedTuple):
         dt_limit: tuple[float, float] = (0.0, math.inf),
         initial_state: ArrayLike | None = None,
         cu_seqlens: ArrayLike | None = None,
+        seq_idx: ArrayLike | None = None,
     ) -> "Scan":
         x, B, dt = float64_of(x), float64_of(B), float64_of(dt) + (0 if dt_bias is None else float64_of(dt_bias))
         dt = np.clip(np.logaddexp(0, dt) if dt_softplus else dt, *dt_limit)
@@ -99,7 +109,8 @@ class Scan(NamedTuple):
         gate = np.ones(x.shape) if z is None else silu(float64_of(z))
         shape = len(sequences), nheads, headdim, B.shape[3]
         states = np.zeros(shape) if initial_state is None else float64_of(initial_state)
-        return cls(x, dt, B, float64_of(C), skip, gate, states, dt * float64_of(A), sequences)
+        documents = documents_of(batch, seqlen, seq_idx)
+        return cls(x, dt, B, float64_of(C), skip, gate, states, dt * float64_of(A), sequences, documents)
 
     @classmethod
     def of_chunks(
@@ -127,14 +138,18 @@ class Scan(NamedTuple):
         """The same with nothing that can cancel, and with no value or decay under `at_least`."""
         x, dt, B, C, D, gate, states = (np.maximum(abs(values), at_least) for values in self[:7])
         log_decay = np.maximum(self.log_decay, math.log(at_least) if at_least else -math.inf)
-        return Scan(x, dt, B, C, D, gate, states, log_decay, self.sequences)
+        return Scan(x, dt, B, C, D, gate, states, log_decay, self.sequences, self.documents)
 
     def run(self) -> tuple[Array, Array]:
-        x, dt, B, C, D, gate, states, log_decay, sequences = self
+        x, dt, B, C, D, gate, states, log_decay, sequences, (forgets, is_padding) = self
         group = np.arange(x.shape[2]) // (x.shape[2] // B.shape[2])
         y, states = np.zeros(x.shape), states.copy()
         for state, (row, start, stop) in zip(states, sequences, strict=True):
             for t in range(start, stop):
+                if forgets[row, t]:
+                    state[...] = 0
+                if is_padding[row, t]:
+                    continue
                 state *= np.exp(log_decay[row, t])[:, None, None]
                 state += (dt[row, t, :, None] * x[row, t])[:, :, None] * B[row, t, group, None, :]
                 y[row, t] = ((state @ C[row, t, group, :, None])[..., 0] + D * x[row, t]) * gate[row, t]

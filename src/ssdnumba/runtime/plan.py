@@ -22,11 +22,6 @@ class Plan:
     alternatives: tuple[Kernel, ...] = ()  # the variants that the planner chose among by estimated time
 
     @property
-    def steps(self) -> tuple[AnyLaunch, ...]:
-        """The released name of `launches`."""
-        return self.launches
-
-    @property
     def kernels(self) -> list[Kernel]:
         return [launch.kernel for launch in self.launches if isinstance(launch, Launch)]
 

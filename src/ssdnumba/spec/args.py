@@ -22,7 +22,7 @@ class Arg:
     written: bool = False
     autocast: bool = False  # whether mixed precision rounds it, as it does a matrix product's operands
     needs: tuple[str, ...] = ()  # the tensors that must be given with it
-    trailing: bool = False  # it came after a release, so in an operator's schema it follows the options
+    excludes: tuple[str, ...] = ()  # those that must not
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class Indices(Arg):
 @dataclass(frozen=True)
 class Offsets(Indices):
     """The bounds of sequences that are packed along the axis `seqlen`."""
+
+
+@dataclass(frozen=True)
+class Labels(Indices):
+    """An integer for each token."""
 
 
 @dataclass(frozen=True)

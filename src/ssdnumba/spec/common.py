@@ -3,35 +3,36 @@
 from typing import Any
 
 from ssdnumba.errors import ArgumentError
-from ssdnumba.spec.args import Arg, Indices, Kept, Offsets
+from ssdnumba.spec.args import Arg, Indices, Kept, Labels, Offsets
 from ssdnumba.spec.op_spec import Derivation, Shapes, Sizes
 
 WIDTHS = (2, 3, 4)  # of the convolution
 CU_SEQLENS = Offsets("cu_seqlens", "nseqs+1")
-# The adapters' markers of documents and of padding. The state is forgotten before a token whose reset is not 0,
-# which is a very negative log decay. The convolution gives 0 for a token whose mask is 0.
-MARKS = Arg("resets", "batch seqlen", optional=True), Arg("mask", "batch seqlen", optional=True)
+SEQ_IDX = Labels("seq_idx", "batch seqlen", excludes=("cu_seqlens", "log_decay"))
+MASK = Arg("mask", "batch seqlen", optional=True)  # multiplies the convolution's result
 READ_ROWS, WRITTEN_ROWS = ("initial_state_indices", "state_indices"), ("state_indices",)
 SAVED_STATES = Kept("saved_states", "slots nheads headdim dstate")
 POOL_INDICES = (
     Indices("state_indices", "nseqs"),
     Indices("initial_state_indices", "nseqs"),
-    Indices("checkpoint_offsets", "nseqs", needs=("checkpoint_indices",), trailing=True),
-    Indices("checkpoint_indices", "nseqs", needs=("checkpoint_offsets", "state_indices"), trailing=True),
+    Indices("checkpoint_offsets", "nseqs", needs=("checkpoint_indices",)),
+    Indices("checkpoint_indices", "nseqs", needs=("checkpoint_offsets", "state_indices")),
 )
-BUFFER = Arg("buffer", "buffer_rows buffer_groups max_tokens buffer_values", optional=True, written=True, trailing=True)
-ACCEPTED = Indices("accepted", "batch", needs=("buffer",), trailing=True)
+BUFFER = Arg("buffer", "buffer_rows buffer_groups max_tokens buffer_values", optional=True, written=True)
+ACCEPTED = Indices("accepted", "batch", needs=("buffer",))
+
+
+def count_spans(name: str, offsets: Any, batch: Any) -> Any:
+    if offsets == 0:
+        raise ArgumentError(f"{name} is empty; nseqs + 1 offsets from 0 are needed")
+    if batch != 1:
+        raise ArgumentError(f"the batch has {batch} rows; with {name} a batch of 1 is needed")
+    return offsets - 1
 
 
 def count_sequences(sizes: Sizes, shapes: Shapes, _: Any) -> Any:
     """The derivation of `nseqs`."""
-    if "cu_seqlens" not in shapes:
-        return sizes["batch"]
-    if sizes["nseqs+1"] == 0:
-        raise ArgumentError("cu_seqlens is empty; nseqs + 1 offsets from 0 are needed")
-    if sizes["batch"] != 1:
-        raise ArgumentError(f"the batch has {sizes['batch']} rows; with cu_seqlens a batch of 1 is needed")
-    return sizes["nseqs+1"] - 1
+    return count_spans("cu_seqlens", sizes["nseqs+1"], sizes["batch"]) if "cu_seqlens" in shapes else sizes["batch"]
 
 
 def check_heads(sizes: Sizes, _: Any) -> None:

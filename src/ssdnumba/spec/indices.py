@@ -23,16 +23,16 @@ def array_of(name: str, indices: Sequence[Any]) -> Integers:
     return array if array.size else array.astype(INT64)
 
 
-def _check_offsets(offsets: Integers, leader: str, seqlen: int) -> None:
+def _check_offsets(name: str, offsets: Integers, leader: str, seqlen: int) -> None:
     if offsets[0] != 0:
-        raise ArgumentError(f"cu_seqlens starts at {offsets[0]}; 0 is needed")
+        raise ArgumentError(f"{name} starts at {offsets[0]}; 0 is needed")
     if (falls := (offsets[1:] < offsets[:-1]).nonzero()[0]).size:
         at = falls[0]
         raise ArgumentError(
-            f"cu_seqlens falls from {offsets[at]} to {offsets[at + 1]} at index {at + 1}; it must not decrease"
+            f"{name} falls from {offsets[at]} to {offsets[at + 1]} at index {at + 1}; it must not decrease"
         )
     if offsets[-1] > seqlen:
-        raise ArgumentError(f"cu_seqlens ends at {offsets[-1]}, but {leader} has only {seqlen} tokens")
+        raise ArgumentError(f"{name} ends at {offsets[-1]}, but {leader} has only {seqlen} tokens")
 
 
 def _check_rows(name: str, rows: Integers, pool: str, size: int, is_written: bool) -> None:
@@ -76,7 +76,7 @@ def check_indices(spec: OpSpec, values: dict[str, Integers], layouts: Layouts, a
     for name, layout in reversed(layouts.items()):
         arg = spec.args[name]
         if isinstance(arg, Offsets) and name in values:
-            _check_offsets(values[name], spec.leader, layouts[spec.leader].shape[1])
+            _check_offsets(name, values[name], spec.leader, layouts[spec.leader].shape[1])
         if not arg.rows:
             continue
         if (rows := spec.rows_of(name, layouts)) in values:

@@ -46,7 +46,7 @@ class OpSpec:
         }
         self._have_tokens = {name for name, forms in self._forms.items() if "tokens" in forms[-1] and name != leader}
         self._required = {name for name, arg in self.args.items() if not arg.optional}
-        self._dependent = {name for name, arg in self.args.items() if arg.needs}
+        self._dependent = {name for name, arg in self.args.items() if arg.needs or arg.excludes}
         hints = typing.get_type_hints(options, include_extras=True)
         # A default needs no check. `torch.compile` cannot tell if a tuple is the default, so those are always read.
         self._readers = [
@@ -111,15 +111,17 @@ class OpSpec:
 
     def sizes_of(self, shapes: Shapes, options: Any) -> Sizes:
         """Raises for a shape that does not fit."""
+        for name in self._dependent.intersection(shapes):
+            if missing := [other for other in self.args[name].needs if other not in shapes]:
+                raise ArgumentError(f"{name} is given, so {missing[0]} is needed")
+            if clashing := [other for other in self.args[name].excludes if other in shapes]:
+                raise ArgumentError(f"{name} and {clashing[0]} are both given; at most one is needed")
         sizes: Sizes = {"1": 1}
         for name in self._give_sizes:
             if name in shapes:
                 self._bind(self.args[name], sizes, shapes, options)
                 if isinstance(self.args[name], Offsets):
                     self._derive("nseqs", sizes, shapes, options)
-        for name in self._dependent.intersection(shapes):
-            if missing := [other for other in self.args[name].needs if other not in shapes]:
-                raise ArgumentError(f"{name} is given, so {missing[0]} is needed")
         for axis in self.derived:
             self._derive(axis, sizes, shapes, options)
         self.check(sizes, options)

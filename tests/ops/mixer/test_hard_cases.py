@@ -13,6 +13,7 @@ from ssdnumba.accuracy import MIXER_BOUNDS, worst_error
 from ssdnumba.dtypes import BFLOAT16, FLOAT32
 from tests.every_call import call_of, results_of
 from tests.harness import assert_same_bits, both_devices, every_backend, gpu_backends, in_float64, run
+from tests.ops.mixer.parts import assert_gradients_match, assert_results_match
 from tests.ops.mixer.test_mixer import SIZES, STATES, sample
 from tests.torch_inputs import assert_equal, device_of
 
@@ -26,15 +27,9 @@ def with_dy(inputs, headdim):
 
 
 def check(backend, inputs, **options):
-    bounds, results = MIXER_BOUNDS[inputs["zxbcdt"].dtype], run(mixer, backend, inputs, **options)
-    for got, want in zip(results, reference.mixer(**inputs, **options), strict=True):
-        assert got.shape == want.shape
-        assert worst_error(got, want, None) <= bounds.outputs
+    assert_results_match(results := run(mixer, backend, inputs, **options), inputs, **options)
     inputs = with_dy(inputs, options["headdim"])
-    found, expected = run(mixer_backward, backend, inputs, **options), mixer_backward(**in_float64(inputs), **options)
-    for name in inputs.keys() & set(found._fields):
-        assert getattr(found, name).dtype == inputs[name].dtype
-        assert worst_error(getattr(found, name), getattr(expected, name), None) <= bounds.gradients, name
+    assert_gradients_match(run(mixer_backward, backend, inputs, **options), inputs, **options)
     return results
 
 

@@ -11,12 +11,13 @@ from ssdnumba.cli.devices import to_gpu
 from ssdnumba.dtypes import BFLOAT16, FLOAT32, FLOAT64, GPU_FLOATS
 from ssdnumba.layout import Layout, dense_strides
 from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD
-from ssdnumba.plan.catalogue import Model, kernels_for
 from ssdnumba.plan.operation import HOPPER
 from ssdnumba.runtime.driver import Gpu
 from ssdnumba.samples import mixer_inputs
 from tests.harness import STYLES, assert_is_the_derivative, assert_same_bits, every_backend, in_float64, run
-from tests.ops.scan.strategies import float_types
+from tests.ops.mixer.parts import assert_gradients_match, assert_results_match
+from tests.ops.scan.strategies import float_types, labels
+from tests.ops.scan.test_plans import precompiled
 
 SIZES = {"headdim": 16, "ngroups": 2}
 STATES = "initial_conv_state", "initial_state"
@@ -52,6 +53,10 @@ def calls(draw, dtypes):
         inputs["conv_bias"] = inputs["conv_bias"].astype(FLOAT32)
     if lengths is not None:
         inputs["cu_seqlens"] = np.cumsum([0, *lengths])
+    elif draw(st.booleans()):
+        inputs["seq_idx"] = draw(labels(batch, seqlen))
+    if draw(st.integers(0, 3)) == 0:
+        inputs["mask"] = np.random.default_rng(3).choice([0, 0.5, 1, 1], (batch, seqlen)).astype(FLOAT32)
     options |= {
         "group_size": draw(st.sampled_from([None, 3 * options["headdim"]])),
         "norm_before_gate": draw(st.booleans()),
@@ -72,18 +77,10 @@ def cotangents(results, dtypes):
 @given(st.data())
 def test_results_and_gradients(backend, data):
     inputs, styles, options = data.draw(calls(float_types(backend)))
-    bounds, results = MIXER_BOUNDS[inputs["zxbcdt"].dtype], run(mixer, backend, inputs, styles, **options)
-    for got, want in zip(results, reference.mixer(**inputs, **options), strict=True):
-        assert worst_error(got, want, None) <= bounds.outputs
+    assert_results_match(results := run(mixer, backend, inputs, styles, **options), inputs, **options)
     weights = cotangents(results, [result.dtype for result in results])
     inputs = inputs | (weights if data.draw(st.booleans()) else {"dy": weights["dy"]})
-    found, expected = (
-        run(mixer_backward, backend, inputs, styles, **options),
-        mixer_backward(**in_float64(inputs), **options),
-    )
-    for name, got, want in zip(found._fields, found, expected, strict=True):
-        assert (got is None) == (want is None)
-        assert got is None or worst_error(got, want, None) <= bounds.gradients, name
+    assert_gradients_match(run(mixer_backward, backend, inputs, styles, **options), inputs, **options)
 
 
 @settings(max_examples=6)
@@ -136,25 +133,29 @@ def test_the_same_bits_each_time(backend):
         assert_same_bits(first, second)
 
 
-@given(calls(GPU_FLOATS), st.sampled_from([1, 100, 9000]), st.booleans())
-def test_precompile_has_every_kernel(call, seqlen, has_marks):
+@settings(max_examples=300)
+@given(
+    calls(GPU_FLOATS), st.sampled_from([1, 20, 100, 9000]), st.sampled_from([None, "portable"]),
+    st.sampled_from([HOPPER, (8, 0)]), st.booleans(),
+)  # fmt: skip
+def test_precompile_has_every_kernel(call, seqlen, backend, capability, is_sliced):
     inputs, _, options = call
     dtype, (channels, width), nheads = inputs["zxbcdt"].dtype, inputs["conv_weight"].shape, len(inputs["A"])
     batch, inner = len(inputs["zxbcdt"]), nheads * options["headdim"]
-    shapes = {name: array.shape for name, array in inputs.items()} | {
-        "zxbcdt": (batch, seqlen, inner + channels + nheads)
-    }
-    shapes |= {"resets": (batch, seqlen)} if has_marks else {}
-    built = kernels_for(
-        Model(dtype, options["headdim"], (channels - inner) // 2 // options["ngroups"], True, width=width), HOPPER
-    )
-    for operation, more in ((MIXER, {}), (MIXER_BACKWARD, {"dy": (batch, seqlen, inner)})):
+    shapes = {name: array.shape for name, array in inputs.items()}
+    shapes |= {name: (batch, seqlen, *shapes[name][2:]) for name in shapes.keys() & {"zxbcdt", "seq_idx", "mask"}}
+    built = precompiled(dtype, options["headdim"], (channels - inner) // 2 // options["ngroups"], capability, width)
+    for operation, more in ((MIXER, {}), (MIXER.saving, {}), (MIXER_BACKWARD, {"dy": (batch, seqlen, inner)})):
         layouts = {
             name: Layout(shape, dense_strides(shape), inputs.get(name, inputs["zxbcdt"]).dtype, 0, 0, True)
             for name, shape in (shapes | more).items()
         }
-        plan = operation.plan(layouts, operation.spec.read_options(options), Gpu("any", HOPPER, 132))
-        assert not set(plan.kernels) - set(built)
+        if is_sliced:
+            layouts["zxbcdt"] = layouts["zxbcdt"]._replace(
+                strides=dense_strides((batch, seqlen + 1, shapes["zxbcdt"][2]))
+            )
+        read = operation.spec.read_options(options | {"backend": backend})
+        assert not set(operation.plan(layouts, read, Gpu("any", capability, 132)).kernels) - built
 
 
 @pytest.mark.hopper

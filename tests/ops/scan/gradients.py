@@ -1,63 +1,18 @@
-"""Gradients by float64 autograd through the plain recurrence, and the contract's bounds on ours."""
+"""The contract's bounds on the scan's gradients."""
 
 import math
-from itertools import pairwise
 
 import numpy as np
-import torch
 
 from ssdnumba import reference
-from ssdnumba.accuracy import BOUNDS, GRADIENT_ROUNDINGS, element_bounds, summing_error, worst_error, worst_share
+from ssdnumba.accuracy import BOUNDS, GRADIENT_ROUNDINGS, element_bounds, summing_error, worst_share
 from ssdnumba.dtypes import FLOAT16
 from ssdnumba.ops.scan.spec import Gradients
+from tests.criterion import assert_meets_criterion
+from tests.ops.scan.recurrence import expected_gradients, noisy_scans
 
 SAVE_INTERVAL = 128  # tokens over which the gradient of a decay is a difference of sums
 HEAD_AXES = {"x": 2, "dt": 2, "B": 2, "C": 2, "z": 2, "initial_state": 1}
-
-
-def plain_scan(
-    x,
-    dt,
-    A,
-    B,
-    C,
-    D=None,
-    z=None,
-    dt_bias=None,
-    initial_state=None,
-    cu_seqlens=None,
-    dt_softplus=False,
-    dt_limit=(0.0, math.inf),
-    log_decay=None,
-):
-    dt = dt if dt_bias is None else dt + dt_bias
-    dt = (torch.logaddexp(dt, dt.new_zeros(())) if dt_softplus else dt).clamp(*dt_limit)
-    B, C = (tensor.repeat_interleave(x.shape[2] // tensor.shape[2], 2) for tensor in (B, C))
-    spans = [(0, x.shape[1])] if cu_seqlens is None else list(pairwise(map(int, cu_seqlens)))
-    decay = (dt * A if log_decay is None else log_decay).exp()
-    tokens = list(zip(*(tensor.unbind(1) for tensor in (x, dt, decay, B, C)), strict=True))
-    outputs, states = [x[:, :0]], [x.new_zeros(0, *x.shape[2:], B.shape[3])]
-    starts = [initial_state] if cu_seqlens is None or initial_state is None else initial_state.split(1)
-    for index, (start, stop) in enumerate(spans):
-        state = x.new_zeros(len(x), *x.shape[2:], B.shape[3]) if initial_state is None else starts[index]
-        for u, step, factor, b, c in tokens[start:stop]:
-            state = state * factor[..., None, None] + (step[..., None] * u)[..., None] * b[..., None, :]
-            outputs.append((state @ c[..., None])[..., 0][:, None])
-        states.append(state)
-    y = torch.cat(outputs, 1)
-    end = y.shape[1]
-    y = y if D is None else y + D.reshape(len(D), -1) * x[:, :end]
-    y = y if z is None else y * torch.nn.functional.silu(z[:, :end])
-    return torch.cat([y, torch.zeros_like(x[:, end:])], 1), torch.cat(states)
-
-
-def expected_gradients(inputs, **options):
-    tensors = {name: torch.from_numpy(np.array(array, float)) for name, array in inputs.items()}
-    dy, dfinal_state = tensors.pop("dy"), tensors.pop("dfinal_state", torch.zeros(()))
-    leaves = {name: tensors[name].requires_grad_() for name in (*Gradients._fields, "log_decay") if name in tensors}
-    y, state = plain_scan(**tensors, **options)
-    loss = (y * dy).sum() + (state * dfinal_state).sum() + sum(leaf.flatten()[:0].sum() for leaf in leaves.values())
-    return dict(zip(leaves, (found.numpy() for found in torch.autograd.grad(loss, list(leaves.values()))), strict=True))
 
 
 def _magnitudes(inputs, at_least, options):
@@ -71,7 +26,7 @@ def _magnitudes(inputs, at_least, options):
 
     terms = {name: getattr(scan, name) for name in ("x", "dt", "B", "C", "D", "initial_state", "log_decay")}
     terms |= {"A": size("A"), "dy": size("dy") * scan.gate, "dfinal_state": size("dfinal_state")}
-    M = expected_gradients(terms | {name: inputs[name] for name in inputs.keys() & {"cu_seqlens"}})
+    M = expected_gradients(terms | {name: inputs[name] for name in inputs.keys() & {"cu_seqlens", "seq_idx"}})
     unclipped = reference.Scan.of(**given, **options | {"dt_limit": (-math.inf, math.inf)}).dt
     slope = np.maximum(
         (unclipped == np.clip(unclipped, *limits)) * (-np.expm1(-unclipped) if options.get("dt_softplus") else 1),
@@ -106,17 +61,6 @@ def gradient_bounds(inputs, **options):
     }
 
 
-def typical_norm(name, inputs, options):
-    """Of a parameter's gradient, over random signs of the results' gradients."""
-    random, norms = np.random.default_rng(0), []
-    for _ in range(8):
-        flipped = {
-            n: inputs[n] * random.choice([-1, 1], inputs[n].shape) for n in ("dy", "dfinal_state") if n in inputs
-        }
-        norms.append(np.square(expected_gradients(inputs | flipped, **options)[name]).sum())
-    return np.sqrt(np.mean(norms))
-
-
 def with_output_gradients(inputs, seed=5, on_state=True):
     random, x = np.random.default_rng(seed), inputs["x"]
     nseqs = len(inputs["cu_seqlens"]) - 1 if "cu_seqlens" in inputs else len(x)
@@ -124,15 +68,13 @@ def with_output_gradients(inputs, seed=5, on_state=True):
     return inputs | {"dy": random.standard_normal(x.shape).astype(x.dtype)} | (state if on_state else {})
 
 
-def assert_gradients_match(gradients, inputs, is_random=False, is_ordinary=True, **options):
-    """Every element is within its bound, and on ordinary inputs so is the L2 error of each head with 64 elements.
+def assert_gradients_match(gradients, inputs, is_ordinary=True, **options):
+    """Every element is within its bound, and on independent values each head's L2 error meets the criterion.
 
     A gradient is held to the L2 bound of x's dtype, or of its own if that is coarser.
     """
     expected, x, for_elements = expected_gradients(inputs, **options), inputs["x"], gradient_bounds(inputs, **options)
-    is_ordinary &= not is_random or (
-        min(x.shape[3], inputs["B"].shape[3]) >= 8 and np.count_nonzero(expected["x"]) >= 64 * x.shape[2]
-    )
+    runs = noisy_scans(expected_gradients, inputs, options)
     for name, got in gradients._asdict().items():
         if name not in inputs:
             assert got is None
@@ -146,17 +88,5 @@ def assert_gradients_match(gradients, inputs, is_random=False, is_ordinary=True,
             continue
         # Below its smallest normal number, float16 cannot hold even the exact answer to the bound.
         size = np.maximum(abs(want), np.finfo(FLOAT16).tiny * (got.dtype == FLOAT16) * (want != 0))
-        if axis is None:
-            bound, error = bounds.parameter_gradients, worst_error(got, want, None, size)
-            # A sum of random terms may be near 0 by chance, and a vector of a few heads has nothing else.
-            if (
-                error > bound
-                and is_random
-                and (norm := np.linalg.norm(size)) < (typical := typical_norm(name, inputs, options)) / 2
-            ):
-                error *= norm / typical
-        else:  # padding, and a dt that is clipped, give exact zeros, which do not count among a head's elements
-            heads = np.count_nonzero(want, tuple(set(range(want.ndim)) - {axis})) >= 64
-            got, want, size = (array.compress(heads, axis) for array in (got, want, size))
-            bound, error = bounds.gradients, worst_error(got, want, axis, size)
-        assert error <= bound, f"d{name}: L2 error {error:.2e}"
+        bound = bounds.parameter_gradients if axis is None else bounds.gradients
+        assert_meets_criterion(got, want, bound, runs, name, axis, size)

@@ -51,6 +51,17 @@ class Scan:
             )
 
 
+@st.composite
+def labels(draw, batch, seqlen):
+    """A `seq_idx` whose values come back, and with padding anywhere."""
+    edges = st.integers(0, seqlen) | st.sampled_from([1, 2, 3, 63, 64, 65, 66, 128, seqlen - 1])
+    seq_idx = np.empty((batch, seqlen), draw(st.sampled_from([INT32, INT64])))
+    for row in seq_idx:
+        for start in sorted([0, *draw(st.lists(edges, max_size=6))]):
+            row[start:] = draw(st.sampled_from([0, 1, 7, np.iinfo(seq_idx.dtype).max // 2 + 1, -1, -2]))
+    return seq_idx
+
+
 def tokens_of(inputs, tokens):
     return {name: array[:, tokens] if name in BY_TOKEN else array for name, array in inputs.items()}
 

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ssdnumba import ArgumentError, Gradients, ssd, ssd_backward
-from ssdnumba.accuracy import ORDINARY_OUTPUTS
 from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ssdnumba.ops.scan.kernels.arguments import REPLAY, RESUME, STREAM_K
 from tests.harness import STYLES, assert_same_bits, both_devices, every_backend, forced_schedule, gpu_backends, run
@@ -25,7 +24,7 @@ slow_oracle = settings(max_examples=settings.default.max_examples // 2)
 def test_agrees_with_autograd(backend, data):
     scan = data.draw(scans(backend, ordinary=True))
     inputs = with_output_gradients(scan.inputs, scan.seed, on_state=data.draw(st.booleans()))
-    assert_gradients_match(scan.run(ssd_backward, inputs), inputs, is_random=True, **scan.options)
+    assert_gradients_match(scan.run(ssd_backward, inputs), inputs, **scan.options)
 
 
 @every_backend
@@ -44,7 +43,7 @@ def test_a_sequence_cut_in_two_and_chained_gives_the_gradients_of_the_whole(back
     for name in inputs.keys() & joined.keys() - {"initial_state"}:
         halves = joined[name], getattr(tail, name)
         joined[name] = np.concatenate(halves, 1) if name in BY_TOKEN else np.add(*halves)
-    assert_gradients_match(Gradients(**joined), inputs, is_random=True, **scan.options)
+    assert_gradients_match(Gradients(**joined), inputs, **scan.options)
 
 
 @every_backend
@@ -56,13 +55,13 @@ def test_every_element_is_within_its_bound_on_any_input(backend, data):
     if pattern is not None:  # the sums over repeated tokens may pass float16's range
         inputs |= {name: inputs[name].astype(FLOAT32) for name in ("dt", "A", "D", "dt_bias") if name in inputs}
         inputs = pattern(inputs, np.random.default_rng(scan.seed))
-    assert_gradients_match(scan.run(ssd_backward, inputs), inputs, True, pattern is None, **scan.options)
+    assert_gradients_match(scan.run(ssd_backward, inputs), inputs, pattern is None, **scan.options)
 
 
-def check(backend, inputs, styles=None, is_random=False, **options):
+def check(backend, inputs, styles=None, **options):
     inputs, options = inputs if "dy" in inputs else with_output_gradients(inputs), {"dt_softplus": True} | options
     gradients = run(ssd_backward, backend, inputs, styles, **options)
-    assert_gradients_match(gradients, inputs, is_random, **options)
+    assert_gradients_match(gradients, inputs, **options)
     return gradients
 
 
@@ -156,11 +155,11 @@ def test_dt_at_its_clip(backend):
 @every_backend
 @pytest.mark.parametrize("seqlen", [200, 2048])
 def test_every_gradient(backend, seqlen):
-    """A head's gradient of dt has one output for each token. Over 200 its L2 error is 1.1e-2."""
+    """A head's gradient of dt has one output for each token. Over 200 its L2 error is 1.1e-2, since they cancel."""
     inputs = sample(seqlen, nheads=8, headdim=16, dstate=32)
     inputs = with_output_gradients(inputs | {"z": inputs["x"][:, ::-1].copy()})
     gradients = run(ssd_backward, backend, inputs, dt_softplus=True)
-    assert_gradients_match(gradients, inputs, is_ordinary=seqlen >= ORDINARY_OUTPUTS, dt_softplus=True)
+    assert_gradients_match(gradients, inputs, dt_softplus=True)
 
 
 @every_backend
@@ -250,7 +249,7 @@ def test_a_clip_that_leaves_a_head_one_or_two_steps(backend):
     dtypes = dict.fromkeys(("x", "B", "C"), BFLOAT16) | dict.fromkeys(("dt", "A", "initial_state"), FLOAT32)
     options = {"dt_softplus": True, "dt_limit": (0.0211, 0.0803)}
     scan = Scan(backend, sizes, dtypes, (4,), None, options, styles={}, schedule=(2, 0), seed=1)
-    gradients = check(backend, with_output_gradients(scan.inputs, scan.seed), is_random=True, **options)
+    gradients = check(backend, with_output_gradients(scan.inputs, scan.seed), **options)
     assert 0 < np.count_nonzero(gradients.dt) < 8
 
 
@@ -259,5 +258,5 @@ def test_a_gradient_that_is_subnormal_in_float16(backend):
     sizes = {"batch": 2, "seqlen": 28, "nheads": 8, "headdim": 56, "ngroups": 2, "dstate": 64}
     dtypes = dict.fromkeys(("x", "A", "B", "C", "z"), FLOAT32) | dict.fromkeys(("dt", "initial_state"), FLOAT16)
     scan = Scan(backend, sizes, dtypes, (8, 1), None, {"dt_softplus": True}, styles={}, schedule=(2, 0), seed=3033)
-    gradients = check(backend, with_output_gradients(scan.inputs, scan.seed), is_random=True)
+    gradients = check(backend, with_output_gradients(scan.inputs, scan.seed))
     assert 0 < abs(gradients.initial_state[:, 1]).max() < np.finfo(FLOAT16).tiny

@@ -38,7 +38,7 @@ def test_the_bits_are_those_of_separate_heads(headdim, heads_per_group, head_til
     if dstate < 256 or variant == "plain":
         inputs = with_output_gradients(inputs)
         gradients = tiled(ssd_backward, inputs, True, head_tiles)
-        assert_gradients_match(gradients, inputs, is_ordinary=False, dt_softplus=True)  # ddt's L2 needs 2,048 tokens
+        assert_gradients_match(gradients, inputs, dt_softplus=True)
         for got, want in zip(gradients, tiled(ssd_backward, inputs, False), strict=True):
             if want is not None:
                 assert_same_bits(got, want)

@@ -111,8 +111,8 @@ def test_workspace_is_bounded_and_precompile_knows_every_kernel(dstate):
 
 
 @functools.cache
-def precompiled(dtype, headdim, dstate, capability):
-    return set(kernels_for(Model(dtype, headdim, dstate, backward=True), capability))
+def precompiled(dtype, headdim, dstate, capability, width=4):
+    return set(kernels_for(Model(dtype, headdim, dstate, backward=True, width=width), capability))
 
 
 @pytest.mark.parametrize(("dtype", "dstate"), [(BFLOAT16, 128), (BFLOAT16, 512), (FLOAT32, 16), (FLOAT32, 128)])

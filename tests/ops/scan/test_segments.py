@@ -9,8 +9,9 @@ from ssdnumba.ops.scan.kernels.arguments import DELIVER
 from ssdnumba.ops.scan.plan import JOIN, STATE_GRADIENT, STATES, TOTAL_DECAY
 from ssdnumba.runtime.call import run_call
 from tests.harness import assert_matches_reference, cpu_and_default_gpu, forced_schedule, run
-from tests.ops.scan.gradients import expected_gradients, with_output_gradients
+from tests.ops.scan.gradients import with_output_gradients
 from tests.ops.scan.hard_inputs import sample
+from tests.ops.scan.recurrence import expected_gradients
 
 
 def result(operation):

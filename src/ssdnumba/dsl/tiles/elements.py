@@ -62,6 +62,10 @@ def load_or_zero(tensor: Tensor, i: int, j: int, wanted: bool) -> float:
 
 
 @device
+def integer_at(address: Pointer, size: int) -> Long:
+    return global_long(address) if size == 8 else widen(global_word(address))
+
+
+@device
 def load_integer(tensor: Tensor, index: int) -> Long:
-    address = tensor.at(index, 0, 0, 0)
-    return global_long(address) if tensor.dtype == 8 else widen(global_word(address))
+    return integer_at(tensor.at(index, 0, 0, 0), tensor.dtype)

@@ -97,7 +97,7 @@ class DtParams(NamedTuple):
     dt: Tensor  # (batch, token, head)
     A: Tensor
     bias: Tensor
-    log_decay: Tensor  # like dt, and added to dt A: `ssd_chunked`'s delta_a, or -inf where a state is reset
+    log_decay: Tensor  # like dt, and added to dt A: `ssd_chunked`'s delta_a, or the marks of documents
     softplus: int
     lower: float
     upper: float

@@ -26,6 +26,8 @@ def conv1d(
     checkpoint_indices: Any = None,
     backend: str | None = None,
     stream: Any = None,
+    seq_idx: Any = None,
+    mask: Any = None,
 ) -> tuple[Any, Any]:
     """The causal depthwise convolution, in float32 and rounded once. Returns `(y, final_state)`.
 
@@ -37,8 +39,9 @@ def conv1d(
         activation: "silu" or None.
         initial_state: (nseqs, channels, length): the last `length >= width - 1` inputs, oldest first.
         final_state: a buffer like it. A new one has x's dtype and a length of `width - 1`.
+        mask: (batch, seqlen) floats that multiply y. Unlike padding, a masked token is still an input of the next.
 
-    Packing, pools and checkpoints are as in `ssd`. No tap reaches into another sequence.
+    Packing, documents, pools and checkpoints are as in `ssd`. No tap reaches into another sequence.
     """
     return run_call(CONV1D, locals())
 
@@ -56,6 +59,8 @@ def conv1d_backward(
     cu_seqlens: Any = None,
     backend: str | None = None,
     stream: Any = None,
+    seq_idx: Any = None,
+    mask: Any = None,
 ) -> Conv1dGradients:
     """The gradients of `conv1d`'s inputs, from those of y and, optionally, of the final state."""
     return run_call(CONV1D_BACKWARD, locals())

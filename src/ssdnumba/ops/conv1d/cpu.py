@@ -7,6 +7,7 @@ import numpy as np
 
 from ssdnumba.dtypes import FLOAT64, accumulation_dtype
 from ssdnumba.numerics import Array, Arrays, accepted_counts, sigmoid, silu_slope
+from ssdnumba.plan.kernels.config import PADDING_MARK
 
 
 class _Sequence:
@@ -14,18 +15,21 @@ class _Sequence:
 
     def __init__(self, arrays: Arrays, where: tuple[int, slice], initial_row: int, final_length: int) -> None:
         dtype, x = accumulation_dtype(arrays["x"].dtype), arrays["x"][where]
+        marks = arrays["marks"][where] if "marks" in arrays else np.zeros(len(x))
+        self.is_real = marks != PADDING_MARK
+        x = np.where(self.is_real[:, None], x.astype(dtype), 0)
         self.weight, self.tokens = arrays["weight"].astype(dtype), len(x)
         state = arrays["initial_state"][initial_row].T if "initial_state" in arrays and initial_row >= 0 else x[:0]
         self.start = max(len(state), final_length, self.weight.shape[1] - 1)
-        self.inputs = np.concatenate(
-            [np.zeros((self.start - len(state), x.shape[1]), dtype), state.astype(dtype), x.astype(dtype)]
-        )
-        resets = arrays["resets"][where] != 0 if "resets" in arrays else np.zeros(len(x), bool)
-        self.documents = np.pad(resets.cumsum(), (self.start, 0))[:, None]
-        self.kept = arrays["mask"][where][:, None] != 0 if "mask" in arrays else True
+        self.inputs = np.concatenate([np.zeros((self.start - len(state), x.shape[1]), dtype), state.astype(dtype), x])
+        self.documents = np.pad((marks != 0).cumsum(), (self.start, 0))[:, None]
+        self._scale = np.where(self.is_real, arrays["mask"][where].astype(dtype) if "mask" in arrays else 1, 0)[:, None]
         self.total = sum(inputs * weight for _, _, inputs, weight in self.taps()) + arrays.get(
             "bias", np.zeros(())
         ).astype(dtype)
+
+    def scaled(self, values: Array) -> Array:
+        return np.where(self._scale != 0, values * self._scale.astype(values.dtype), 0)
 
     def taps(self) -> Iterator[tuple[slice, Array, Array, Array]]:
         """For each tap: the inputs that it reads, which are in the token's document, their values, its weight."""
@@ -39,8 +43,8 @@ class _Sequence:
         return np.where(self.documents[held] == self.documents[held][-1], self.inputs[held], 0).T
 
     def in_last_document(self, values: Array) -> Array:
-        """Of the last tokens' values, with zeros for the other documents."""
-        return np.where(self.documents[-len(values) :] == self.documents[-1], values, 0)
+        """Of the last tokens' values, with zeros for the other documents and for padding."""
+        return np.where((self.documents[-len(values) :] == self.documents[-1]) & self.is_real[-1:].all(), values, 0)
 
 
 def _places(arrays: Arrays) -> list[tuple[int, slice]]:
@@ -57,8 +61,9 @@ def forward(silu: bool, arrays: Arrays) -> None:
     initial_rows = arrays.get("initial_state_indices", final_rows)
     for index, (where, row, initial_row) in enumerate(zip(places, final_rows, initial_rows, strict=True)):
         if row >= 0:
-            sequence, live[where] = _Sequence(arrays, where, initial_row, length), 1
-            arrays["out"][where] = np.where(sequence.kept, sequence.total * (sigmoid(sequence.total) if silu else 1), 0)
+            sequence = _Sequence(arrays, where, initial_row, length)
+            live[where] = sequence.is_real
+            arrays["out"][where] = sequence.scaled(sequence.total * (sigmoid(sequence.total) if silu else 1))
             if final is not None:
                 final[row] = sequence.state_after(sequence.tokens, length)
                 if "checkpoint_indices" in arrays and (checkpoint := arrays["checkpoint_indices"][index]) >= 0:
@@ -71,7 +76,7 @@ def backward(silu: bool, arrays: Arrays) -> None:
     for index, where in enumerate(_places(arrays)):
         sequence = _Sequence(arrays, where, index, 0 if dfinal is None else dfinal.shape[2])
         dinputs, dy = np.zeros_like(sequence.inputs), arrays["dy"][where].astype(sequence.inputs.dtype)
-        g = np.where(sequence.kept, dy * (silu_slope(sequence.total) if silu else 1), 0)
+        g = sequence.scaled(dy * (silu_slope(sequence.total) if silu else 1))
         for distance, (read, reaches, inputs, weight) in enumerate(sequence.taps()):
             dinputs[read] += np.where(reaches, g * weight, 0)
             dweight[:, -1 - distance] += (g * inputs).sum(0, dtype=FLOAT64)
@@ -94,7 +99,7 @@ def step(silu: bool, arrays: Arrays) -> None:
 def drafts(silu: bool, arrays: Arrays) -> None:
     """Takes back the rejected tokens of the last step, and keeps what is needed to do so for this one's."""
     state, undo, rows = arrays["state"], arrays["undo"], arrays.get("state_indices", np.arange(len(arrays["state"])))
-    accepted, length = accepted_counts(arrays.get("accepted"), arrays["pending"][rows]), state.shape[2]
+    accepted, length = accepted_counts(arrays.get("accepted"), arrays["pending"], rows), state.shape[2]
     for index, row in enumerate(rows):
         if row >= 0:
             history = np.concatenate([undo[row, : arrays["pending"][row]], state[row].T])[accepted[index] :][:length]

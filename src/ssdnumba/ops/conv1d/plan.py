@@ -21,6 +21,7 @@ from ssdnumba.ops.conv1d.kernels.config import (
 from ssdnumba.plan.builder import Builder, check_countable
 from ssdnumba.plan.catalogue import Example, Model, example, misaligned, time_fastest
 from ssdnumba.plan.copies import repacked
+from ssdnumba.plan.documents import with_marks
 from ssdnumba.plan.operand import Operand, Operands, common_vector, tensor_of
 from ssdnumba.plan.operation import Call, Operation, Verdict, can_start_early, on_any_gpu
 from ssdnumba.plan.row_sums import add_rows
@@ -48,8 +49,10 @@ def _run_length(builder: Builder, kernel: Conv, seqlen: int, warps_per_token: in
     return length if length <= LONGEST_RUN else LONGEST_RUN // 2  # several waves, whose last is then short
 
 
-def _inputs(builder: Builder, call: Call, x: Operand, kernel: Conv, longest_run: int = LONGEST_RUN) -> ConvInputs:
-    sizes, operands, (batch, seqlen, channels) = call.sizes, call.operands, x.shape
+def _inputs(
+    builder: Builder, call: Call, operands: Operands, x: Operand, kernel: Conv, longest_run: int = LONGEST_RUN
+) -> ConvInputs:
+    sizes, (batch, seqlen, channels) = call.sizes, x.shape
     warps_per_run = ceil_div(channels, WARP * kernel.vector.count)
     length = min(longest_run, _run_length(builder, kernel, seqlen, batch * warps_per_run))
     # Packed sequences, and the padding after them, may each end in a partial run.
@@ -57,13 +60,13 @@ def _inputs(builder: Builder, call: Call, x: Operand, kernel: Conv, longest_run:
         seqlen // length + sizes["nseqs"] + 1 if "cu_seqlens" in operands else batch * max(1, ceil_div(seqlen, length))
     )
     check_countable(runs * warps_per_run, "warps")
-    weight, bias, initial, resets, mask = (
-        tensor_of(operands.get(name)) for name in ("weight", "bias", "initial_state", "resets", "mask")
+    weight, bias, initial, marks, mask = (
+        tensor_of(operands.get(name)) for name in ("weight", "bias", "initial_state", "marks", "mask")
     )
     parameters = [operands[name] for name in ("weight", "bias") if name in operands]
     are_vectors = all(each.dtype == x.dtype and each.is_dense and not each.misalignment for each in parameters)
     return ConvInputs(
-        tensor_of(x), weight, bias, initial, resets, mask, sequences_of(operands, sizes["nseqs"], seqlen),
+        tensor_of(x), weight, bias, initial, marks, mask, sequences_of(operands, sizes["nseqs"], seqlen),
         int(are_vectors), int(call.options.activation is not None), channels, sizes["initial_length"],
         sizes["final_length"], length, runs, warps_per_run,
     )  # fmt: skip
@@ -76,30 +79,30 @@ def _launch(builder: Builder, kernel: Conv, arguments: ForwardArguments | Backwa
 
 
 def plan_forward(builder: Builder, call: Call) -> Verdict:
-    operands = call.operands
+    operands = with_marks(builder, call.operands)
     if builder.on_cpu:
         builder.call_on_host(cpu.forward, operands, call.options.activation is not None)
         return on_any_gpu(builder, call)
-    x, is_plain = _by_channel(builder, operands, "x"), not operands.keys() & {"resets", "mask"}
+    x, is_plain = _by_channel(builder, operands, "x"), not operands.keys() & {"marks", "mask"}
     vector = common_vector((x, operands["out"]), VECTOR, x.shape[2])
     kernel = ConvForward(vector, call.sizes["width"], is_plain, can_start_early(builder))
     tensors = (
         tensor_of(operands.get(name))
         for name in ("out", "final_state", "live", "checkpoint_offsets", "checkpoint_indices")
     )
-    _launch(builder, kernel, ForwardArguments(_inputs(builder, call, x, kernel, FORWARD_RUN), *tensors))
+    _launch(builder, kernel, ForwardArguments(_inputs(builder, call, operands, x, kernel, FORWARD_RUN), *tensors))
     return on_any_gpu(builder, call)
 
 
 def plan_backward(builder: Builder, call: Call) -> Verdict:
-    operands = call.operands
+    operands = with_marks(builder, call.operands)
     if builder.on_cpu:
         builder.call_on_host(cpu.backward, operands, call.options.activation is not None)
         return on_any_gpu(builder, call)
     x, dy = _by_channel(builder, operands, "x"), _by_channel(builder, operands, "dy")
-    is_plain = not operands.keys() & {"resets", "mask", "initial_state", "dfinal_state"}
+    is_plain = not operands.keys() & {"marks", "mask", "initial_state", "dfinal_state"}
     kernel = ConvBackward(common_vector((x, dy, operands["dx"]), VECTOR, x.shape[2]), call.sizes["width"], is_plain)
-    inputs = _inputs(builder, call, x, kernel)
+    inputs = _inputs(builder, call, operands, x, kernel)
     dweight = builder.scratch((inputs.runs, *operands["weight"].shape), FLOAT32)
     dbias = builder.scratch((inputs.runs, inputs.channels), FLOAT32)
     tensors = dy, operands.get("dfinal_state"), operands["dx"], operands.get("dinitial_state"), dweight, dbias

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from ssdnumba.spec.args import Arg, Indices, Output, gradients_of
 from ssdnumba.spec.common import (
     CU_SEQLENS,
-    MARKS,
+    MASK,
     POOL_INDICES,
     READ_ROWS,
+    SEQ_IDX,
     WRITTEN_ROWS,
     check_width,
     count_sequences,
@@ -44,7 +45,8 @@ _INPUTS = (
     *_PARAMETERS,
     Arg("initial_state", "nseqs channels initial_length", optional=True, rows=READ_ROWS),
     CU_SEQLENS,
-    *MARKS,
+    SEQ_IDX,
+    MASK,
 )
 _FINAL_AXES, _OUT = "nseqs channels final_length", Output("out", like="x")
 _DERIVED = {"nseqs": count_sequences, "initial_length": state_length("initial_state")}

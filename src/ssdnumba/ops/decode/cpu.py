@@ -94,7 +94,7 @@ def buffered_step(options: Any, arrays: Arrays) -> None:
         arrays.get("state_indices", np.arange(len(arrays["state"]))),
         arrays["x"].shape[1] if "x" in arrays else 0,
     )
-    accepted = accepted_counts(arrays.get("accepted"), arrays["header"][rows, 0, 0, 1])
+    accepted = accepted_counts(arrays.get("accepted"), arrays["header"][:, 0, 0, 1], rows)
     if tokens:
         dt = activate_dt(arrays["dt"], arrays.get("dt_bias"), options.dt_softplus, options.dt_limit)[1]
         arrays["out"][rows < 0] = 0

@@ -50,7 +50,7 @@ STEP = OpSpec(
 )
 FLUSH = OpSpec(
     "ssd_flush",
-    (_STATE, replace(BUFFER, optional=False, trailing=False), _A, Indices("state_indices", "batch"), ACCEPTED),
+    (_STATE, replace(BUFFER, optional=False), _A, Indices("state_indices", "batch"), ACCEPTED),
     (),
     BackendOnly,
     leader="state",

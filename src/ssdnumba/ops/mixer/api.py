@@ -40,6 +40,8 @@ def mixer(
     initial_state_indices: Any = None,
     checkpoint_offsets: Any = None,
     checkpoint_indices: Any = None,
+    seq_idx: Any = None,
+    mask: Any = None,
 ) -> tuple[Any, Any, Any]:
     """`conv1d` of x, B and C, `ssd` with softplus, and `rmsnorm`. Returns `(y, final_conv_state, final_state)`.
 
@@ -51,7 +53,8 @@ def mixer(
         norm_weight: (nheads x headdim,). Without it there is no norm, and z gates the scan's output.
         group_size: of the norm. By default, the channels of one group of B.
 
-    States, packing, pools and checkpoints are as in `conv1d` and `ssd`. One index picks a row of both pools.
+    States, packing, documents, `mask`, pools and checkpoints are as in `conv1d` and `ssd`. One index picks a row
+    of both pools.
     """
     return run_call(MIXER, locals())
 
@@ -82,6 +85,8 @@ def mixer_backward(
     batch_invariant: bool = False,
     backend: str | None = None,
     stream: Any = None,
+    seq_idx: Any = None,
+    mask: Any = None,
 ) -> MixerGradients:
     """The gradients of `mixer`'s inputs, from those of y and, optionally, of the final states.
 

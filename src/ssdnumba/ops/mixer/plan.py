@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from ssdnumba.dtypes import FLOAT32, DType
@@ -13,6 +12,7 @@ from ssdnumba.ops.mixer import spec
 from ssdnumba.ops.rmsnorm.plan import RMSNORM, RMSNORM_BACKWARD
 from ssdnumba.ops.scan.plan import SSD, SSD_BACKWARD, kept_states
 from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.documents import with_marks
 from ssdnumba.plan.operand import Operand, Operands
 from ssdnumba.plan.operation import Call, Operation, Verdict
 from ssdnumba.runtime.driver import Gpu
@@ -25,12 +25,13 @@ class _Mixer:
     """The projection's parts, and what the three operations are told alike."""
 
     def __init__(self, builder: Builder, call: Call) -> None:
-        self.builder, self.operands, self.sizes = builder, call.operands, call.sizes
+        self.builder, self.sizes = builder, call.sizes
+        self.operands = with_marks(builder, call.operands)
         self.z, self.xBC, self.dt = self.parts_of(call.operands["zxbcdt"])
         group_size = call.options.group_size or call.sizes["inner"] // call.sizes["ngroups"]
         self.options = call.options._asdict() | {"dt_softplus": True, "group_size": group_size}
         # The convolution finds the padding, so that the norm does not read its z.
-        has_padding = call.operands.keys() & {"cu_seqlens", "state_indices"}
+        has_padding = self.operands.keys() & {"cu_seqlens", "state_indices", "marks"}
         self.live = builder.scratch(self.z.shape[:-1], FLOAT32) if has_padding else None
         self.convolved = self.like(self.xBC)
         self.saved_y = saved if (saved := call.operands.get("saved_y")) and saved.size else None
@@ -62,16 +63,16 @@ class _Mixer:
     @property
     def convolution(self) -> Given:
         given = self.named(
-            "cu_seqlens", "resets", "mask", weight="conv_weight", bias="conv_bias", initial_state="initial_conv_state"
+            "cu_seqlens", "marks", "mask", weight="conv_weight", bias="conv_bias", initial_state="initial_conv_state"
         )
         return given | {"x": self.xBC}
 
     @property
     def scan(self) -> Given:
-        resets = self.operands.get("resets")
-        log_decay = resets and replace(resets, shape=self.dt.shape, strides=(*resets.strides, 0))
-        given = self.named("A", "D", "dt_bias", "initial_state", "cu_seqlens", "saved_states")
-        return given | self.xBC_of(self.convolved) | {"dt": self.dt, "log_decay": log_decay}
+        given = self.named(
+            "A", "D", "dt_bias", "initial_state", "cu_seqlens", "marks", "document_starts", "saved_states"
+        )
+        return given | self.xBC_of(self.convolved) | {"dt": self.dt}
 
     def scan_and_normalise(self, scan: Operation, states: Given) -> Verdict:
         out, weight = self.operands["out"], self.operands.get("norm_weight")
@@ -92,10 +93,10 @@ def _check_pools(operands: Operands, first: str, second: str) -> None:
         raise ArgumentError(f"{first} has {pools[0]} rows and {second} has {pools[1]}; pools of one size are needed")
 
 
-def _rollback(builder: Builder, operands: Operands) -> Given:
+def _rollback(builder: Builder, operands: Operands, ngroups: int | None = None) -> Given:
     """For the convolution. It must come before the scan, which changes the buffer's count."""
     given: Given = {name: operands.get(name) for name in ("state_indices", "accepted")}
-    return given | {"state": operands["conv_state"]} | rollback_of(builder, operands)
+    return given | {"state": operands["conv_state"]} | rollback_of(builder, operands, ngroups)
 
 
 def plan_forward(builder: Builder, call: Call) -> Verdict:
@@ -114,9 +115,8 @@ def plan_step(builder: Builder, call: Call) -> Verdict:
     if "buffer" in call.operands:
         if "tokens" not in call.sizes:
             by_token = {name: operand and operand.with_token_axis() for name, operand in by_token.items()}
-        CONV1D_DRAFTS.plan_into(
-            builder, mixer.options, **mixer.convolution | by_token | _rollback(builder, call.operands)
-        )
+        rollback = _rollback(builder, call.operands, call.sizes["ngroups"])
+        CONV1D_DRAFTS.plan_into(builder, mixer.options, **mixer.convolution | by_token | rollback)
     elif "tokens" in call.sizes:
         raise ArgumentError("zxbcdt has a token axis, so buffer is needed")
     else:
@@ -134,7 +134,9 @@ def plan_flush(builder: Builder, call: Call) -> Verdict:
     _check_pools(operands, "conv_state", "state")
     rollback, channels = _rollback(builder, operands), nheads * headdim + 2 * operands["buffer"].shape[1] * dstate
     if call.sizes["channels"] != channels:
-        raise ArgumentError(f"conv_state has {call.sizes['channels']} channels; the buffer's {channels} are needed")
+        raise ArgumentError(
+            f"conv_state has {call.sizes['channels']} channels, but buffer was made for {channels}; check its ngroups"
+        )
     CONV1D_DRAFTS.plan_into(builder, options, **rollback)
     return SSD_FLUSH.plan_into(
         builder, options, **{name: each for name, each in operands.items() if name != "conv_state"}

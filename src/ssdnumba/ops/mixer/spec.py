@@ -10,10 +10,11 @@ from ssdnumba.spec.common import (
     ACCEPTED,
     BUFFER,
     CU_SEQLENS,
-    MARKS,
+    MASK,
     POOL_INDICES,
     READ_ROWS,
     SAVED_STATES,
+    SEQ_IDX,
     WRITTEN_ROWS,
     check_groups,
     check_heads,
@@ -88,7 +89,8 @@ _INPUTS = (
     Arg("initial_conv_state", "nseqs channels initial_length", optional=True, rows=READ_ROWS),
     Arg("initial_state", _STATE_AXES, optional=True, rows=READ_ROWS),
     CU_SEQLENS,
-    *MARKS,
+    SEQ_IDX,
+    MASK,
 )
 _SIZES: dict[str, Derivation] = {
     "headdim": lambda sizes, shapes, options: options.headdim,
@@ -131,7 +133,7 @@ _POOLS = (
 )
 FLUSH = OpSpec(
     "mixer_flush",
-    (*_POOLS, replace(BUFFER, optional=False, trailing=False), Arg("A", "nheads"), ACCEPTED),
+    (*_POOLS, replace(BUFFER, optional=False), Arg("A", "nheads"), ACCEPTED),
     (),
     BackendOnly,
     leader="state",

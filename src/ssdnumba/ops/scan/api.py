@@ -35,6 +35,7 @@ def ssd(
     initial_state_indices: Any = None,
     checkpoint_offsets: Any = None,
     checkpoint_indices: Any = None,
+    seq_idx: Any = None,
 ) -> tuple[Any, Any]:
     """Mamba-2's scan, on any DLPack tensors. Returns `(y, final_state)` in x's framework.
 
@@ -59,6 +60,8 @@ def ssd(
         initial_state_indices: the row of `initial_state` that each reads. Negative starts from zero.
         checkpoint_offsets: for each sequence, after how many of its own tokens to save its state too.
         checkpoint_indices: the row of `final_state` that gets that state. Negative saves none.
+        seq_idx: (batch, seqlen) integers. A document starts, from a state of zeros, wherever the value changes.
+            A negative one marks padding, which gives 0. States in and out stay one for each batch row.
     """
     return run_call(SSD, locals())
 
@@ -83,6 +86,7 @@ def ssd_backward(
     batch_invariant: bool = False,
     backend: str | None = None,
     stream: Any = None,
+    seq_idx: Any = None,
 ) -> Gradients:
     """The gradients of `ssd`'s inputs, from those of y and, optionally, of the final state.
 

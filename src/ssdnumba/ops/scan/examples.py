@@ -39,6 +39,8 @@ def scan_examples(model: Model) -> Iterator[Example]:
             yield example(SSD_CHUNKED, sizes, dtype, others)
     sizes |= {"seqlen": 64, "segments": 1, "chains": 1, "values": 1}
     yield example(SSD, sizes | {"nseqs+1": 1000}, dtype, {"cu_seqlens": INT32})
+    for operation in (SSD, *[SSD_BACKWARD] * model.backward):
+        yield from (marked := example(operation, sizes, dtype, {"seq_idx": INT32}), misaligned(marked))
     yield example(JOIN, sizes, FLOAT32)
     # A prime number of sequences divides among no blocks, so states are handed on.
     for operation, batch in itertools.product((SSD, *[SSD_BACKWARD] * model.backward), (1, 1021)):

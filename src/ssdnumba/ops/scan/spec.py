@@ -13,9 +13,11 @@ from ssdnumba.spec.common import (
     POOL_INDICES,
     READ_ROWS,
     SAVED_STATES,
+    SEQ_IDX,
     WRITTEN_ROWS,
     check_heads,
     count_sequences,
+    count_spans,
 )
 from ssdnumba.spec.op_spec import OpSpec, Shape, Shapes, Sizes
 from ssdnumba.spec.options import NO_LIMIT, Backend, Flag, Limits
@@ -55,7 +57,7 @@ class Gradients(NamedTuple):
 
 
 def _count_snapshots(sizes: Sizes, shapes: Shapes, _: Any) -> Any:
-    return count_sequences(sizes | {"nseqs+1": sizes["nsnapshots+1"]}, {"cu_seqlens": ()}, None)
+    return count_spans("snapshot_offsets", sizes["nsnapshots+1"], sizes["batch"])
 
 
 STATE_AXES = "nseqs nheads headdim dstate"
@@ -71,7 +73,7 @@ INPUTS = (
     Arg("dt_bias", "nheads", optional=True),
     Arg("initial_state", STATE_AXES, optional=True, rows=READ_ROWS),
     CU_SEQLENS,
-    Arg("log_decay", like="dt", optional=True),  # added to dt A. The mamba-ssm adapter resets states with it
+    Arg("log_decay", like="dt", optional=True),  # added to dt A
 )
 OUT = Output("out", like="x")
 FINAL_STATE = Output("final_state", STATE_AXES, dtype="accumulation", any_float=True, may_be="initial_state")
@@ -81,13 +83,13 @@ _scan = partial(OpSpec, options=Options, derived={"nseqs": count_sequences}, che
 
 FORWARD = _scan(
     "ssd",
-    (*INPUTS, *POOL_INDICES),
+    (*INPUTS, SEQ_IDX, *POOL_INDICES),
     (OUT, replace(FINAL_STATE, rows=WRITTEN_ROWS, flag="return_final_state")),
     options=ForwardOptions,
 )
 BACKWARD = _scan(
     "ssd_backward",
-    (DY, Arg("dfinal_state", STATE_AXES, optional=True), *INPUTS),
+    (DY, Arg("dfinal_state", STATE_AXES, optional=True), *INPUTS, SEQ_IDX),
     gradients_of(Gradients._fields),
     returns=Gradients,
 )
@@ -96,7 +98,11 @@ SAVING = FORWARD.keeping("ssd_saving", SAVED_STATES)
 FROM_SAVED = BACKWARD.taking("ssd_backward_from_saved", SAVED_STATES)
 SNAPSHOTS = _scan(
     "ssd_snapshots",
-    (*(arg for arg in INPUTS if arg is not CU_SEQLENS), Offsets("snapshot_offsets", "nsnapshots+1", optional=False)),
+    (
+        *(arg for arg in INPUTS if arg is not CU_SEQLENS),
+        SEQ_IDX,
+        Offsets("snapshot_offsets", "nsnapshots+1", optional=False),
+    ),
     (
         OUT,
         replace(FINAL_STATE, flag="return_final_state"),
@@ -155,10 +161,12 @@ class Problem(NamedTuple):
     dtype: DType
     packed: bool
     options: Options
+    row_tokens: int = 0  # if the packed sequences are the documents of a batch, the tokens in each of its rows
 
     @classmethod
     def of(cls, call: Call) -> "Problem":
-        return cls._make((*_sizes(call.sizes), call.operands["x"].dtype, "cu_seqlens" in call.operands, call.options))
+        operands = call.operands
+        return cls._make((*_sizes(call.sizes), operands["x"].dtype, "cu_seqlens" in operands, call.options, 0))
 
     @property
     def state_shape(self) -> Shape:

@@ -1,11 +1,12 @@
 """The variants and parameters of the kernels that any plan may use. No Numba here."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ssdnumba.dsl.language import Element, Kernel, Long, Pointer
 from ssdnumba.dsl.tiles.sizes import TILE
-from ssdnumba.dsl.tiles.tensor import Tensor
+from ssdnumba.dsl.tiles.tensor import Tensor, Vector
 
 REPACK_PITCH = TILE + 1  # words in a row of the tile; the odd one keeps a column in distinct banks
 
@@ -59,3 +60,45 @@ class AddRowsArguments(NamedTuple):
     blocks_each: int
     rows: int
     ways: int  # threads that share a column: a power of two
+
+
+# A token's mark. As a log decay, either forgets the state. A token that continues a document has 0.
+DOCUMENT_START, PADDING_MARK = -1000.0, -math.inf
+
+
+@dataclass(frozen=True)
+class MarkDocuments(Kernel):
+    starts_early: bool = False
+
+    entry = "ssdnumba.plan.kernels.documents:mark_documents"
+    threads = 256
+    blocks_per_sm = 4
+
+
+class MarkDocumentsArguments(NamedTuple):
+    seq_idx: Tensor
+    marks: Pointer  # (token of the batch,), float32
+    starts: Pointer  # a bit for each of those tokens: it begins a row, a document or a run of padding
+    seqlen: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class CopyWithoutPadding(Kernel):
+    """A warp takes one token."""
+
+    vector: Vector
+
+    entry = "ssdnumba.plan.kernels.documents:copy_without_padding"
+    threads = 256
+    blocks_per_sm = 8
+
+
+class CopyWithoutPaddingArguments(NamedTuple):
+    source: Tensor  # (batch, token, head, vector)
+    target: Tensor
+    marks: Pointer
+    seqlen: int
+    tokens: int
+    heads: int
+    vectors: int  # in a head

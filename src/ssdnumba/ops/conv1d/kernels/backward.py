@@ -26,6 +26,7 @@ from ssdnumba.ops.conv1d.kernels.runs import (
     load_window,
     marks_around,
     run_of,
+    scaled,
     slide,
     tap_input,
     warp_of_grid,
@@ -57,14 +58,14 @@ def conv1d_backward(kernel: ConvBackward, args: BackwardArguments) -> None:
         channel = run.channel if kernel.plain else opaque(run.channel)  # no register is left to keep its address
         target = args.dx.at(run.extent.batch, token - lag, channel, 0)
         for t in unrolled(kernel.batch):
-            mark = marks.of(t)
+            mark = marks.of(kernel, t)
             for e in unrolled(vector.count):
                 x = value_of(raw_x, t, e, vector, inputs.x.dtype)
                 total = convolve(kernel, weights, window, mark, e, x)
                 g = value_of(raw_dy, t, e, vector, args.dy.dtype) * cuda.selp(
                     inputs.silu, silu_slope(total, sigmoid(total)), 1.0
                 )
-                g = cuda.selp(mark.is_kept, g, 0.0)
+                g = scaled(kernel, mark, g)
                 _add_to_weights(dweights, kernel, window, mark, e, x, cuda.selp(token + t < run.stop, g, 0.0))
                 dx[e] = _pass_back(pending, kernel, weights, mark, e, g)
                 slide(window, kernel, e, x)
@@ -93,7 +94,8 @@ def _add_to_weights(
     count, last = kernel.vector.count, kernel.width - 1
     for tap in unrolled(last):
         dweights[tap * count + e] = cuda.fma(g, tap_input(kernel, window, mark, tap, e), dweights[tap * count + e])
-    dweights[last * count + e] = cuda.fma(g, x, dweights[last * count + e])
+    newest = x if kernel.plain else cuda.selp(mark.scale != 0.0, x, 0.0)  # padding may hold NaN
+    dweights[last * count + e] = cuda.fma(g, newest, dweights[last * count + e])
     dweights[kernel.width * count + e] += g
 
 

@@ -14,7 +14,7 @@ class Conv(Kernel):
 
     vector: Vector
     width: int
-    plain: bool  # there are no marks, and in the backward no gradients of states
+    plain: bool  # there are no marks and no mask, and in the backward no gradients of states
 
     threads = 4 * WARP
     # Tokens whose loads are in flight together. With 8 the forward is slower, and NVVM does not unroll the backward.
@@ -56,7 +56,7 @@ class ConvInputs(NamedTuple):
     weight: Tensor
     bias: Tensor
     initial: Tensor
-    resets: Tensor
+    marks: Tensor  # of documents and padding
     mask: Tensor
     sequences: Sequences
     weights_are_vectors: int  # weight and bias are dense, aligned and of x's type

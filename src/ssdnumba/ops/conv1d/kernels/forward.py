@@ -6,7 +6,7 @@ from ssdnumba.dsl.ptx.memory import set_global_float
 from ssdnumba.dsl.ptx.registers import Floats, floats
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
 from ssdnumba.dsl.tiles.activations import sigmoid
-from ssdnumba.dsl.tiles.elements import load_integer, store_element
+from ssdnumba.dsl.tiles.elements import load_integer, load_or_zero, store_element
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.sequences import NO_ROW, pool_row
 from ssdnumba.dsl.tiles.sizes import WARP
@@ -24,9 +24,11 @@ from ssdnumba.ops.conv1d.kernels.runs import (
     load_window,
     marks_around,
     run_of,
+    scaled,
     slide,
     warp_of_grid,
 )
+from ssdnumba.plan.kernels.config import PADDING_MARK
 
 
 def conv1d_forward(kernel: ConvForward, args: ForwardArguments) -> None:
@@ -46,12 +48,11 @@ def conv1d_forward(kernel: ConvForward, args: ForwardArguments) -> None:
         advance(raw, ahead, kernel, inputs.x, run, token, run.stop)
         marks, target = marks_around(kernel, inputs, run, token), args.y.at(run.extent.batch, token, run.channel, 0)
         for t in unrolled(kernel.batch):
-            mark = marks.of(t)
+            mark = marks.of(kernel, t)
             for e in unrolled(vector.count):
                 x = value_of(raw, t, e, vector, inputs.x.dtype)
                 total = convolve(kernel, weights, window, mark, e, x)
-                activated = total * cuda.selp(inputs.silu, sigmoid(total), 1.0)
-                y[e] = cuda.selp(mark.is_kept, activated, 0.0)
+                y[e] = scaled(kernel, mark, total * cuda.selp(inputs.silu, sigmoid(total), 1.0))
                 slide(window, kernel, e, x)
             store_values(
                 target + t * args.y.strides[1], vector, args.y.dtype, run.has_channels & (token + t < run.stop), y
@@ -60,7 +61,10 @@ def conv1d_forward(kernel: ConvForward, args: ForwardArguments) -> None:
         _store_states(kernel, args, run)
     if args.live.present() and warp % inputs.warps_per_run == 0:
         for token in range(run.first + cuda.laneid, run.stop, WARP):
-            set_global_float(args.live.at(run.extent.batch, token, 0, 0), 0.0 if run.extent.padding else 1.0)
+            is_padding = load_or_zero(inputs.marks, run.extent.batch, token, not kernel.plain) == PADDING_MARK
+            set_global_float(
+                args.live.at(run.extent.batch, token, 0, 0), 0.0 if run.extent.padding or is_padding else 1.0
+            )
 
 
 @device

@@ -13,6 +13,7 @@ from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.dsl.tiles.vectors import fetch_vector, value_of
 from ssdnumba.ops.conv1d.kernels.config import Conv, ConvInputs
+from ssdnumba.plan.kernels.config import PADDING_MARK
 
 LOOKBACK = 4  # tokens, more than a window reaches
 
@@ -30,20 +31,20 @@ class Run(NamedTuple):
 
 class Mark(NamedTuple):
     reach: int  # how many of the tokens before this one are in its document, up to the window
-    is_kept: bool
+    scale: float  # of its result. With 0, not even a NaN is left
 
 
 class Marks(NamedTuple):
-    """A bit for each token, from `LOOKBACK` before a batch on."""
+    """Of the tokens from `LOOKBACK` before a batch on."""
 
-    resets: int
-    masked: int
+    resets: int  # a bit for each
+    scale: float  # one in each lane
 
     @device
-    def of(self, token: int) -> Mark:
+    def of(self, kernel: Conv, token: int) -> Mark:
         latest = self.resets >> (LOOKBACK + token - 2)
         reach = cuda.selp(latest & 4, 0, cuda.selp(latest & 2, 1, cuda.selp(latest & 1, 2, 3)))
-        return Mark(int(reach), (self.masked >> (LOOKBACK + token)) & 1 == 0)
+        return Mark(int(reach), 1.0 if kernel.plain else cuda.shfl_sync(ALL_LANES, self.scale, LOOKBACK + token))
 
 
 @device
@@ -134,16 +135,17 @@ def advance(raw: Floats, ahead: Floats, kernel: Conv, tensor: Tensor, run: Run, 
 @device
 def marks_around(kernel: Conv, inputs: ConvInputs, run: Run, token: int) -> Marks:
     if kernel.plain:
-        return Marks(0, 0)
+        return Marks(0, 1.0)
     mine, extent = token - LOOKBACK + cuda.laneid, run.extent
     exists = (mine >= extent.start) & (mine < extent.stop)
-    resets, mask = (
-        load_or_zero(inputs.resets, extent.batch, mine, exists),
-        load_or_zero(inputs.mask, extent.batch, mine, exists),
-    )
-    return Marks(
-        cuda.ballot_sync(ALL_LANES, resets != 0.0), cuda.ballot_sync(ALL_LANES, inputs.mask.present() & (mask == 0.0))
-    )
+    mark = cuda.selp(mine < extent.stop, load_or_zero(inputs.marks, extent.batch, mine, exists), PADDING_MARK)
+    mask = cuda.selp(inputs.mask.present(), load_or_zero(inputs.mask, extent.batch, mine, exists), 1.0)
+    return Marks(cuda.ballot_sync(ALL_LANES, mark != 0.0), cuda.selp(mark == PADDING_MARK, 0.0, mask))
+
+
+@device
+def scaled(kernel: Conv, mark: Mark, value: float) -> float:
+    return value if kernel.plain else cuda.selp(mark.scale != 0.0, value * mark.scale, 0.0)
 
 
 @device
@@ -173,6 +175,7 @@ def first_kept_token(kernel: Conv, inputs: ConvInputs, extent: Extent, stop: int
     """The oldest that the state before token `stop` holds, which is of the last document."""
     oldest = stop - inputs.final_length
     for token in range(max(extent.start, oldest), extent.start if kernel.plain else stop):
-        if load_or_zero(inputs.resets, extent.batch, token, wanted=True) != 0.0:
-            oldest = token
+        mark = load_or_zero(inputs.marks, extent.batch, token, wanted=True)
+        if mark != 0.0:
+            oldest = token + int(mark == PADDING_MARK)
     return oldest

@@ -77,9 +77,9 @@ def parts_of(builder: Builder, operands: Operands, ngroups: int | None = None) -
     return parts
 
 
-def rollback_of(builder: Builder, operands: Operands) -> Operands:
+def rollback_of(builder: Builder, operands: Operands, ngroups: int | None) -> Operands:
     """The part of a buffer with which the mixer's convolution takes tokens back."""
-    parts, buffer, conv_state = parts_of(builder, operands), operands["buffer"], operands["conv_state"]
+    parts, buffer, conv_state = parts_of(builder, operands, ngroups), operands["buffer"], operands["conv_state"]
     header, undo = parts["header"], parts["undo"]
     if conv_state.dtype.itemsize > undo.dtype.itemsize:
         raise ArgumentTypeError(

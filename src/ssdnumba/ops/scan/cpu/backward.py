@@ -42,6 +42,7 @@ def _chunk_gradients(chunk: Chunk, arrays: Arrays, totals: Arrays, S: Array, E: 
     earlier = np.roll(dt * v, 1, -2)
     earlier[..., 0, :] = chunk.decay[..., 0, :] * (S * E).sum((-2, -1))[..., None]
     da = later[..., ::-1, :].cumsum(-2)[..., ::-1, :] + earlier.cumsum(-2)
+    da[chunk.forgets] = 0  # nothing passes such a token, so all that is left is rounding
     A = arrays["A"].astype(FLOAT64).reshape(*x.shape[1:3], 1, 1)
     ddt = (v + M.sum(-2)[..., None] + A * da) * chunk.dt_slope()
     chunk.write(arrays["ddt"][..., None], ddt)

@@ -28,6 +28,7 @@ class Chunk:
             logs += arrays["log_decay"][index].astype(FLOAT64)
         # Differences of these sums cancel, so they are formed in float64.
         sums = self.by_head(np.maximum(logs, LOG_DECAY_FLOOR)[..., None]).cumsum(-2)
+        self.forgets = self.by_head((logs <= LOG_DECAY_FLOOR)[..., None])
         self.dt = self.by_head(dt[..., None]).astype(dtype)
         self.decay = np.exp(sums[..., -1:, :])  # float64, or its rounding piles up over a long sequence
         self.from_start = _exp(sums, dtype)
@@ -58,6 +59,7 @@ class Chunk:
     def output(self, state: Array) -> Array:
         """y before the gate, from the state that enters."""
         scores = (self.C @ self.B.swapaxes(-1, -2)) * self.between * self.dt.swapaxes(-1, -2)
+        scores = np.tril(scores)  # a later token's NaN survives the decay of 0
         y: Array = (self.C @ state.swapaxes(-1, -2)) * self.from_start + scores @ self.x
         return y if self.skip is None else y + self.skip * self.x
 

@@ -9,17 +9,19 @@ import numpy as np
 from ssdnumba.dsl.tiles.sizes import CHUNK
 from ssdnumba.numerics import Array, Arrays
 from ssdnumba.ops.scan.spec import Problem
+from ssdnumba.plan.kernels.config import DOCUMENT_START, PADDING_MARK
 
 WORKING_SET = 1 << 19  # elements in a run's largest temporary: small enough for the caches
 
 
 class Run(NamedTuple):
-    """Sequences of one length: some rows of a batch, or one packed sequence."""
+    """Sequences of one length: some rows of a batch, one packed sequence, or one document."""
 
     rows: slice
     start: int
     stop: int
     sequences: slice
+    is_padding: bool = False
 
     def chunks(self) -> list[tuple[slice, slice]]:
         """Indices into a (batch, token, ...) array."""
@@ -30,6 +32,13 @@ def runs_of(problem: Problem, arrays: Arrays) -> Iterator[Run]:
     if problem.packed:
         for index, (start, stop) in enumerate(pairwise(arrays["cu_seqlens"].tolist())):
             yield Run(slice(0, 1), start, stop, slice(index, index + 1))
+        return
+    if "marks" in arrays:
+        for row, marks in enumerate(arrays["marks"]):
+            rows, is_padding = slice(row, row + 1), marks == PADDING_MARK
+            starts = 1 + np.flatnonzero((marks[1:] == DOCUMENT_START) | (is_padding[1:] & ~is_padding[:-1]))
+            for start, stop in pairwise([0, *starts.tolist(), len(marks)]):
+                yield Run(rows, start, stop, rows, is_padding[start])
         return
     tokens = min(CHUNK, problem.seqlen)
     count = max(1, WORKING_SET // (problem.nheads * max(tokens, problem.headdim) * max(tokens, problem.dstate)))

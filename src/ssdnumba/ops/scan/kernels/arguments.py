@@ -68,13 +68,23 @@ class Snapshots(NamedTuple):
     """States from inside sequences.
 
     With `rows` they are checkpoints: sequence i's, after `offsets[i]` of its tokens, goes to row `rows[i]`.
-    Without, there is one sequence, and row i gets its state after `offsets[i + 1]` tokens.
+    Without, there is one sequence, and row i gets its state after `offsets[i + 1]` tokens, or zeros if that
+    is `offsets[i]`.
     """
 
     offsets: Tensor
     rows: Tensor
     pool: int  # 0 if there are none
     states: Tensor
+    row_tokens: int  # not 0 if the work tiles are documents: offsets then count from the start of their batch row
+
+
+class Documents(NamedTuple):
+    """Those of `seq_idx`. A forward scan takes them as packed sequences, with the batch's rows laid end to end."""
+
+    rows: Sequences  # the batch as the caller has it
+    marks: Pointer
+    starts: Pointer
 
 
 class Intervals(NamedTuple):

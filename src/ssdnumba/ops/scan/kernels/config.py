@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ssdnumba.dsl.language import Count, Kernel, Pointer
 from ssdnumba.dsl.tiles.sizes import TILE, WARP, WARPGROUP
 from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
-from ssdnumba.ops.scan.kernels.arguments import Carry, GradBCJob, Schedule
+from ssdnumba.ops.scan.kernels.arguments import Carry, Documents, GradBCJob, Schedule, Snapshots
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Counters(NamedTuple):
 @dataclass(frozen=True)
 class ListSequences(Kernel):
     starts_early: bool = False
+    finds_documents: bool = False  # it first writes the sequences' offsets itself
 
     entry = "ssdnumba.ops.scan.kernels.sequence_table:list_sequences"
     threads = 512
@@ -55,6 +56,29 @@ class ListSequencesArguments(NamedTuple):
     sequences: Sequences
     writes_padding: int
     counters: Counters  # which it clears on the way
+    documents: Documents
+
+
+@dataclass(frozen=True)
+class FillStates(Kernel):
+    """A block takes one head of a final state or a snapshot."""
+
+    starts_early: bool = False
+
+    entry = "ssdnumba.ops.scan.kernels.unscanned:fill_states"
+    threads = WARPGROUP
+    blocks_per_sm = 8
+
+
+class FillStatesArguments(NamedTuple):
+    documents: Documents
+    nheads: int
+    headdim: int
+    dstate: int
+    finals: int  # the states that come before the snapshots
+    initial: Tensor
+    final: Tensor
+    snapshots: Snapshots
 
 
 class DstatePart:

@@ -2,13 +2,24 @@
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.cuda import ALL_LANES
-from ssdnumba.dsl.language import device, unrolled
-from ssdnumba.dsl.ptx.memory import set_global_quad, set_shared_quad, shared_memory, shared_quad
+from ssdnumba.dsl.language import device, unrolled, widen
+from ssdnumba.dsl.ptx.memory import (
+    global_float,
+    global_word,
+    global_word_if,
+    set_global_quad,
+    set_global_word,
+    set_shared_quad,
+    shared_memory,
+    shared_quad,
+)
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
-from ssdnumba.dsl.tiles.sizes import WARP
+from ssdnumba.dsl.tiles.sequences import NO_ROW, extent_of
+from ssdnumba.dsl.tiles.sizes import WARP, ceil_div
 from ssdnumba.ops.scan.kernels.config import ListSequences, ListSequencesArguments
 from ssdnumba.ops.scan.kernels.counters import zero_counters
-from ssdnumba.ops.scan.kernels.schedule import PADDING, cost_of, entry_address, entry_of, figures_for
+from ssdnumba.ops.scan.kernels.schedule import PADDING, Entry, cost_of, entry_address, entry_of, figures_for
+from ssdnumba.plan.kernels.config import PADDING_MARK
 
 Totals = tuple[int, int, int]  # of some sequences: their positions, their entries, and the longest chain's positions
 
@@ -17,10 +28,12 @@ def list_sequences(kernel: ListSequences, args: ListSequencesArguments) -> None:
     join_earlier_kernels(kernel)
     schedule, sequences, totals = args.schedule, args.sequences, (0, 0, 0)
     zero_counters(kernel, args.counters)
-    for first in range(0, sequences.total + 1, kernel.threads):  # the last is the padding after them
-        sequence = first + cuda.threadIdx.x
-        entry = entry_of(sequences, min(sequence, sequences.total))
-        cost = cost_of(entry, args.writes_padding != 0) if sequence <= sequences.total else 0
+    # The last packed sequence is the padding after them.
+    count = _write_offsets(kernel, args) if kernel.finds_documents else sequences.total + 1
+    for first in range(0, count, kernel.threads):
+        sequence = min(first + cuda.threadIdx.x, count - 1)
+        entry = _document_at(args, sequence) if kernel.finds_documents else entry_of(sequences, sequence)
+        cost = cost_of(entry, args.writes_padding != 0) if first + cuda.threadIdx.x < count else 0
         ours = min(cost, schedule.line), int(cost > 0), 0 if entry.sequence == PADDING else cost
         through, totals = _scan_block(kernel, totals, ours, schedule.line)
         if cost > 0:
@@ -30,6 +43,39 @@ def list_sequences(kernel: ListSequences, args: ListSequencesArguments) -> None:
             set_global_quad(address + 16, (entry.initial_row, entry.final_row, 0, 0))
     if cuda.threadIdx.x == 0:
         set_global_quad(schedule.table, figures_for(schedule, totals[0], totals[1], totals[2]))
+
+
+@device
+def _write_offsets(kernel: ListSequences, args: ListSequencesArguments) -> int:
+    """Of the documents and the runs of padding, which it counts."""
+    offsets, tokens, totals = args.sequences.offsets, args.sequences.tokens, (0, 0, 0)
+    words = ceil_div(tokens, WARP)
+    for first in range(0, words, kernel.threads):
+        word = first + cuda.threadIdx.x
+        bits = global_word_if(word < words, args.documents.starts + 4 * word)
+        through, totals = _scan_block(kernel, totals, (0, cuda.popc(bits), 0), 0)
+        while bits != 0:
+            rest = bits & (bits - 1)
+            token = WARP * word + cuda.popc((bits ^ rest) - 1)
+            set_global_word(offsets.at(through[1] - cuda.popc(bits), 0, 0, 0), token)
+            bits = rest
+    if cuda.threadIdx.x == 0:
+        set_global_word(offsets.at(totals[1], 0, 0, 0), tokens)
+    cuda.syncthreads()
+    return totals[1]
+
+
+@device
+def _document_at(args: ListSequencesArguments, index: int) -> Entry:
+    """A row's first document gets its initial state, and its last gives the final one."""
+    offsets, rows = args.sequences.offsets, args.documents.rows
+    start, stop = global_word(offsets.at(index, 0, 0, 0)), global_word(offsets.at(index + 1, 0, 0, 0))
+    batch = start // rows.tokens
+    row = extent_of(rows, batch)
+    if row.padding or global_float(args.documents.marks + 4 * widen(start)) == PADDING_MARK:
+        return Entry(start, stop, 0, PADDING, NO_ROW, NO_ROW)
+    initial_row = row.initial_row if start == batch * rows.tokens else NO_ROW
+    return Entry(start, stop, 0, batch, initial_row, row.final_row if stop == (batch + 1) * rows.tokens else NO_ROW)
 
 
 @device

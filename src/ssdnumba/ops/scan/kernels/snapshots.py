@@ -15,16 +15,25 @@ def snapshot_row(snapshots: Snapshots, index: int) -> int:
 
 
 @device
+def _sequence_of(snapshots: Snapshots, work: WorkTile) -> tuple[int, int]:
+    """The start and the length of what the offsets count in."""
+    if snapshots.row_tokens:
+        return work.sequence * snapshots.row_tokens, snapshots.row_tokens
+    return work.start, work.stop - work.start
+
+
+@device
 def snapshot_end(snapshots: Snapshots, work: WorkTile, index: int) -> int:
     """The first token that it lacks."""
+    start, length = _sequence_of(snapshots, work)
     if not snapshots.rows.present():
         if index >= snapshots.pool:
             return NEVER
-        return narrow(min(max(load_integer(snapshots.offsets, index + 1), widen(0)), widen(work.stop)))
+        return narrow(min(max(load_integer(snapshots.offsets, index + 1), widen(0)), widen(length)))
     if index != work.sequence or snapshot_row(snapshots, index) == NO_ROW:
         return NEVER
     tokens = load_integer(snapshots.offsets, index)
-    return work.start + narrow(tokens) if 0 <= tokens <= work.stop - work.start else NEVER
+    return start + narrow(tokens) if 0 <= tokens <= length else NEVER
 
 
 @device
@@ -42,7 +51,7 @@ def first_snapshot(snapshots: Snapshots, work: WorkTile) -> int:
     """That the work tile's outputs reach. The first chunk also takes those of no tokens."""
     token = work.tokens(work.first_output_chunk, reverse=False)[0]
     index, above = (work.sequence, work.sequence + 1) if snapshots.rows.present() else (0, snapshots.pool)
-    if token == work.start:
+    if token == _sequence_of(snapshots, work)[0]:
         return index
     while index < above:
         middle = (index + above) >> 1

@@ -14,10 +14,12 @@ from ssdnumba.ops.scan.kernels.hopper.config import GradBC, GradBCArguments, Sid
 from ssdnumba.ops.scan.kernels.portable.config import PortableGradBC
 from ssdnumba.ops.scan.plan import hopper, portable, schedule
 from ssdnumba.ops.scan.plan.backend import choose_backend
+from ssdnumba.ops.scan.plan.documents import BY_TOKEN, as_decays
 from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, head_tile_count, heads_of, interval_count
 from ssdnumba.ops.scan.plan.saved import intervals_of, saved_states_of, slot_count
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder, check_countable
+from ssdnumba.plan.documents import with_marks
 from ssdnumba.plan.operand import Operand, Operands, dtypes_of, tensor_of
 from ssdnumba.plan.operation import Call, Verdict, can_start_early
 from ssdnumba.plan.row_sums import add_rows
@@ -148,16 +150,20 @@ class _Backward:
 
 
 def plan_backward(builder: Builder, call: Call, epilogue: Epilogue | None = None) -> Verdict:
-    """With an epilogue, `dy` is dense scratch that it fills. The pass that recomputes the states gives it y."""
+    """With an epilogue, `dy` is dense scratch that it fills. The pass that recomputes the states gives it y.
+
+    That dy, and x, B and C, must then be 0 in padding already.
+    """
     problem, verdict, kept = Problem.of(call), choose_backend(builder, call), saved_states_of(builder, call)
+    operands = as_decays(builder, with_marks(builder, call.operands), ("dt",) if epilogue else BY_TOKEN)
     if builder.on_cpu:
         if epilogue is not None:
-            y = builder.scratch(call.operands["x"].shape, problem.dtype)
-            builder.call_on_host(forward, call.operands | {"out": y}, problem)
-            epilogue(y, call.operands["dy"])
-        builder.call_on_host(backward, call.operands, problem)
+            y = builder.scratch(operands["x"].shape, problem.dtype)
+            builder.call_on_host(forward, operands | {"out": y}, problem)
+            epilogue(y, operands["dy"])
+        builder.call_on_host(backward, operands, problem)
     else:
-        _Backward(builder, problem, call.operands, verdict.backend).plan(epilogue, kept)
+        _Backward(builder, problem, operands, verdict.backend).plan(epilogue, kept)
     return verdict._replace(problem=problem)
 
 

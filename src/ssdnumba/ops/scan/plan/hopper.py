@@ -155,6 +155,6 @@ def _launch(
         dz=tensor_of(operands.get("dz")),
         states=states_of(builder, problem, operands, choice),
         intervals=intervals,
-        snapshots=snapshots_of(operands),
+        snapshots=snapshots_of(operands, problem.row_tokens),
     )
-    launch_chunk_scan(builder, problem, choice, kernel, arguments, str(choice))
+    launch_chunk_scan(builder, problem, operands, choice, kernel, arguments, str(choice))

@@ -13,6 +13,7 @@ from ssdnumba.ops.scan.kernels.arguments import (
     SUMMARISE,
     TABLE_ENTRY_BYTES,
     Carry,
+    Documents,
     Snapshots,
     States,
 )
@@ -32,6 +33,7 @@ from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.operand import Operands, tensor_of
 from ssdnumba.plan.operation import can_start_early
+from ssdnumba.plan.sequences import sequences_of
 
 Arguments = TypeVar("Arguments", ChunkScanArguments, PortableChunkScanArguments)
 
@@ -62,13 +64,23 @@ def states_of(builder: Builder, problem: Problem, operands: Operands, choice: Ch
     return States(initial, final, Carry(states, decays, flags, flags.moved(4 * blocks) if may_hand_on else 0))
 
 
-def snapshots_of(operands: Operands) -> Snapshots:
+def snapshots_of(operands: Operands, row_tokens: int) -> Snapshots:
     offsets, rows = (
         operands.get("snapshot_offsets", operands.get("checkpoint_offsets")),
         operands.get("checkpoint_indices"),
     )
     states = operands["final_state"] if rows else operands.get("snapshots")
-    return Snapshots(tensor_of(offsets), tensor_of(rows), states.shape[0] if states else 0, tensor_of(states))
+    return Snapshots(
+        tensor_of(offsets), tensor_of(rows), states.shape[0] if states else 0, tensor_of(states), row_tokens
+    )
+
+
+def documents_of(operands: Operands, batch: int, seqlen: int) -> Documents:
+    """With documents, the initial states are never a pool."""
+    rows = sequences_of(operands, batch, seqlen)._replace(offsets=ABSENT, initial_rows=ABSENT)
+    return Documents(
+        rows, *(operands[name].address if name in operands else 0 for name in ("marks", "document_starts"))
+    )
 
 
 def takes_snapshots(operands: Operands) -> bool:
@@ -76,16 +88,25 @@ def takes_snapshots(operands: Operands) -> bool:
 
 
 def launch_chunk_scan(
-    builder: Builder, problem: Problem, choice: Choice, kernel: Kernel, arguments: Arguments, purpose: str
+    builder: Builder,
+    problem: Problem,
+    operands: Operands,
+    choice: Choice,
+    kernel: Kernel,
+    arguments: Arguments,
+    purpose: str,
 ) -> None:
     carry, blocks, starts_early = arguments.states.carry, choice.blocks, can_start_early(builder)
     counters = Counters(carry.flags, blocks + 1 if isinstance(carry.tickets, Address) else 0)
     if choice.has_table:
-        table = builder.scratch((problem.nseqs + 2, TABLE_ENTRY_BYTES), BYTE).address
+        entries = problem.seqlen if problem.row_tokens else problem.nseqs + 1
+        table = builder.scratch((entries + 1, TABLE_ENTRY_BYTES), BYTE).address
         arguments = arguments._replace(schedule=arguments.schedule._replace(table=table))
         writes_padding = int(isinstance(arguments.y.address, Address))
-        listing = ListSequencesArguments(arguments.schedule, arguments.sequences, writes_padding, counters)
-        builder.launch("each packed sequence's share of the work", ListSequences(starts_early), 1, listing)
+        documents = documents_of(operands, problem.nseqs, problem.row_tokens)
+        listing = ListSequencesArguments(arguments.schedule, arguments.sequences, writes_padding, counters, documents)
+        lister = ListSequences(starts_early, finds_documents=problem.row_tokens > 0)
+        builder.launch("each packed sequence's share of the work", lister, 1, listing)
     elif counters.total:
         builder.launch("zeros for the tickets and flags", ClearCounters(starts_early), 1, counters)
     if choice.handover in _FROM_SUMMARIES:

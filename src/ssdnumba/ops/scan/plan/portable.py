@@ -31,6 +31,8 @@ def tile_dtype(dtypes: Mapping[str, DType]) -> DType:
 
 def _shared_scores(builder: Builder, problem: Problem, operands: Operands, element: Element) -> Tensor:
     """C B^T from a launch of its own, if head tiles share it and it takes little memory."""
+    if problem.row_tokens:  # the host cannot count the documents' chunks
+        return ABSENT
     chunks, x = interval_count(problem, CHUNK), operands["x"]
     shape, limit = (chunks, problem.ngroups, CHUNK * CHUNK), max(SCRATCH_LIMIT, x.size * x.dtype.itemsize // 8)
     if "out" not in operands or heads_of(problem).head_tiles_per_group < 2 or math.prod(shape) * 4 > limit:
@@ -60,7 +62,7 @@ def plan_chunk_scan(
     arguments = PortableChunkScanArguments(
         x, B, C, z, y, dy, dz, tensor_of(by_channel(operands.get("saved"))), D, dt_params_of(operands, problem.options),
         choice.schedule, sequences_of(operands, problem.nseqs, problem.seqlen), heads_of(problem),
-        states_of(builder, problem, operands, choice), intervals, snapshots_of(operands),
+        states_of(builder, problem, operands, choice), intervals, snapshots_of(operands, problem.row_tokens),
         _shared_scores(builder, problem, operands, kernel.element), scratch,
     )  # fmt: skip
-    launch_chunk_scan(builder, problem, choice, kernel, arguments, f"{kernel.element.ptx} tiles, {choice}")
+    launch_chunk_scan(builder, problem, operands, choice, kernel, arguments, f"{kernel.element.ptx} tiles, {choice}")

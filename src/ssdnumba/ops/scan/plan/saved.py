@@ -29,12 +29,15 @@ def slot_count(intervals: Intervals, nseqs: int, has_edge: int) -> int:
 
 
 def kept_states(gpu: Gpu | None, sizes: Sizes, dtypes: Mapping[str, DType], options: Any) -> Results:
-    """There are none on the CPU. Nor are there with a gate, whose gradient needs the scan again."""
+    """There are none on the CPU. Nor are there with a gate, whose gradient needs the scan again.
+
+    With `seq_idx` the forward's chunks start with each document, and so miss the backward's intervals.
+    """
     backend, state = (
         backend_for(gpu, sizes, dtypes, options.backend).backend,
         (sizes["nheads"], sizes["headdim"], sizes["dstate"]),
     )
-    if backend == "cpu" or "z" in dtypes or sizes["batch"] * sizes["seqlen"] == 0:
+    if backend == "cpu" or dtypes.keys() & {"z", "seq_idx"} or sizes["batch"] * sizes["seqlen"] == 0:
         return {"saved_states": ((0, *state), dtypes["x"])}
     intervals = intervals_of(sizes["batch"], sizes["seqlen"], backend == "hopper", "initial_state" in dtypes)
     slots = slot_count(intervals, sizes["nseqs"], intervals.has_initial)

@@ -109,6 +109,8 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
     if packed:  # in chunks this is a guess, and in positions a limit
         lines, line, entries = bundles, interval_count(problem, CHUNK), problem.nseqs + 1
         most = CHUNK_COST * line + (SEQUENCE_COST + STATES_COST) * problem.nseqs + 1
+        if problem.row_tokens:  # every token may be a document
+            most += (CHUNK_COST + SEQUENCE_COST) * problem.nseqs * problem.row_tokens
     else:
         lines, entries = bundles * problem.nseqs, NOT_PACKED
         most = line = max(1, ceil_div(problem.seqlen, CHUNK))
@@ -130,7 +132,8 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         memory_time = lines // bundles * line * bundling.memory_time * (1 + waste)
         time = (max(time, memory_time - L2_TIME) + overhead) * (1 + OUT_OF_SYNC * lag)
         # Where states cross cuts, the table's launch stands in for the one that clears the flags.
-        has_table = packed and (problem.nseqs > FEW_SEQUENCES or (has_cuts and handover != REPLAY))
+        may_be_many = problem.nseqs > FEW_SEQUENCES or problem.row_tokens > 0
+        has_table = packed and (may_be_many or (has_cuts and handover != REPLAY))
         positions = CHUNK_COST * line if packed and not has_table else most
         return Choice(time, has_cuts, bundling, lines, positions, blocks, handover, rounds, entries, has_table, cuts)
 

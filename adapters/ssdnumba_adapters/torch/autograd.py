@@ -10,7 +10,7 @@ from ssdnumba.errors import ArgumentError, PlatformError
 from ssdnumba.plan.operation import Operation
 from ssdnumba.runtime.call import run_checked, untraced
 from ssdnumba.spec.args import gradient_name
-from ssdnumba_adapters._library import Named, Operator, in_transform, is_unwatched, naming_subclasses
+from ssdnumba_adapters.torch.operators import Named, Operator, in_transform, is_unwatched, naming_subclasses
 
 
 def refuse_second_derivative(ctx: Any, *gradients: Any) -> Any:
@@ -45,7 +45,6 @@ class Differentiable:
         assert operation.backward is not None
         self.spec, name = operation.spec, operation.spec.name
         self.forward = Operator(name, operation).with_derivative(self._differentiate, self._save_inputs)
-        # It returns a tuple, because `is_grads_batched` cannot take a list from an operator.
         self.backward = Operator(f"{name}_gradients", operation.backward).with_derivative(refuse_second_derivative)
         # By the outputs' places. One that the backward takes no gradient of has none.
         named, taken = list(enumerate(out.name for out in self.spec.outputs)), operation.backward.spec.args
@@ -53,7 +52,9 @@ class Differentiable:
         self._kept = [place for place, name in named if name in taken]
         self._returned = [(out.name, out.flag) for out in self.spec.outputs if out.name not in taken]
         self._saved = [*self.forward.tensors, *(self.spec.outputs[place].name for place in self._kept)]
-        self._gradients = [gradient_name(name) for name in self.forward.tensors]
+        # The gradient of each argument, in a call without the dispatcher and in the schema.
+        self._unwatched_gradients = [gradient_name(name) for name in (*self.forward.tensors, "options")]
+        self._schema_gradients = [gradient_name(name) for name in self.forward.parameters]
         # Without the dispatcher, and without `setup_context`, which costs 30 us.
         self._unwatched = _function(name, self._run_unwatched, self._differentiate)
         # `torch.func` takes no derivative that is registered with an operator.
@@ -84,25 +85,25 @@ class Differentiable:
         tensors = dict(zip(self.forward.tensors, arguments, strict=False))
         results = untraced(run_checked)(self.forward.operation, tensors, arguments[-1], True in ctx.needs_input_grad)
         outputs = [results.get(out.name) for out in self.spec.outputs]
-        self._save(ctx, arguments, outputs, arguments[-1])
+        self._save(ctx, arguments[:-1], outputs, arguments[-1], self._unwatched_gradients)
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     def _save_inputs(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        options = self.spec.read_options(self.forward.by_name(inputs))
-        self._save(ctx, inputs, output if isinstance(output, tuple) else (output,), options)
+        named, outputs = self.forward.by_name(inputs), output if isinstance(output, tuple) else (output,)
+        tensors = [named.get(name) for name in self.forward.tensors]
+        self._save(ctx, tensors, outputs, self.spec.read_options(named), self._schema_gradients)
 
-    def _save(self, ctx: Any, inputs: tuple[Any, ...], outputs: Sequence[Any], options: Any) -> None:
-        count = len(self.forward.tensors)
-        ctx.save_for_backward(*inputs[:count], *[outputs[place] for place in self._kept])
+    def _save(self, ctx: Any, tensors: Sequence[Any], outputs: Sequence[Any], options: Any, wanted: list[str]) -> None:
+        ctx.save_for_backward(*tensors, *[outputs[place] for place in self._kept])
         ctx.set_materialize_grads(False)
         # Where the options ask for no final states, an operator's are empty stand-ins.
         cotangents = self._cotangents if getattr(options, "return_final_state", True) else self._cotangents[:1]
-        ctx.call = options, outputs[0].shape, cotangents, len(inputs) - count
+        ctx.call = options, outputs[0].shape, cotangents, wanted
         if constants := [output for output in outputs[len(cotangents) :] if output is not None]:
             ctx.mark_non_differentiable(*constants)
 
     def _differentiate(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, (options, y_shape, cotangents, other_inputs), backward = ctx.saved_tensors, ctx.call, self.backward
+        tensors, (options, y_shape, cotangents, wanted), backward = ctx.saved_tensors, ctx.call, self.backward
         named = dict(zip(self._saved, tensors, strict=True))
         for place, name in cotangents:
             named[name] = gradients[place]
@@ -115,4 +116,4 @@ class Differentiable:
             found = self._transformed_backward(*backward.in_order(named)) if in_transform() else backward(named)
             outputs = zip(backward.operation.spec.outputs, found, strict=True)
             results = {out.name: each for out, each in outputs if named[out.like] is not None}
-        return *map(results.get, self._gradients), *[None] * other_inputs
+        return tuple(map(results.get, wanted))

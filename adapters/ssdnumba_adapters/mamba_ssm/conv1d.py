@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssdnumba.errors import ArgumentError
-from ssdnumba_adapters._conventions import in_their_names, marks_of
-from ssdnumba_adapters._twin import DIFFERENTIABLE
+from ssdnumba import ArgumentError
+from ssdnumba_adapters.mamba_ssm.conventions import as_labels, in_their_names, without_autocast
 from ssdnumba_adapters.torch import conv1d, conv1d_step
 
 
-@in_their_names(initial_state="initial_states", resets="seq_idx", mask="seq_idx")
+@in_their_names(initial_state="initial_states")
 def causal_conv1d_fn(
     x: Tensor,
     weight: Tensor,
@@ -25,8 +24,11 @@ def causal_conv1d_fn(
     """x is (batch, channels, seqlen), in any memory order. Returns `out`, or `(out, final_states)`."""
     if x.ndim != 3:
         raise ArgumentError(f"x has shape {tuple(x.shape)}; (batch, channels, seqlen) is needed")
-    given = {"x": x.mT, "weight": weight, "bias": bias, "initial_state": initial_states, "activation": activation}
-    y, final = DIFFERENTIABLE["conv1d"](given | marks_of(seq_idx, x.mT) | {"return_final_state": return_final_states})
+    with without_autocast(x):
+        y, final = conv1d(
+            x.mT, weight, bias, activation=activation, initial_state=initial_states, seq_idx=as_labels(seq_idx),
+            return_final_state=return_final_states,
+        )  # fmt: skip
     if not return_final_states:
         return y.mT
     if final_states_out is not None and final_states_out.shape != final.shape:
@@ -60,8 +62,8 @@ def causal_conv1d_update(
         states: dict[str, Any] = {"initial_state": state, "final_state": state, "state_indices": rows}
         return conv1d(tokens, weight, bias, activation=activation, **states)[0]
 
-    with torch.no_grad():
-        if cache_seqlens is None:
+    with torch.no_grad(), without_autocast(x):
+        if cache_seqlens is None or not len(conv_state):
             y: Tensor = update(conv_state, conv_state_indices)
         else:
             if cache_seqlens.shape != x.shape[:1]:
@@ -87,4 +89,5 @@ def _rotated(states: Tensor, by: Tensor) -> Tensor:
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
     """Each sequence's last inputs behind zeros, as (nseqs, channels, state_len). x is (tokens, channels)."""
     tokens = cu_seqlens[1:, None] + torch.arange(-state_len, 0, device=cu_seqlens.device)
-    return torch.where((tokens >= cu_seqlens[:-1, None])[..., None], x[tokens.clamp(min=0)], 0).mT
+    inputs = x if len(x) else x.new_zeros(1, x.shape[1])
+    return torch.where((tokens >= cu_seqlens[:-1, None])[..., None], inputs[tokens.clamp(min=0)], 0).mT

@@ -1,8 +1,8 @@
-"""Makes a core function's twin for PyTorch, from its specification."""
+"""What a public function does before its operator: checks, streams, autocast, pools, and the choice of operator."""
 
 import contextlib
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,18 +15,20 @@ from ssdnumba.plan.operation import Operation
 from ssdnumba.runtime.call import run_call
 from ssdnumba.runtime.frameworks import stream_handle
 from ssdnumba.runtime.torch_framework import torch_stream
-from ssdnumba_adapters._autograd import Differentiable
 from ssdnumba_adapters._binding import with_signature
-from ssdnumba_adapters._library import Named, Operator, allocate, is_unwatched
+from ssdnumba_adapters.torch.autograd import Differentiable
+from ssdnumba_adapters.torch.operators import Named, Operator, allocate, is_unwatched
 
 
-def _own_indices(indices: Any) -> Tensor | None:
+def _own_indices(name: str, indices: Any) -> Tensor | None:
     """What is on the host is copied, since a data loader may refill it before the backward."""
-    if isinstance(indices, Tensor):
-        return indices.clone() if indices.is_cpu else indices
-    if isinstance(indices, Sequence) and not indices:
-        return torch.empty(0, dtype=torch.int64, device="cpu")
-    return None if indices is None else torch.as_tensor(indices, device="cpu").clone()
+    if indices is None or isinstance(indices, Tensor):
+        return indices.clone() if indices is not None and indices.is_cpu else indices
+    try:
+        copy = torch.as_tensor(indices, device="cpu").clone()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"{name} is ragged, or holds something other than integers ({error})") from error
+    return copy if copy.numel() else copy.long()
 
 
 def _on(stream: Any, x: Tensor, tensors: Iterable[Any]) -> Any:
@@ -41,7 +43,7 @@ def _on(stream: Any, x: Tensor, tensors: Iterable[Any]) -> Any:
     return torch.cuda.stream(stream)
 
 
-def need_gradient(tensors: Iterable[Any]) -> bool:
+def _need_gradient(tensors: Iterable[Any]) -> bool:
     return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in tensors)
 
 
@@ -54,21 +56,24 @@ def _rows_of(pool: Tensor, pool_name: str, rows: Tensor, name: str) -> Tensor:
             raise ArgumentError(f"{name} holds {int(rows.max())}, but {pool_name} has only {len(pool)} rows")
         rows = rows.pin_memory() if pool.is_cuda else rows
     rows = rows.to(pool.device, non_blocking=rows.is_cpu)
+    pool_or_zeros = pool if len(pool) else pool.sum(0, keepdim=True)
     is_real = (rows >= 0) & (rows < len(pool))
-    return torch.where(is_real.view(-1, *[1] * (pool.ndim - 1)), pool[torch.where(is_real, rows, 0)], 0)
+    return torch.where(is_real.view(-1, *[1] * (pool.ndim - 1)), pool_or_zeros[torch.where(is_real, rows, 0)], 0)
 
 
-class _Twin:
-    def __init__(self, operation: Operation) -> None:
-        self.operation, self.spec, name = operation, operation.spec, operation.spec.name
+class Entry:
+    """It takes a call's arguments by name. `writing` names the operator for calls that write into given tensors."""
+
+    def __init__(self, operation: Operation, writing: str | None) -> None:
+        self.operation, self.spec = operation, operation.spec
         self.differentiable = Differentiable(operation) if operation.backward else None
         self.saving = Differentiable(operation.saving) if operation.saving else None
-        self.writing = Operator(f"{name}_into" if operation.backward else name, operation, "nothing").with_derivative()
+        self.writing = Operator(writing, operation).with_derivative() if writing else None
         args = self.spec.args.values()
         self._floats = [arg.name for arg in args if arg.name not in self.spec.indices]
         self._rounded = [arg.name for arg in args if arg.autocast]
         self._written = list(dict.fromkeys(name for arg in args if arg.written for name in (arg.name, *arg.rows)))
-        self._written += [arg.name for arg in args if arg.trailing]  # checkpoints
+        self._written += [arg.name for arg in args if arg.name.startswith("checkpoint_")]
         self._in_place = [arg.name for arg in self.spec.inputs if arg.written]
         self._read_pools = [arg for arg in args if arg.rows and not arg.written]
 
@@ -81,24 +86,25 @@ class _Twin:
                 self._refuse_gradients(named)
                 raise
         tensors = [named.get(name) for name in self._floats]
-        if x is not None and is_unwatched(tensors) and not need_gradient(tensors):
+        if x is not None and is_unwatched(tensors) and not _need_gradient(tensors):
             return run_call(self.operation, self._autocast(named))
         for name, tensor in zip(self._floats, tensors, strict=True):
             if not isinstance(tensor, Tensor) and (tensor is not None or not self.spec.args[name].optional):
                 raise ArgumentTypeError(f"{name} is a {type(tensor).__name__}; a torch tensor is needed")
-        named = named | {name: _own_indices(named.get(name)) for name in self.spec.indices}
+        named = named | {name: _own_indices(name, named.get(name)) for name in self.spec.indices}
         with _on(named["stream"], x, named.values()):
             named = self._autocast(named)
-            if self.differentiable is not None and all(named[name] is None for name in self._written):
-                saving = self.saving if named.get("save_states") and need_gradient(tensors) else None
+            if self.differentiable is not None and all(named.get(name) is None for name in self._written):
+                saving = self.saving if named.get("save_states") and _need_gradient(tensors) else None
                 return (saving or self.differentiable)(self._with_rows_read(named))
             self._refuse_gradients(named)
             named = named | allocate(self.operation, named)
+            assert self.writing is not None
             self.writing(named)
             return self.spec.returned({}, named, self.spec.read_options(named))
 
     def _refuse_gradients(self, named: Named) -> None:
-        if need_gradient([named.get(name) for name in self._floats]):
+        if _need_gradient([named.get(name) for name in self._floats]):
             what = (
                 f"a call with {' or '.join(name for name in self._written if named[name] is not None)}"
                 if self.differentiable
@@ -116,7 +122,7 @@ class _Twin:
         return named | {name: named[name].to(torch.get_autocast_dtype(device)) for name in names}
 
     def _with_rows_read(self, named: Named) -> Named:
-        pools = [pool for pool in self._read_pools if named[pool.rows[0]] is not None]
+        pools = [pool for pool in self._read_pools if named.get(pool.rows[0]) is not None]
         if pools:
             shapes = {name: tuple(named[name].shape) for name in self.spec.names if named.get(name) is not None}
             self.spec.sizes_of(shapes, self.spec.read_options(named))  # so that an error names the indices
@@ -127,16 +133,14 @@ class _Twin:
 _SAVE_STATES = """
     With `save_states=True` the forward keeps the states that the backward would recompute.
     """
-DIFFERENTIABLE: dict[str, Differentiable] = {}  # for the adapters that keep another library's conventions
 
 
-def twin(function: Function) -> Function:
-    """It is differentiable if the operation has a backward, unless it writes into the caller's tensors."""
-    adapted = _Twin(OPERATIONS[function])
-    if adapted.differentiable is not None:
-        DIFFERENTIABLE[function.__name__] = adapted.differentiable
-    more = {"save_states": False} if adapted.saving else {}
-    twinned = with_signature(function, adapted.__call__, "ssdnumba_adapters.torch", flags=more)
-    if adapted.saving and twinned.__doc__:  # `python -OO` drops docstrings
-        twinned.__doc__ += _SAVE_STATES
-    return typing.cast(Function, twinned)
+def for_torch(function: Function) -> Function:
+    """A core function. It is differentiable if it has a backward, unless it writes into the caller's tensors."""
+    operation = OPERATIONS[function]
+    entry = Entry(operation, f"{operation.spec.name}_into" if operation.backward else operation.spec.name)
+    more = {"save_states": False} if entry.saving else {}
+    adapted = with_signature(function, entry.__call__, "ssdnumba_adapters.torch", flags=more)
+    if entry.saving and adapted.__doc__:  # `python -OO` drops docstrings
+        adapted.__doc__ += _SAVE_STATES
+    return typing.cast(Function, adapted)

@@ -35,7 +35,7 @@ def register() -> None:
     if reason := obstacle():
         logger.warning("ssdnumba changes nothing: %s", reason)
         return
-    from ssdnumba_adapters._vllm_layer import MambaMixer2, PrefillOnSsdnumba
+    from ssdnumba_adapters.vllm.layer import MambaMixer2, PrefillOnSsdnumba
 
     MambaMixer2.register_oot(PrefillOnSsdnumba)
     logger.info("MambaMixer2 runs its prefill on ssdnumba")

@@ -5,9 +5,8 @@ They are defined through `Library`, whose dispatch costs a third of `custom_op`'
 
 import contextlib
 import functools
-import typing
+import re
 from collections.abc import Iterator, Sequence
-from string import ascii_lowercase
 from typing import Any
 
 import torch
@@ -18,15 +17,16 @@ from ssdnumba.plan.operation import Operation
 from ssdnumba.runtime.call import run_call
 from ssdnumba.runtime.driver import gpu_at
 from ssdnumba.runtime.torch_views import foreign_subclass, refuse_tangent, torch_dtypes
-from ssdnumba.spec.args import Arg, Indices
-from ssdnumba.spec.op_spec import OpSpec
+from ssdnumba_adapters._versions import require_supported
+from ssdnumba_adapters.torch.schemas import SCHEMAS
 
+require_supported(torch)
 library = torch.library.Library("ssdnumba", "DEF")
 operators: Any = torch.ops.ssdnumba
 
 Named = dict[str, Any]  # a call's tensors and options
 
-_SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "int", float: "float", int | None: "int?", str | None: "str?"}
+_SCHEMAS = {schema.partition("(")[0]: schema for schema in SCHEMAS}
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 # Skipping the dispatcher halves a call's host time, but only private functions say when that is safe.
 # Without them every call is taken to be watched.
@@ -68,7 +68,7 @@ def _each_in_turn(operator: Any, info: Any, axes: tuple[int | None, ...], *argum
     found = [operator(*(a if axis is None else a.select(axis, i) for a, axis in pairs)) for i in range(info.batch_size)]
     if isinstance(found[0], Tensor):
         return torch.stack(found), 0
-    return type(found[0])(map(torch.stack, zip(*found, strict=True))), 0
+    return tuple(map(torch.stack, zip(*found, strict=True))), 0
 
 
 def allocate(operation: Operation, named: Named) -> dict[str, Tensor]:
@@ -88,48 +88,26 @@ def allocate(operation: Operation, named: Named) -> dict[str, Tensor]:
 
 
 class Operator:
-    """Its schema follows from the operation's specification, and its arguments go by name.
+    """Runs an operation under one of `SCHEMAS`. One that returns nothing writes into given tensors."""
 
-    `returns` is "tuple", where an empty tensor stands for an absent result, "list", which leaves
-    those out, or "nothing", for an operator that writes into given tensors.
-    """
-
-    def __init__(self, name: str, operation: Operation, returns: str = "tuple") -> None:
-        spec, self.operation, self._returns = operation.spec, operation, returns
-        hints, flags = typing.get_type_hints(spec.options), {out.flag for out in spec.outputs}
-        self._options = [
-            (n, hint not in _SCHEMA_TYPES) for n, hint in hints.items() if returns != "nothing" or n not in flags
-        ]
-        self._fixed = {flag: False for flag in flags if returns == "nothing"}
-        self.tensors = _tensors_of(spec, writes=returns == "nothing")
-        parameters = [
-            _declare(spec.args[tensor], alias) for tensor, alias in zip(self.tensors, ascii_lowercase, strict=False)
-        ]
-        for option, is_pair in self._options:
-            stem = option.removesuffix("_limit")
-            parameters.append(
-                f"float {stem}_min, float {stem}_max" if is_pair else f"{_SCHEMA_TYPES[hints[option]]} {option}"
-            )
-        self._trailing = [arg.name for arg in spec.inputs if arg.trailing and returns == "nothing"]
-        parameters += [
-            f"{_declare(spec.args[tensor], alias)}=None" for tensor, alias in zip(self._trailing, "zyx", strict=False)
-        ]
-        results = {"nothing": "()", "list": "Tensor[]", "tuple": f"({', '.join(['Tensor'] * len(spec.outputs))})"}[
-            returns
-        ]
-        library.define(f"{name}({', '.join(parameters)}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
+    def __init__(self, name: str, operation: Operation) -> None:
+        declared, _, results = _SCHEMAS[name].partition(" -> ")
+        self.operation, self._returns = operation, results != "()"
+        self.parameters: list[str] = re.findall(r" (\w+)(?:=\w+)?(?:,|\)$)", declared)
+        self.tensors = [parameter for parameter in self.parameters if parameter in operation.spec.args]
+        library.define(_SCHEMAS[name], tags=(torch.Tag.pt2_compliant_tag,))
         library.impl(name, self.run, "CompositeExplicitAutograd")
         self.dispatch = getattr(operators, name).default
         torch.library.register_fake(self.dispatch, self._fake, lib=library)
-        if returns != "nothing":
+        if self._returns:
             torch.library.register_vmap(self.dispatch, functools.partial(_each_in_turn, self.dispatch), lib=library)
 
     def with_derivative(self, backward: Any = None, setup_context: Any = None) -> "Operator":
         """The last step of registering. Forward mode is refused, since torch would call its derivative zero."""
 
         def without_tangents(kernel: Any, keys: Any, *arguments: Any) -> Any:
-            for name, tensor in zip(self.tensors, arguments, strict=False):
-                if tensor is not None:
+            for name, tensor in zip(self.parameters, arguments, strict=False):
+                if isinstance(tensor, Tensor):
                     refuse_tangent(name, tensor)
             return kernel.call_boxed(keys, *arguments)
 
@@ -146,17 +124,20 @@ class Operator:
 
     def in_order(self, named: Named) -> list[Any]:
         """The arguments of the schema."""
-        arguments, options = [named.get(name) for name in self.tensors], self.operation.spec.read_options(named)
-        for name, is_pair in self._options:
-            arguments += getattr(options, name) if is_pair else [getattr(options, name)]
-        return arguments + [named.get(name) for name in self._trailing]
+        options = self.operation.spec.read_options(named)
+        values = named | {name: getattr(options, name) for name in self.operation.spec.options._fields}
+        if "dt_min" in self.parameters:
+            values["dt_min"], values["dt_max"] = options.dt_limit
+        return [values.get(name) for name in self.parameters]
 
     def by_name(self, arguments: Sequence[Any]) -> Named:
-        values = iter(arguments)
-        named = dict(zip(self.tensors, values, strict=False))
-        for name, is_pair in self._options:
-            named[name] = (next(values), next(values)) if is_pair else next(values)
-        return named | dict(zip(self._trailing, values, strict=False)) | self._fixed
+        """The dispatcher leaves out trailing arguments that have their defaults."""
+        named: Named = {"return_final_state": False} | dict(zip(self.parameters, arguments, strict=False))
+        if "dt_min" in named:
+            named["dt_limit"] = named["dt_min"], named["dt_max"]
+        if (resets := named.pop("resets", None)) is not None:
+            named["seq_idx"] = resets.ne(0).cumsum(1)
+        return named
 
     def run(self, *arguments: Any) -> Any:
         named = self.by_name(arguments)
@@ -166,7 +147,7 @@ class Operator:
     def _fake(self, *arguments: Any) -> Any:
         named, spec = self.by_name(arguments), self.operation.spec
         device = named[spec.leader].device
-        for name in (*self.tensors, *self._trailing):
+        for name in self.tensors:
             tensor = named.get(name)
             # One meta tensor sends a call here, which must not then return real memory that nothing wrote.
             if tensor is not None and tensor.device != device and not (name in spec.indices and tensor.is_cpu):
@@ -175,20 +156,7 @@ class Operator:
         return self._in_schema_form([results.get(out.name) for out in spec.outputs], named)
 
     def _in_schema_form(self, results: Sequence[Tensor | None], named: Named) -> Any:
-        if self._returns != "tuple":
-            return None if self._returns == "nothing" else [result for result in results if result is not None]
+        if not self._returns:
+            return None
         filled = [named[self.operation.spec.leader].new_empty(0) if result is None else result for result in results]
         return tuple(filled) if len(filled) > 1 else filled[0]
-
-
-def _declare(arg: Arg, alias: str) -> str:
-    is_optional = arg.optional and arg.name != "out"
-    return f"Tensor{f'({alias}!)' if arg.written else ''}{'?' if is_optional else ''} {arg.name}"
-
-
-def _tensors_of(spec: OpSpec, writes: bool) -> list[str]:
-    """Only an operator that writes takes pools."""
-    inputs = [arg for arg in spec.inputs if not arg.written and not arg.trailing]
-    rows = [] if any(arg.written for arg in spec.inputs) else [arg for arg in inputs if type(arg) is Indices]
-    written = [arg for arg in spec.args.values() if arg.written and not arg.trailing]
-    return [arg.name for arg in (written + rows) * writes + [arg for arg in inputs if arg not in rows]]

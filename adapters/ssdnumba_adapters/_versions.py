@@ -1,0 +1,15 @@
+"""Refuses a framework that is older than its extra asks for. Pip cannot, if it was installed without that extra."""
+
+import re
+from types import ModuleType
+
+from ssdnumba import PlatformError
+
+OLDEST = {"torch": (2, 11), "jax": (0, 10), "transformers": (5, 17)}
+
+
+def require_supported(framework: ModuleType) -> None:
+    name, version = framework.__name__, str(framework.__version__)
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST[name]:
+        oldest = ".".join(map(str, OLDEST[name]))
+        raise PlatformError(f"{name} {version} is too old for ssdnumba's adapters; {oldest} or later is needed")
