@@ -46,7 +46,7 @@ test-vllm:
 
 define beside_transformers
 	$(TEST)/pip install --quiet --upgrade --target .venv-transformers-$(1) $(2)
-	PYTHONPATH=.venv-transformers-$(1) $(PYTEST) $(PARALLEL) tests/adapters/test_transformers.py
+	PYTHONPATH=.venv-transformers-$(1) $(PYTEST) $(PARALLEL) tests/adapters/hf
 endef
 
 define build_with

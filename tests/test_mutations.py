@@ -131,7 +131,7 @@ for name, (file, right, wrong) in IN_THE_LAYER.items():
         right,
         wrong,
         "Bamba and float32 and (parameter_gradients or greedy)",
-        "adapters/test_transformers.py",
+        "adapters/hf/test_layers.py",
     )
 FAULTS["cpu"] |= {
     "conv1d": Fault("ops/conv1d/cpu.py", "self.weight.T[::-1]", "self.weight.T", "forward", "ops/conv1d"),

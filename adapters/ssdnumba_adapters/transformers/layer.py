@@ -1,127 +1,174 @@
-"""A `forward` for the Mamba-2 layers of `transformers`: its two projections around one call of ours."""
+"""The fast path: a layer as its two projections around one call of ours."""
 
-import ast
 import functools
 import inspect
-import textwrap
-from types import ModuleType
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as every_module
 
-from ssdnumba.errors import PlatformError
-from ssdnumba.spec.common import WIDTHS
-from ssdnumba.spec.options import ACTIVATIONS, NO_LIMIT
-from ssdnumba_adapters._conventions import resets_of
-from ssdnumba_adapters._documents import Forward
-from ssdnumba_adapters._twin import DIFFERENTIABLE
-from ssdnumba_adapters.torch import mixer_step
+from ssdnumba_adapters.torch import mixer, mixer_step
+from ssdnumba_adapters.transformers.documents import give_receipt
+from ssdnumba_adapters.transformers.functions import CONVOLUTION, SCAN, Function, against_convolution, beyond_kernels
+from ssdnumba_adapters.transformers.originals import Binding
 
-# The attributes that a layer's and a norm's own `forward` may use. Any other may change the arithmetic.
-_OF_A_LAYER = {
-    "A_log", "D", "activation", "chunk_size", "conv1d", "conv_dim", "conv_kernel_size", "dt_bias", "head_dim",
-    "in_proj", "intermediate_size", "layer_idx", "mamba_rms_norm", "mup_vector", "n_groups", "norm", "num_heads",
-    "out_proj", "ssm_in_multiplier", "ssm_state_size", "time_step_limit", "training",
-}  # fmt: skip
-_OF_A_NORM = {"group_size", "n_groups", "norm_before_gate", "variance_epsilon", "weight"}
+_CACHES = "transformers.cache_utils"
 
 
-def _attributes_used(owner: type, known: set[str]) -> set[str]:
-    methods = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(owner))))
-    nodes = (node for each in methods if getattr(each, "name", "") == "forward" for node in ast.walk(each))
-    used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"}
-    if unknown := used - known:
-        raise PlatformError(f"{owner.__name__}.forward uses {', '.join(sorted(unknown))}")
-    return used
-
-
-def _is_plain(norm: Any, norm_class: Any, device: torch.device) -> bool:
-    """Whether skipping the module loses nothing: no wrapper, no hook, and no weight that is offloaded."""
-    return (
-        type(norm) is norm_class
-        and not (norm._forward_hooks or norm._forward_pre_hooks or norm._backward_hooks or norm._backward_pre_hooks)
-        and norm.weight.device == device
+def _is_plain(module: Any, kind: type) -> bool:
+    """Whether calling it runs `kind.forward`, and nothing else."""
+    return type(module) is kind and not (
+        "forward" in module.__dict__
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
     )
 
 
-def _norm_options(norm: Any, used: set[str]) -> dict[str, Any]:
-    own_size = len(norm.weight) // (norm.n_groups if "n_groups" in used else 1)
-    return {
-        "norm_weight": norm.weight,
-        "eps": norm.variance_epsilon,
-        "group_size": norm.group_size if "group_size" in used else own_size,
-        "norm_before_gate": "norm_before_gate" in used and norm.norm_before_gate,
-    }
+def is_kernelized(layer: Any) -> bool:
+    """Whether the `kernels` package has bound one of the layer's functions to a kernel from the hub."""
+    functions = layer.__dict__.get("_kernel_funcs")
+    return functions is not None and any("forward" in each.__dict__ for each in functions.values())
 
 
-def _mix(layer: Any, zxbcdt: Tensor, given: dict[str, Any], cache: Any, marks: dict[str, Tensor | None]) -> Any:
+def _has_global_hooks() -> bool:
+    return bool(
+        every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
+def _changed(bindings: tuple[Binding, ...]) -> str | None:
+    for binding in bindings:
+        if getattr(binding.owner, binding.name, None) is not binding.value:
+            return f"{binding.name} has been wrapped or replaced"
+    return None
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """One family's fast path, and all that it skips, as that was when the two were compared."""
+
+    norm_class: type
+    of_layer: frozenset[str]  # the attributes that the tiny layer had
+    of_norm: frozenset[str]
+    functions: tuple[Binding, ...]
+    cache_methods: tuple[Binding, ...]
+
+    def norm_of(self, layer: Any) -> Any:
+        return layer.norm if "mamba_rms_norm" not in self.of_layer or layer.mamba_rms_norm else None
+
+    def obstacle(self, layer: Any, device: torch.device, cache: Any = None) -> str | None:
+        """Why this call must go through the layer's own code, if so."""
+        norm, convolution = self.norm_of(layer), layer.conv1d
+        if not _is_plain(convolution, torch.nn.Conv1d):
+            return "its conv1d has been wrapped, hooked or replaced"
+        if norm is not None and not _is_plain(norm, self.norm_class):
+            return "its norm has been wrapped, hooked or replaced"
+        if _has_global_hooks():
+            return "there are hooks on every module"
+        if is_kernelized(layer):
+            return "it runs kernels from the hub"
+        weight, norm_weight = convolution.weight, None if norm is None else norm.weight
+        if weight.device != device or (norm_weight is not None and norm_weight.device != device):
+            return "its weights are offloaded"
+        return (
+            _changed(self.functions)
+            or against_convolution(weight, layer.activation)
+            or beyond_kernels(weight, norm_weight)
+            or (None if cache is None else self._against_cache(cache, layer.layer_idx))
+        )
+
+    def _against_cache(self, cache: Any, index: int) -> str | None:
+        if type(cache).__module__ != _CACHES or type(states := cache.layers[index]).__module__ != _CACHES:
+            return "the cache is of another library's class"
+        if states.record_past:
+            return "the cache records the past"
+        for _, name, _ in self.cache_methods:
+            if name in cache.__dict__ or callable(states.__dict__.get(name)):
+                return f"{name} has been wrapped or replaced"
+        return _changed(self.cache_methods)
+
+    def norm_options(self, norm: Any) -> dict[str, Any]:
+        if norm is None:
+            return {}
+        weight, has = norm.weight, self.of_norm
+        group_size = (
+            norm.group_size if "group_size" in has else len(weight) // (norm.n_groups if "n_groups" in has else 1)
+        )
+        return {
+            "norm_weight": weight,
+            "eps": norm.variance_epsilon,
+            "group_size": group_size,
+            "norm_before_gate": "norm_before_gate" in has and norm.norm_before_gate,
+        }
+
+    def run(self, layer: Any, hidden_states: Tensor, cache: Any, mask: Tensor | None, seq_idx: Tensor | None) -> Any:
+        dtype, (batch, tokens, _), convolution = hidden_states.dtype, hidden_states.shape, layer.conv1d
+        marks = {}
+        if seq_idx is not None:
+            marks["seq_idx"] = seq_idx.to(
+                hidden_states.device, torch.int64 if seq_idx.itemsize > 4 else torch.int32
+            ).expand(batch, -1)
+        if mask is not None:
+            hidden_states = (hidden_states * mask[:, :, None]).to(dtype)
+            marks["mask"] = mask.float().expand(batch, tokens)
+        zxbcdt = layer.in_proj(
+            hidden_states * layer.ssm_in_multiplier if "ssm_in_multiplier" in self.of_layer else hidden_states
+        )
+        if "mup_vector" in self.of_layer:
+            zxbcdt = (zxbcdt * layer.mup_vector).to(zxbcdt.dtype)
+        parameters = {
+            "conv_weight": convolution.weight.squeeze(1), "conv_bias": convolution.bias, "activation": layer.activation,
+            "A": -layer.A_log.float().exp(), "D": layer.D, "dt_bias": layer.dt_bias, "dt_limit": layer.time_step_limit,
+            "headdim": layer.head_dim, "ngroups": layer.n_groups, **self.norm_options(self.norm_of(layer)),
+        }  # fmt: skip
+        y = _mix(layer, zxbcdt, parameters, cache, marks)
+        return layer.out_proj(y if y.dtype == dtype or torch.is_autocast_enabled(y.device.type) else y.to(dtype))
+
+
+def _mix(layer: Any, zxbcdt: Tensor, parameters: dict[str, Any], cache: Any, marks: dict[str, Tensor]) -> Any:
     """It leaves in the cache what the layer would."""
     index, states = layer.layer_idx, {}
     if cache is not None and cache.has_previous_state(index):
         conv_state, state = cache.layers[index].conv_states[0], cache.layers[index].recurrent_states[0]
         is_step = zxbcdt.shape[1] == 1
-        given = given | {"dt_limit": NO_LIMIT} if is_step else given  # the layers give dt no limit in a step
+        if is_step:
+            parameters["dt_limit"] = -torch.inf, torch.inf  # the layers give dt no limit in a step
         if torch.is_grad_enabled():  # the cache overwrites them before the backward
             conv_state, state = conv_state.clone(), state.clone()
-        elif is_step and marks["mask"] is None:
-            y = mixer_step(conv_state, state, zxbcdt[:, 0], **given)
+        elif is_step and "mask" not in marks:
+            y = mixer_step(conv_state, state, zxbcdt[:, 0], **parameters)
             if hasattr(cache, "increase_count"):
                 cache.increase_count(index, 0)
             return y[:, None]
         states = {"initial_conv_state": conv_state, "initial_state": state}
-    inputs = {"zxbcdt": zxbcdt, "return_final_state": cache is not None}
-    y, _, final = DIFFERENTIABLE["mixer"](given | marks | states | inputs)
+    y, last_inputs, final = mixer(zxbcdt, **parameters, **marks, **states, return_final_state=cache is not None)
     if cache is not None:
         xBC = zxbcdt[..., layer.intermediate_size : -layer.num_heads]
-        cache.update_conv_state(xBC.mT, index, conv_kernel_size=layer.conv1d.kernel_size[0])
+        cache.update_conv_state(xBC.mT, index, conv_kernel_size=last_inputs.shape[2] + 1)
         cache.update_recurrent_state(final, index)
+        if "seq_idx" in marks:  # only those of the last document
+            cache.layers[index].conv_states[0][..., 1:] = last_inputs
     return y
 
 
-def fused_forward(module: ModuleType, layer_class: Any) -> Forward:
-    """It hands a layer that one call cannot serve to the class's own `forward`."""
-    norm_classes = [each for name, each in vars(module).items() if name.endswith("RMSNormGated")]
-    if len(norm_classes) != 1:
-        raise PlatformError(f"it has {len(norm_classes)} gated norms")
-    original, norm_class, masked = layer_class.forward, norm_classes[0], module.apply_mask_to_padding_states
-    of_layer, of_norm = _attributes_used(layer_class, _OF_A_LAYER), _attributes_used(norm_class, _OF_A_NORM)
+def fused_forward(original: Function, fusion: Fusion) -> Function:
+    _, _, cache_name, *_ = inspect.signature(original).parameters
 
     @functools.wraps(original)
     def forward(self: Any, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        named = dict(zip(("cache", "attention_mask"), arguments, strict=False)) | keywords
-        cache, mask, seq_idx = (
-            named.get("cache", named.get("cache_params")),
-            named.get("attention_mask"),
-            named.get("seq_idx"),
-        )
-        norm, convolution = self.norm if "mamba_rms_norm" not in of_layer or self.mamba_rms_norm else None, self.conv1d
-        if not (
-            (norm is None or _is_plain(norm, norm_class, hidden_states.device))
-            and convolution.weight.device == hidden_states.device
-            and convolution.kernel_size[0] in WIDTHS
-            and self.activation in ACTIVATIONS
-            and (cache is None or not cache.layers[self.layer_idx].record_past)
-        ):
+        named = dict(zip((cache_name, "attention_mask"), arguments, strict=False)) | keywords
+        cache, mask = named.get(cache_name, named.get("cache_params")), named.get("attention_mask")
+        if fusion.obstacle(self, hidden_states.device, cache) or (mask is not None and mask.requires_grad):
             return original(self, hidden_states, *arguments, **keywords)
-
-        hidden_states = masked(hidden_states, mask)
-        zxbcdt = self.in_proj(
-            hidden_states * self.ssm_in_multiplier if "ssm_in_multiplier" in of_layer else hidden_states
-        )
-        if "mup_vector" in of_layer:
-            zxbcdt = (zxbcdt * self.mup_vector).to(zxbcdt.dtype)
-        batch, tokens = zxbcdt.shape[:2]
-        marks = {
-            "resets": None if seq_idx is None else resets_of(seq_idx.to(zxbcdt.device).expand(batch, -1), zxbcdt),
-            "mask": None if mask is None else masked(zxbcdt.new_ones(batch, tokens, 1), mask)[..., 0],
-        }
-        given = {
-            "conv_weight": convolution.weight.squeeze(1), "conv_bias": convolution.bias, "activation": self.activation,
-            "A": -self.A_log.float().exp(), "D": self.D, "dt_bias": self.dt_bias, "dt_limit": self.time_step_limit,
-            "headdim": self.head_dim, "ngroups": self.n_groups,
-        }  # fmt: skip
-        given |= {} if norm is None else _norm_options(norm, of_norm)
-        return self.out_proj(_mix(self, zxbcdt, given, cache, marks))
+        if (seq_idx := keywords.get("seq_idx")) is not None:
+            give_receipt(keywords, CONVOLUTION, SCAN)
+        return fusion.run(self, hidden_states, cache, mask, seq_idx)
 
     return forward

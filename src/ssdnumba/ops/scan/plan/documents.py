@@ -68,8 +68,9 @@ def fill_unscanned_states(builder: Builder, problem: Problem, operands: Operands
         snapshots = operands["snapshots"].shape[0]
     if finals or snapshots:
         arguments = FillStatesArguments(
-            documents_of(operands, problem.batch, problem.seqlen), problem.nheads, problem.headdim, problem.dstate, finals,
-            tensor_of(operands.get("initial_state")), tensor_of(operands.get("final_state")), snapshots_of(operands, 0),
+            documents_of(operands, problem.batch, problem.seqlen), problem.nheads, problem.headdim, problem.dstate,
+            finals, tensor_of(operands.get("initial_state")), tensor_of(operands.get("final_state")),
+            snapshots_of(operands, 0),
         )  # fmt: skip
         kernel = FillStates(can_start_early(builder))
         builder.launch("the states that the scan skips", kernel, (finals + snapshots) * problem.nheads, arguments)
