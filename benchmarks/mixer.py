@@ -1,7 +1,9 @@
 """Everything between a layer's projections, and its convolution and norm alone."""
 
+import random
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -44,27 +46,51 @@ def _check(name: str, exact: Callable[..., Any], tensors: Tensors, dy: Any, y: A
         oracle.require_close(f"the gradient of {name}'s {key}", gradients[key], want, None, BOUNDS.gradients)
 
 
-def _fused(case: Case) -> Row:
-    def forward(t: Tensors) -> Any:
-        return mamba_split_conv1d_scan_combined(
-            t["zxbcdt"], t["conv_weight"], t["conv_bias"], t["dt_bias"], t["A"], t["D"], 256, rmsnorm_eps=1e-5,
-            rmsnorm_weight=t["norm_weight"], headdim=case.headdim, ngroups=case.ngroups, norm_before_gate=False,
-        )  # fmt: skip
+def _forward(case: Case, t: Tensors, seq_idx: Any = None) -> Any:
+    return mamba_split_conv1d_scan_combined(
+        t["zxbcdt"], t["conv_weight"], t["conv_bias"], t["dt_bias"], t["A"], t["D"], 256, rmsnorm_eps=1e-5,
+        rmsnorm_weight=t["norm_weight"], headdim=case.headdim, ngroups=case.ngroups, norm_before_gate=False,
+        seq_idx=seq_idx,
+    )  # fmt: skip
 
-    def train(tensors: Tensors) -> Any:
-        leaves = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
-        y = forward(leaves)
-        return y, dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))
 
+def _train(case: Case, dy: Any, tensors: Tensors, seq_idx: Any = None) -> Any:
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
+    y = _forward(case, leaves, seq_idx)
+    return y, dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))
+
+
+def _checked_times(case: Case, lengths: list[int]) -> tuple[float, float, float]:
+    """Forward, training and its peak memory, with documents of these lengths in each row."""
+
+    def exact(t: Tensors) -> Any:
+        documents = (t | {"zxbcdt": each} for each in t["zxbcdt"].split(lengths, 1))
+        return torch.cat([oracle.mixer(each, headdim=case.headdim, ngroups=case.ngroups) for each in documents], 1)
+
+    labels = torch.arange(len(lengths), dtype=torch.int32).repeat_interleave(torch.tensor(lengths))
+    seq_idx = labels.repeat(case.batch, 1).cuda() if len(lengths) > 1 else None
     sets = [case.mixer_inputs(seed) for seed in range(2)]
+    forward = partial(_forward, case, seq_idx=seq_idx)
     dy = torch.randn_like(forward(sets[0]))
-    exact = partial(oracle.mixer, headdim=case.headdim, ngroups=case.ngroups)
+    train = partial(_train, case, dy, seq_idx=seq_idx)
     _check("the mixer", exact, {"zxbcdt": None} | sets[0], dy, *train(sets[0]))
-    times = [device_microseconds([partial(call, each) for each in sets]) for call in (forward, train)]
+    forward_us, training_us = (device_microseconds([partial(call, each) for each in sets]) for call in (forward, train))
+    return forward_us, training_us, peak_mebibytes(partial(train, sets[0]))
+
+
+def _fused(case: Case) -> Row:
+    *times, peak = _checked_times(case, [case.seqlen])
     row: Row = {"case": case.name}
     for name, ours, theirs in zip(("forward", "training"), times, PEERS[case.name]["mixer"], strict=True):
         row |= {f"{name} us": ours, f"{name}, times mamba-ssm's speed": theirs / ours}
-    return row | {"peak MiB": peak_mebibytes(partial(train, sets[0]))}
+    return row | {"peak MiB": peak}
+
+
+def _with_documents(case: Case) -> Row:
+    shifts = random.Random(0)
+    cuts = [cut + shifts.randint(-128, 128) for cut in range(512, case.seqlen, 512)]
+    forward, training, peak = _checked_times(case, [stop - start for start, stop in pairwise([0, *cuts, case.seqlen])])
+    return {"case": f"{case.name}, documents", "forward us": forward, "training us": training, "peak MiB": peak}
 
 
 def _part(case: Case, name: str) -> Row:
@@ -124,7 +150,7 @@ def _step(batch: int) -> Row:
 
 
 def fused(cases: list[Case]) -> list[Measurement]:
-    return [partial(_fused, case) for case in cases if case.name in PEERS]
+    return [partial(measure, case) for measure in (_fused, _with_documents) for case in cases if case.name in PEERS]
 
 
 def parts(cases: list[Case]) -> list[Measurement]:

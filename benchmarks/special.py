@@ -75,6 +75,14 @@ def _host(name: str) -> Row:
     return figure(f"host time of an eager call, {name}", host_microseconds(call), "us")
 
 
+def _host_with_expandable_segments(name: str) -> Row:
+    """Torch reads that setting when it starts."""
+    script = f"from benchmarks.special import _host; print(_host({name!r})['value'])"
+    environment = os.environ | {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    printed = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, check=True).stdout
+    return figure(f"host time of an eager call, {name}, expandable segments", float(printed), "us")
+
+
 def _first_call(cache: "tempfile.TemporaryDirectory[str]", kind: str, state: str) -> Row:
     environment = os.environ | {"SSDNUMBA_CACHE_DIR": cache.name}
     printed = subprocess.run(
@@ -89,6 +97,7 @@ def special(_: list[Case]) -> list[Measurement]:
         _packed,
         _repack,
         *(partial(_host, name) for name in ("mamba2-370m", "mamba2-2.7b", "long-context", "short-prompt")),
+        partial(_host_with_expandable_segments, "short-prompt"),
     ]
 
 

@@ -156,7 +156,7 @@ FAULTS["portable"] |= {
     "float32": Fault("dsl/tiles/padded.py", "bits & TF32_BITS", "bits", "strong_decay and float32"),
 }
 FAULTS["hopper"] |= {
-    "checkpoint": Fault("ops/scan/kernels/snapshots.py", "work.start + narrow(tokens)", "work.stop", *CHECKPOINTS),
+    "checkpoint": Fault("ops/scan/kernels/snapshots.py", "start + narrow(tokens)", "work.stop", *CHECKPOINTS),
     "shared starts": Fault("ops/scan/kernels/schedule.py", "Cut(block, late)", "Cut(block, late + 1)", "the_starts_of"),
     "mixed heads": Fault(
         "ops/scan/kernels/hopper/consumers.py", "heads.channel + head_tile * TILE", "head_tile * TILE",
@@ -183,6 +183,17 @@ FAULTS["cpu"] |= {
     "mixer_step": Fault("ops/mixer/plan.py", '"buffer", "accepted"))', '"buffer"))', *LIFE),
     "mixer_flush": Fault("ops/mixer/plan.py", "CONV1D_DRAFTS.plan_into(builder, options, **rollback)", "", *LIFE),
 }  # fmt: skip
+APART, NO_GRADIENT = (
+    (caught_by, "ops/test_documents.py") for caught_by in ("changes_a_bit and conv1d", "no_gradient and conv1d")
+)
+FAULTS["cpu"] |= {
+    "documents": Fault("plan/documents.py", "labels[:, :1]) != 0", "labels[:, :1]) > 1", *APART),
+    "padding": Fault("plan/documents.py", "marks[labels < 0]", "marks[labels < -9]", *NO_GRADIENT),
+}
+FAULTS["portable"] |= {
+    "documents": Fault("plan/kernels/documents.py", "changes = label !=", "changes = label > 1 +", *APART),
+    "padding": Fault("plan/kernels/documents.py", "if label < 0 else", "if label < -9 else", *NO_GRADIENT),
+}
 UNDER_ANOTHER_NAME = {"ssd": "mask", "ssd_backward": "dx", "ssd_step": "step"}
 
 CASES = [(backend, name) for backend, faults in FAULTS.items() for name in faults]

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import inspect
 import json
+import math
 import pkgutil
 from pathlib import Path
 
@@ -18,11 +19,12 @@ RELEASED = json.loads(Path(__file__).with_name("released_interface.json").read_t
 
 @pytest.mark.parametrize(("name", "released"), RELEASED["signatures"].items(), ids=RELEASED["signatures"])
 def test_a_function_gains_only_trailing_arguments_with_defaults(name, released):
-    parameters = [
-        p.replace(annotation=p.empty) for p in inspect.signature(pkgutil.resolve_name(name)).parameters.values()
-    ]
-    (kept,) = (n for n in range(len(parameters) + 1) if str(inspect.Signature(parameters[:n])) == released)
-    assert all(parameter.default is not parameter.empty for parameter in parameters[kept:])
+    before = inspect.signature(eval(f"lambda {released[1:-1]}: None", {"inf": math.inf})).parameters
+    now = inspect.signature(pkgutil.resolve_name(name)).parameters
+    assert {key: now[key].replace(annotation=inspect.Parameter.empty) for key in before} == before
+    by_position = [key for key, parameter in before.items() if parameter.kind is not parameter.KEYWORD_ONLY]
+    assert list(now)[: len(by_position)] == by_position
+    assert all(now[key].default is not inspect.Parameter.empty for key in now.keys() - before.keys())
 
 
 @pytest.mark.parametrize(("name", "released"), RELEASED["schemas"].items(), ids=RELEASED["schemas"])
@@ -31,6 +33,11 @@ def test_so_does_an_operator(name, released):
     schema = str(getattr(torch.ops.ssdnumba, name).default._schema)
     assert schema.startswith(arguments) and schema.endswith(returns)
     assert torch._C.parse_schema(schema).is_backward_compatible_with(torch._C.parse_schema(released))
+
+
+def test_every_operator_is_pinned():
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("ssdnumba::")}
+    assert registered == {f"ssdnumba::{name}" for name in RELEASED["schemas"]}
 
 
 @pytest.mark.parametrize(("command", "released"), RELEASED["flags"].items(), ids=RELEASED["flags"])
@@ -53,13 +60,7 @@ def test_explain_and_its_plan():
     by_position = ssdnumba.explain(x, x[..., 0], x[0, 0, :, 0], x, x, return_final_state=False)
     plan = ssdnumba.explain(C=x, B=x, A=x[0, 0, :, 0], dt=x[..., 0], x=x, return_final_state=False)
     assert isinstance(plan, ssdnumba.Plan) and plan == by_position
-    assert (plan.backend, plan.reason, plan.steps, plan.kernels, plan.workspace_bytes) == (
-        "cpu",
-        "x is on the CPU",
-        (),
-        [],
-        0,
-    )
+    assert (plan.backend, plan.reason, plan.kernels, plan.workspace_bytes) == ("cpu", "x is on the CPU", [], 0)
     assert (plan.results, plan.problem.headdim) == ({"out": (x.shape, x.dtype)}, 4)
 
 

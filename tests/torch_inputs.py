@@ -1,5 +1,6 @@
 """What the tests on torch tensors share."""
 
+import contextlib
 import functools
 
 import torch
@@ -39,6 +40,23 @@ def keep_gpu_busy():
     stream, matrix, product = _busy_work()
     with torch.cuda.stream(stream):
         torch.mm(matrix, matrix.T, out=product)
+
+
+@functools.cache
+def _green_context():
+    from torch.cuda.green_contexts import GreenContext
+
+    return GreenContext.create(8, 0)
+
+
+@contextlib.contextmanager
+def in_green_context():
+    """Eight multiprocessors, with a null stream of their own."""
+    torch.cuda._sleep(1), torch.cuda.synchronize(), _green_context().set_context()
+    try:
+        yield
+    finally:
+        torch.cuda.synchronize(), _green_context().pop_context()
 
 
 def leaves_of(inputs):

@@ -34,12 +34,17 @@ def softplus_ssd(**tensors):
 
 @every_backend
 @pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize("offsets", [None, np.array([0, 70, 900], np.int32)])
-def test_results_and_gradients_are_those_of_the_core(backend, transform, offsets):
-    inputs, packing = (
-        sample(1000, nseqs=1 if offsets is None else 2),
-        {} if offsets is None else {"cu_seqlens": offsets},
-    )
+@pytest.mark.parametrize(
+    "packing",
+    [
+        {},
+        {"cu_seqlens": np.array([0, 70, 900], np.int32)},
+        {"seq_idx": np.int32([[4, -1, 0]]).repeat([70, 30, 900], 1)},
+    ],
+    ids=["plain", "packed", "documents"],
+)
+def test_results_and_gradients_are_those_of_the_core(backend, transform, packing):
+    inputs = sample(1000, nseqs=2 if "cu_seqlens" in packing else 1)
     inputs["z"] = inputs["x"][:, ::-1].copy()
 
     def scan(**tensors):

@@ -13,17 +13,22 @@ from ssdnumba_adapters import mamba_ssm as adapter
 from ssdnumba_adapters import torch as torch_adapter
 
 everywhere = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-every_operation = pytest.mark.parametrize("name", ["conv1d", "rmsnorm", "mixer"])
+every_operation = pytest.mark.parametrize(
+    ("name", "has_documents"),
+    [("conv1d", False), ("conv1d", True), ("rmsnorm", False), ("mixer", False), ("mixer", True)],
+)
 SIZES = {"headdim": 8, "ngroups": 2}
 
 
-def call_of(name):
+def call_of(name, has_documents=False):
     inputs = mixer_inputs(2, 70, 4, 8, 2, 16, np.dtype(np.float32))
     z, xBC, _ = (part.copy() for part in np.split(inputs["zxbcdt"], [32, -4], -1))
+    documents = {"seq_idx": markers("cpu").numpy()} if has_documents else {}
+    of_conv = {"x": xBC, "weight": inputs["conv_weight"], "bias": inputs["conv_bias"]}
     return {
-        "conv1d": ({"x": xBC, "weight": inputs["conv_weight"], "bias": inputs["conv_bias"]}, {"activation": "silu"}),
+        "conv1d": (of_conv, {"activation": "silu"} | documents),
         "rmsnorm": ({"x": xBC[..., :32].copy(), "z": z, "weight": inputs["norm_weight"]}, {"group_size": 16}),
-        "mixer": (inputs, SIZES),
+        "mixer": (inputs, SIZES | documents),
     }[name]
 
 
@@ -31,9 +36,9 @@ def first(results):
     return results[0] if isinstance(results, tuple) else results
 
 
-def assert_as_the_core(name, y, gradients):
+def assert_as_the_core(name, has_documents, y, gradients):
     """The loss is half the sum of y's squares."""
-    inputs, options = call_of(name)
+    inputs, options = call_of(name, has_documents)
     want = first(getattr(ssdnumba, name)(**inputs, **options))
     expected = getattr(ssdnumba, f"{name}_backward")(want, **inputs, **options)
     for got, right in ((y, want), *((gradients[key], getattr(expected, key)) for key in inputs)):
@@ -47,30 +52,32 @@ def assert_close(got, want):
 @everywhere
 @every_operation
 @pytest.mark.parametrize("compiled", [False, True])
-def test_torch(device, name, compiled):
-    inputs, options = call_of(name)
+def test_torch(device, name, has_documents, compiled):
+    inputs, options = call_of(name, has_documents)
     leaves = {key: torch.tensor(array, device=device, requires_grad=True) for key, array in inputs.items()}
     function = getattr(torch_adapter, name)
+    options |= {"seq_idx": markers(device)} if has_documents else {}
+    torch._dynamo.reset()
     y = first(
         (torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function)(**leaves, **options)
     )
     y.backward(y.detach())
-    assert_as_the_core(name, y.detach().cpu(), {key: leaf.grad.cpu() for key, leaf in leaves.items()})
+    assert_as_the_core(name, has_documents, y.detach().cpu(), {key: leaf.grad.cpu() for key, leaf in leaves.items()})
 
 
 @everywhere
 @every_operation
-def test_jax(device, name):
+def test_jax(device, name, has_documents):
     import jax
 
     from ssdnumba_adapters import jax as jax_adapter
 
     def loss(inputs):
-        y = first(getattr(jax_adapter, name)(**inputs, **call_of(name)[1]))
+        y = first(getattr(jax_adapter, name)(**inputs, **call_of(name, has_documents)[1]))
         return (y * y).sum() / 2, y
 
     gradients, y = jax.jit(jax.grad(loss, has_aux=True))(jax.device_put(call_of(name)[0], jax.devices(device)[0]))
-    assert_as_the_core(name, y, gradients)
+    assert_as_the_core(name, has_documents, y, gradients)
 
 
 @pytest.mark.gpu
@@ -154,7 +161,7 @@ def test_causal_conv1d_fn(device, channels_last, packed):
     want = [oracle.conv1d(torch.cat([initial.mT, parts[0]], 1), weight, bias)[:, 3:]]
     want += [oracle.conv1d(part, weight, bias) * (index < 3) for index, part in enumerate(parts[1:])]
     assert final is out
-    assert_same_function(torch.cat([y, final], 2), torch.cat([*want, x[:, -3:]], 1).mT, leaves)
+    assert_same_function(torch.cat([y, final], 2), torch.cat([*want, x[:, -3:] * (not packed)], 1).mT, leaves)
 
 
 @everywhere
@@ -177,10 +184,32 @@ def test_causal_conv1d_update(device, is_ring, rows):
     assert not rows or not pool[1:3].any()
 
 
+@everywhere
+def test_a_nan_in_padding_stays_out_of_the_convolutions_gradients(device):
+    x, weight = torch.randn(1, 8, 12, device=device), torch.randn(8, 4, device=device, requires_grad=True)
+    (want,) = torch.autograd.grad(adapter.causal_conv1d_fn(x[..., :8], weight, activation="silu").sum(), weight)
+    x[..., 8:], seq_idx = torch.nan, torch.tensor([[0] * 8 + [-1] * 4], device=device)
+    adapter.causal_conv1d_fn(x, weight, seq_idx=seq_idx, activation="silu").sum().backward()
+    assert_close(weight.grad, want)
+
+
+@everywhere
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_their_functions_ignore_autocast(device, tokens):
+    x, state = torch.full((1, 8, tokens), 1e5, device=device), torch.zeros(1, 8, 3, device=device)
+    weight, t = torch.ones(8, 4, device=device), leaves_of(device)
+    with torch.autocast(device, torch.float16):
+        results = adapter.causal_conv1d_update(x, state, weight), adapter.causal_conv1d_fn(x, weight), fused(t)
+    assert results[0][0, 0].tolist() == results[1][0, 0].tolist() == [1e5, 2e5][:tokens]
+    assert state[0, 0].tolist() == [0, 1e5 * (tokens - 1), 1e5]
+    assert torch.equal(results[2], fused(t))
+
+
 def test_causal_conv1d_varlen_states():
     x = torch.arange(1.0, 7.0)[:, None]
     states = adapter.causal_conv1d_varlen_states(x, torch.tensor([0, 1, 1, 6]), 3)
     assert states[:, 0].tolist() == [[0, 0, 1], [0, 0, 0], [4, 5, 6]]
+    assert adapter.causal_conv1d_varlen_states(x[:0], torch.tensor([0, 0]), 3).tolist() == [[[0, 0, 0]]]
 
 
 def test_rmsnorm_fn_gates_last_by_default():

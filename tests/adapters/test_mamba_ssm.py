@@ -2,6 +2,7 @@ import inspect
 import math
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
@@ -129,6 +130,14 @@ def test_nothing_of_one_sequence_reaches_the_next(backend):
 
 
 @every_backend
+def test_a_nan_in_dt_leaves_earlier_tokens_alone(backend):
+    inputs = inputs_on(backend, 1, 8)
+    want = mamba_chunk_scan_combined(**inputs, chunk_size=64, dt_softplus=True)
+    inputs["dt"][:, 7] = torch.nan
+    assert torch.equal(mamba_chunk_scan_combined(**inputs, chunk_size=64, dt_softplus=True)[:, :7], want[:, :7])
+
+
+@every_backend
 @pytest.mark.parametrize("with_seq_idx", [True, False])
 def test_varlen_states_are_those_after_each_offset(backend, with_seq_idx):
     inputs, offsets, device = inputs_on(backend, 1, 200), [0, 5, 70, 71, 130, 200], device_of(backend)
@@ -160,10 +169,10 @@ def test_varlen_states_come_from_one_differentiable_scan(backend, seqlen, offset
     plain = mamba_chunk_scan_combined(**inputs, **flags)
     assert torch.equal(y, plain) and not varlen.requires_grad
     assert torch.equal(*(torch.autograd.grad(each, inputs["x"], y.detach())[0] for each in (y, plain)))
-    for state, stop in zip(varlen, offsets[1:], strict=True):
+    for state, (start, stop) in zip(varlen, pairwise(offsets), strict=True):
         prefix = {name: t[:, :stop] if t.ndim > 1 and name != "initial_states" else t for name, t in inputs.items()}
         want = mamba_chunk_scan_combined(**prefix, **flags, return_final_states=True)[1]
-        assert_near(state[None], want, y.dtype, "outputs")
+        assert_near(state[None], want * (stop > start), y.dtype, "outputs")
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""mamba-ssm's `Mamba2` and Megatron's `MambaMixer` under `enable()`, where those packages are installed."""
+"""mamba-ssm's layers and Megatron's under `enable()`, where those packages are installed."""
 
 import importlib.util
 import sys
@@ -19,14 +19,8 @@ every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, t
 
 @pytest.fixture
 def enabled():
-    if (
-        spec := sys.modules["mamba_ssm"].__spec__
-        if "mamba_ssm" in sys.modules
-        else importlib.util.find_spec("mamba_ssm")
-    ) is None:
+    if importlib.util.find_spec("mamba_ssm") is None:
         pytest.skip("mamba-ssm is not installed")
-    # Its __init__ imports compiled extensions that Mamba-2 does not need, so it is not run.
-    sys.modules.setdefault("mamba_ssm", importlib.util.module_from_spec(spec))
     adapter.enable()
     yield
     adapter.disable()
@@ -36,7 +30,8 @@ def exact_mixer(layer, p, hidden):
     """The projection is rounded, as the mixer gets it."""
     zxbcdt = hidden @ p["in_proj.weight"].T
     zxbcdt = zxbcdt + (zxbcdt.to(layer.in_proj.weight.dtype) - zxbcdt).detach()
-    tensors = {"zxbcdt": zxbcdt, "conv_weight": p["conv1d.weight"][:, 0], "conv_bias": p["conv1d.bias"], "D": p["D"]}
+    weight, bias = (p.get(f"conv1d.{name}", p.get(f"conv1d_{name}")) for name in ("weight", "bias"))
+    tensors = {"zxbcdt": zxbcdt, "conv_weight": weight[:, 0], "conv_bias": bias, "D": p["D"]}
     tensors |= {"A": -p["A_log"].exp(), "dt_bias": p["dt_bias"], "norm_weight": p["norm.weight"]}
     return oracle.mixer(tensors, **SIZES) @ p["out_proj.weight"].T
 
@@ -76,15 +71,51 @@ def test_mamba2_trains(dtype, fused, lengths):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("enabled")
+@pytest.mark.parametrize("fused", [True, False])
+def test_mamba2_simple_trains(fused):
+    from mamba_ssm.modules.mamba2_simple import Mamba2Simple
+
+    torch.manual_seed(0)
+    layer = Mamba2Simple(256, d_state=64, **SIZES, use_mem_eff_path=fused, device="cuda")
+    layer.norm.group_size = 512 // SIZES["ngroups"]  # as its fused path has it
+    check(layer, layer, [600])
+
+
+def check_outputs(layer, hidden, got):
+    want = exact_mixer(layer, {name: each.double() for name, each in layer.named_parameters()}, hidden.double())
+    oracle.require_close("y", got, want, 1, MIXER_BOUNDS[torch_dtypes()[hidden.dtype]].outputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("enabled")
+@pytest.mark.parametrize(("dtype", "seqlen"), [(torch.float32, 40), (torch.bfloat16, 2000)], ids=str)
 @torch.no_grad()
-def test_mamba2_decodes():
-    layer, hidden = mamba2(torch.float32), torch.randn(2, 40, 256, device="cuda")
+def test_mamba2_decodes_without_drift(dtype, seqlen):
+    layer, hidden = mamba2(dtype), torch.randn(2, seqlen, 256, device="cuda", dtype=dtype)
+    layer.A_log -= 5  # a long memory
     cache = mock.Mock(seqlen_offset=0, key_value_memory_dict={})
     parts = [layer(hidden[:, :36], inference_params=cache)]
-    for cache.seqlen_offset in range(36, 40):
+    for cache.seqlen_offset in range(36, seqlen):
         parts.append(layer(hidden[:, cache.seqlen_offset, None], inference_params=cache))
-    want = exact_mixer(layer, {name: each.double() for name, each in layer.named_parameters()}, hidden.double())
-    oracle.require_close("y", torch.cat(parts, 1), want, 1, MIXER_BOUNDS[torch_dtypes()[hidden.dtype]].outputs)
+    assert cache.key_value_memory_dict[0][1].dtype == torch.float32
+    check_outputs(layer, hidden, torch.cat(parts, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("enabled")
+def test_generation_in_a_cuda_graph_has_float32_states():
+    from mamba_ssm.models.config_mamba import MambaConfig
+    from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
+
+    torch.manual_seed(0)
+    layers = {"layer": "Mamba2", "d_state": 64, **SIZES}
+    config = MambaConfig(d_model=256, n_layer=2, vocab_size=64, ssm_cfg=layers, rms_norm=False, fused_add_norm=False)
+    model, prompt = MambaLMHeadModel(config, device="cuda", dtype=torch.bfloat16), torch.randint(64, (2, 9)).cuda()
+    options = {"max_length": 20, "return_dict_in_generate": True, "output_scores": True}
+    eager, replayed = (torch.stack(model.generate(prompt, cg=cg, **options).scores) for cg in (False, True))
+    states = model._decoding_cache.inference_params.key_value_memory_dict.values()
+    assert [state.dtype for _, state in states] == [torch.float32] * 2
+    assert torch.equal(eager, replayed)
 
 
 @pytest.fixture
@@ -98,12 +129,7 @@ def one_rank(enabled, tmp_path):
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.gpu
-@pytest.mark.usefixtures("one_rank")
-@every_dtype
-@pytest.mark.parametrize("lengths", [[600], [300, 1, 299]], ids=str)
-def test_megatron_trains(dtype, lengths):
-    from megatron.core.packed_seq_params import PackedSeqParams
+def megatron_mixer(dtype):
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
     from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -114,42 +140,102 @@ def test_megatron_trains(dtype, lengths):
     config = TransformerConfig(num_layers=1, hidden_size=256, num_attention_heads=1, params_dtype=dtype, **sizes)
     groups = ProcessGroupCollection.use_mpu_process_groups(required_pgs=["tp", "cp"])
     projections = MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear)
-    layer = MambaMixer(config, projections, 256, layer_number=1, pg_collection=groups).cuda()
-    offsets = torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
+    return MambaMixer(config, projections, 256, layer_number=1, pg_collection=groups).cuda()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("one_rank")
+@every_dtype
+@pytest.mark.parametrize("lengths", [[600], [300, 1, 299]], ids=str)
+def test_megatron_trains(dtype, lengths):
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    layer, offsets = megatron_mixer(dtype), torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
     packing = PackedSeqParams("thd", offsets, offsets) if len(lengths) > 1 else None
     check(layer, lambda hidden: layer(hidden.transpose(0, 1), packed_seq_params=packing)[0].transpose(0, 1), lengths)
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("one_rank")
+@torch.no_grad()
+def test_megatron_decodes():
+    """Its steps are its own kernels, which must find what our prefill leaves."""
+    from megatron.core.inference.contexts import StaticInferenceContext
+    from megatron.core.inference.utils import InferenceMode
+
+    layer, hidden = megatron_mixer(torch.float32).eval(), torch.randn(40, 1, 256, device="cuda")
+    context, parts = StaticInferenceContext(1, 40), []
+    with InferenceMode.active():
+        for part in hidden.split([36, 1, 1, 1, 1]):
+            parts.append(layer(part, inference_context=context)[0])
+            context.sequence_len_offset += len(part)
+    check_outputs(layer, hidden.transpose(0, 1), torch.cat(parts).transpose(0, 1))
+
+
+_MAMBA2 = """
+import torch
+from mamba_ssm.ops.triton.layernorm_gated import rmsnorm_fn
+causal_conv1d_fn = None
+class Mamba2:
+    layer_idx = 0
+    def allocate_inference_cache(self, batch_size, max_seqlen, dtype=None):
+        return torch.zeros(2, batch_size, dtype=dtype or torch.bfloat16).unbind()
+    def _get_states_from_cache(self, inference_params, batch_size):
+        return inference_params.key_value_memory_dict.setdefault(0, torch.zeros(2, 1).bfloat16().unbind())
+"""
+_MEGATRON = """
+from mamba_ssm.ops.triton.layernorm_gated import rmsnorm_fn
+causal_conv1d_fn = None
+def causal_conv1d_update(x, conv_state, intermediate_conv_states=None): ...
+"""
+
+
 @pytest.fixture
-def stand_in(tmp_path, monkeypatch):
-    """A package that binds its names as mamba-ssm does without causal-conv1d."""
+def stand_ins(tmp_path, monkeypatch):
+    """Packages that bind their names as mamba-ssm and Megatron do without any compiled extension."""
     for path, text in {
-        "modules/mamba2.py": "causal_conv1d_fn = None\nmamba_split_conv1d_scan_combined = print",
-        "ops/triton/layernorm_gated.py": "rmsnorm_fn = print",
-        "__init__.py": "",
+        "mamba_ssm/__init__.py": "import selective_scan_cuda",
+        "mamba_ssm/modules/mamba2.py": _MAMBA2,
+        "mamba_ssm/modules/mamba2_simple.py": "causal_conv1d_fn = None",
+        "mamba_ssm/ops/triton/layernorm_gated.py": "def rmsnorm_fn(): ...",
+        "megatron/__init__.py": "",
+        "megatron/core/ssm/mamba_mixer.py": _MEGATRON,
     }.items():
-        (tmp_path / "mamba_ssm" / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "mamba_ssm" / path).write_text(text)
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
     with mock.patch.dict(sys.modules):
         for name in [name for name in sys.modules if name.startswith(("mamba_ssm", "megatron"))]:
             del sys.modules[name]
-        sys.modules["megatron.core.ssm.mamba_mixer"] = None
         yield
+        adapter.disable()
 
 
-@pytest.mark.usefixtures("stand_in")
-@pytest.mark.filterwarnings("ignore:Megatron runs without")
-@pytest.mark.parametrize("imported_before", [False, True])
-def test_enable_and_disable(imported_before):
-    if imported_before:
-        importlib.import_module("mamba_ssm.modules.mamba2")
+@pytest.mark.usefixtures("stand_ins")
+def test_enable_and_disable():
     adapter.enable()
     adapter.enable()
-    layers, norms = map(importlib.import_module, ("mamba_ssm.modules.mamba2", "mamba_ssm.ops.triton.layernorm_gated"))
-    assert (layers.causal_conv1d_fn, norms.rmsnorm_fn) == (adapter.causal_conv1d_fn, adapter.rmsnorm_fn)
+    modules = [sys.modules[f"mamba_ssm.modules.{name}"] for name in ("mamba2", "mamba2_simple")]
+    norms, megatron = sys.modules["mamba_ssm.ops.triton.layernorm_gated"], sys.modules["megatron.core.ssm.mamba_mixer"]
+    assert {module.causal_conv1d_fn for module in (*modules, megatron)} == {adapter.causal_conv1d_fn}
+    assert norms.rmsnorm_fn is megatron.rmsnorm_fn is adapter.rmsnorm_fn
+    assert megatron.causal_conv1d_update.__module__ == megatron.__name__
     adapter.disable()
-    assert (layers.causal_conv1d_fn, norms.rmsnorm_fn) == (None, print)
+    assert {module.causal_conv1d_fn for module in (*modules, megatron)} == {None}
+    assert norms.rmsnorm_fn.__module__ == norms.__name__
+
+
+@pytest.mark.usefixtures("stand_ins")
+def test_the_decode_state_is_float32_while_enabled():
+    def dtypes():
+        layer, cache = sys.modules["mamba_ssm.modules.mamba2"].Mamba2(), mock.Mock(key_value_memory_dict={})
+        both = layer.allocate_inference_cache(1, 9, dtype=torch.bfloat16), layer._get_states_from_cache(cache, 1)
+        return {tuple(state.dtype for state in states) for states in both}
+
+    adapter.enable()
+    assert dtypes() == {(torch.bfloat16, torch.float32)}
+    adapter.disable()
+    assert dtypes() == {(torch.bfloat16, torch.bfloat16)}
 
 
 def test_enable_without_mamba_ssm_is_an_error(monkeypatch):

@@ -3,7 +3,6 @@ import sys
 
 import pytest
 import torch
-from ssdnumba_adapters._library import operators
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
@@ -14,9 +13,6 @@ from ssdnumba_adapters import torch as adapter
 from ssdnumba_adapters.torch import ssd, ssd_step
 from tests.harness import every_backend, gpu_backends
 from tests.torch_inputs import SCHEDULES, assert_equal, device_of, keep_gpu_busy, leaves_of, torch_inputs
-
-SCAN_TENSORS = (*ssdnumba.Gradients._fields, "cu_seqlens", "log_decay")
-STEP_TENSORS = ("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "state_indices")
 
 
 def with_state(inputs, rows=None):
@@ -57,30 +53,6 @@ def test_gradcheck(packed, skip_shape):
         return ssd(**dict(zip(leaves, tensors, strict=True)), **options)
 
     assert torch.autograd.gradcheck(scan, tuple(leaves.values()), fast_mode=True)
-
-
-@every_backend
-def test_opcheck(backend):
-    inputs = with_state(torch_inputs(backend, 2, 70, 2))
-    settings = True, 0.0, 9.0, backend
-    scan = (*map(inputs.get, SCAN_TENSORS), *settings, False)
-    y, state, rows = (
-        torch.randn_like(inputs["x"]),
-        inputs["initial_state"].clone(),
-        torch.tensor([1, 0], device=device_of(backend)),
-    )
-    token = {name: tensor[:, 0] if tensor.ndim > 1 else tensor for name, tensor in inputs.items()}
-    for operator, arguments in [
-        (operators.ssd, (*map(leaves_of(inputs).get, SCAN_TENSORS), *settings, False, True)),
-        (operators.ssd, (*map(leaves_of(inputs).get, SCAN_TENSORS), *settings, False, False)),
-        (operators.ssd_backward, (y, state, *scan)),
-        (operators.ssd_gradients, (y, state, *scan)),
-        (operators.ssd_states, scan),
-        (operators.ssd_state_gradient, (y, *scan)),
-        (operators.ssd_into, (y, state, rows, None, *scan)),
-        (operators.ssd_step, (state, y[:, 0].clone(), *map(token.get, STEP_TENSORS), *settings)),
-    ]:
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 
 @every_backend

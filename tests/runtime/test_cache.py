@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from ssdnumba import precompile
+from ssdnumba import introspection, precompile
 from ssdnumba.cli import main
 from ssdnumba.dsl import compiler
 from ssdnumba.dtypes import BFLOAT16, FLOAT32
@@ -19,6 +19,7 @@ from ssdnumba.ops.cumsum.kernels.config import Cumsum
 from ssdnumba.ops.scan.kernels.config import Combine
 from ssdnumba.plan.catalogue import Model, kernels_for
 from ssdnumba.runtime import cache, call, loader
+from ssdnumba.runtime.driver import Gpu
 from ssdnumba_adapters import torch as adapter
 from tests.torch_inputs import leaves_of, torch_inputs
 
@@ -48,7 +49,6 @@ def test_a_kernel_is_built_once_for_each_variant_target_and_toolchain(builds):
     with mock.patch.object(cache, "_toolchain_digest", lambda: "edited"):
         cache.cubin_for(Combine(), SM_90)
     assert builds.call_count == 4
-    assert all(entry.stat().st_mode & stat.S_IROTH for entry in cache.entries())
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: b"", lambda data: data[:-9] + b"x" * 9])
@@ -70,12 +70,43 @@ def test_an_unwritable_folder_only_warns(folder, capsys):
     assert "cannot write" in capsys.readouterr().err
 
 
-def test_eight_processes_share_a_cold_cache(builds):
-    script = f"from {cache.__name__} import *; from {Combine.__module__} import *; cubin_for(Combine(), (9, 0))"
-    processes = [subprocess.Popen([sys.executable, "-c", script], env=os.environ) for _ in range(8)]
-    assert [process.wait() for process in processes] == [0] * 8
-    assert cache.cubin_for(Combine(), SM_90).startswith(ELF)
-    assert (len(cache.entries()), builds.call_count) == (1, 0)
+_SLOW_BUILD = f"""
+import time
+from ssdnumba.runtime import cache
+from {Combine.__module__} import Combine
+cache.compiler.build_apart = lambda *_: (print("built"), time.sleep(1), {ELF})[2]
+print("ready", flush=True), input()
+assert cache.cubin_for(Combine(), (9, 0)) == {ELF}
+"""
+
+
+def test_eight_processes_that_start_together_build_a_kernel_once():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([sys.executable, "-c", _SLOW_BUILD], **pipes) for _ in range(8)]
+    assert [process.stdout.readline() for process in processes] == ["ready\n"] * 8
+    for process in processes:
+        print(file=process.stdin, flush=True)
+    assert "".join(process.communicate()[0] for process in processes) == "built\n"
+    assert [process.returncode for process in processes] == [0] * 8
+
+
+def test_a_cache_that_another_user_filled_serves_without_a_write(folder, builds):
+    before = os.umask(0o077)
+    try:
+        cubin = cache.cubin_for(Combine(), SM_90)
+    finally:
+        os.umask(before)
+    (entry,) = cache.entries()
+    assert entry.stat().st_mode & stat.S_IROTH
+    assert all(each.stat().st_mode & stat.S_IXOTH for each in (folder, entry.parent))
+    entry.with_suffix(".lock").unlink(missing_ok=True)
+
+    def listing():
+        return [(path, path.stat().st_ctime_ns) for path in (folder, *folder.rglob("*"))]
+
+    untouched = listing()
+    assert dict(cache.cubins_for([Combine()], SM_90)) == {Combine(): cubin}
+    assert (listing(), builds.call_count) == (untouched, 1)
 
 
 def test_precompile_needs_no_gpu_and_leaves_nothing_to_build(builds):
@@ -119,6 +150,18 @@ def test_precompile_from_a_program():
     for wrong in ({"dtype": "int8"}, {"headdim": 0}, {"arch": "sm_70"}):
         with pytest.raises(SSDError, match=repr(*wrong.values())):
             precompile(**{"arch": "sm_90"} | wrong)
+
+
+@pytest.mark.parametrize("owner", ["torch", "the driver"])
+def test_precompile_loads_onto_the_current_device(owner, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: owner == "torch")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(introspection, "current_device", lambda: 3 if owner == "the driver" else None)
+    monkeypatch.setattr(introspection, "gpu_at", {3: Gpu("the fourth", SM_90, 132)}.get)
+    monkeypatch.setattr(compiler, "build_apart", lambda *_: ELF)
+    with mock.patch.object(introspection, "load") as load:
+        precompile()
+    load.assert_called_once_with(mock.ANY, 3)
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from ssdnumba.plan.catalogue import OPERATIONS
 from ssdnumba.runtime import call, loader
 from tests.every_call import call_of, results_of
 from tests.harness import both_devices
-from tests.torch_inputs import assert_equal, device_of
+from tests.torch_inputs import assert_equal, device_of, in_green_context
 
 pytestmark = pytest.mark.parametrize("function", OPERATIONS, ids=lambda function: function.__name__)
 
@@ -31,6 +31,21 @@ def test_a_side_stream_with_a_slow_producer(function):
     found = results_of(function, arguments | {"stream": side})
     side.synchronize()
     assert_equal(found, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_first_call", [False, True])
+def test_a_green_context_with_a_slow_producer(function, is_first_call):
+    expected, (arguments, fill) = results_of(function, call_of(function, "cuda")), blank_call(function)
+    if is_first_call:
+        call.forget_plans()
+        loader.loaded.clear()
+    with in_green_context():
+        torch.cuda._sleep(50_000_000)
+        fill()
+        found = results_of(function, arguments)
+    assert_equal(found, expected)
+    assert_equal(results_of(function, call_of(function, "cuda")), expected)
 
 
 @pytest.mark.gpu

@@ -14,8 +14,9 @@ from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
 import ssdnumba
 from ssdnumba import ArgumentError, SSDError
 from ssdnumba.runtime import torch_framework
-from ssdnumba_adapters import _autograd, _library, mamba_ssm
+from ssdnumba_adapters import mamba_ssm
 from ssdnumba_adapters import torch as adapter
+from ssdnumba_adapters.torch import autograd, operators
 from tests.harness import both_devices
 from tests.torch_inputs import assert_equal, token_of, torch_inputs
 
@@ -142,7 +143,7 @@ def test_without_torchs_private_functions(backend, request):
     torch_framework.shortcuts.cache_clear()
     with (
         mock.patch.object(torch_framework, "_private", lambda _, public: public),
-        mock.patch.multiple(_library, _count_modes=lambda: 1, in_transform=lambda: True),
-        mock.patch.object(_autograd, "in_transform", lambda: True),
+        mock.patch.multiple(operators, _count_modes=lambda: 1, in_transform=lambda: True),
+        mock.patch.object(autograd, "in_transform", lambda: True),
     ):
         assert_equal(train(), want)

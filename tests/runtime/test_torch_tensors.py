@@ -7,9 +7,9 @@ import torch
 
 from ssdnumba import ArgumentError, ArgumentTypeError, explain, reference, ssd, ssd_step
 from ssdnumba.accuracy import worst_error
-from ssdnumba.runtime import call, loader
+from ssdnumba.runtime import call, loader, torch_framework
 from tests.harness import every_backend, gpu_backends
-from tests.torch_inputs import SCHEDULES, assert_equal, device_of, keep_gpu_busy, torch_inputs
+from tests.torch_inputs import SCHEDULES, assert_equal, device_of, in_green_context, keep_gpu_busy, torch_inputs
 
 
 @every_backend
@@ -154,3 +154,24 @@ def test_an_x_of_over_32_bits_of_elements(backend):
         wide["x"] = wide["x"].contiguous()
     y, state = ssd(**wide, backend=backend, batch_invariant=True)
     assert_equal((y[-1:], state[-1:]), expected)
+
+
+@gpu_backends
+@pytest.mark.timeout(120, method="thread")
+@pytest.mark.parametrize("sizes", SCHEDULES.values(), ids=SCHEDULES)
+def test_blocks_that_wait_for_each_other_fit_a_green_context(backend, sizes):
+    inputs = torch_inputs(backend, *sizes) | {"dt_softplus": True, "backend": backend}
+    inputs |= {"cu_seqlens": [0, 100, sizes[1]]} if sizes[0] == 1 else {}  # from the host
+    expected = ssd(**inputs)
+    with in_green_context():
+        found = ssd(**inputs)
+    assert_equal(found, expected)
+
+
+def test_a_low_address_takes_no_slower_way(monkeypatch):
+    """`expandable_segments` gives such addresses."""
+    inputs = torch_inputs("cpu", 1, 10, 2)
+    expected = ssd(**inputs)
+    monkeypatch.setattr(torch_framework, "_PAST_ANY_OFFSET", 2**64)
+    monkeypatch.setattr(torch_framework.Torch, "view", None)
+    assert_equal(ssd(**inputs), expected)

@@ -52,7 +52,7 @@ def as_masks(stack: Any, attention_mask: Any, cache: Any, cached: Any, first_key
     def is_in_document(batch: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return key >= first_keys[batch, (query - cached).clamp(0, first_keys.shape[1] - 1)]
 
-    full = masks.get("full_attention")
+    full: Any = masks.get("full_attention")
     if not masks_in(full, 4):
         full = create_causal_mask(stack.config, embeddings, full, cache, and_mask_function=is_in_document)
         return masks | {"full_attention": full}

@@ -76,17 +76,19 @@ def masks_in(attention_mask: Any, axes: int) -> list[Any]:
 def visible_in(mask: Any) -> Tensor:
     """A mask with four axes as booleans."""
     if isinstance(mask, BlockMask):
-        return create_mask(mask.mask_mod, *mask.shape, device=mask.kv_num_blocks.device)
+        batch, heads, queries, keys = mask.shape
+        return create_mask(mask.mask_mod, batch, heads, queries, keys, mask.kv_num_blocks.device)
     visible: Tensor = mask > _HIDDEN if mask.is_floating_point() else mask != 0
     return visible
 
 
 def _by_token(name: str, values: Any, like: Tensor) -> Tensor:
-    given, (batch, tokens) = torch.as_tensor(values, device=like.device).long(), like.shape
-    rows = torch.atleast_2d(given)
+    given = torch.as_tensor(values, device=like.device).long()
+    batch, tokens = like.shape
+    rows = given[None] if given.ndim == 1 else given
     if rows.ndim != 2 or len(rows) not in (1, batch) or rows.shape[1] != tokens:
         raise ArgumentError(f"{name} has shape {tuple(given.shape)}; ({batch} or 1, {tokens}) is needed")
-    return rows.expand(batch, -1)  # type: ignore[no-any-return]
+    return rows.expand(batch, -1)
 
 
 def _numbers_between(offsets: Any, index: Tensor) -> Tensor:

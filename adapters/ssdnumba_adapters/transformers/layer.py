@@ -17,7 +17,7 @@ from ssdnumba_adapters.transformers.originals import Binding
 _CACHES = "transformers.cache_utils"
 
 
-def _is_plain(module: Any, kind: type) -> bool:
+def _is_plain(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:
     """Whether calling it runs `kind.forward`, and nothing else."""
     return type(module) is kind and not (
         "forward" in module.__dict__
@@ -54,7 +54,7 @@ def _changed(bindings: tuple[Binding, ...]) -> str | None:
 class Fusion:
     """One family's fast path, and all that it skips, as that was when the two were compared."""
 
-    norm_class: type
+    norm_class: type[torch.nn.Module]
     of_layer: frozenset[str]  # the attributes that the tiny layer had
     of_norm: frozenset[str]
     functions: tuple[Binding, ...]

@@ -32,7 +32,7 @@ class Support:
 
     def __post_init__(self) -> None:
         self._module = self.family.module
-        classes = [each for each in vars(self._module).values() if inspect.isclass(each)]
+        classes: list[Any] = [each for each in vars(self._module).values() if inspect.isclass(each)]
         self._layer_class = self.family.layer
         self._blocks = tuple(each for each in classes if each.__name__.endswith(("Layer", "Block", "Mixer")))
         self._trusted = [each.forward for each in self._blocks if is_original(each.forward)]
@@ -209,6 +209,6 @@ def _checked(family: Family, originals: Originals, code: tuple[Function, ...]) -
 
 def support_for(family: Family) -> Support:
     members = [each for name, each in vars(family.module).items() if name.startswith((family.prefix, "apply_"))]
-    classes = [each for each in members if inspect.isclass(each) and "forward" in vars(each)]
+    classes: list[Any] = [each for each in members if inspect.isclass(each) and "forward" in vars(each)]
     code = *(each.forward for each in classes), *(each for each in members if not inspect.isclass(each))
     return _checked(family, originals_of(family), code)

@@ -1,6 +1,7 @@
 """Plans for GPUs, made without one."""
 
 import functools
+import math
 
 import pytest
 from hypothesis import given, settings
@@ -163,12 +164,15 @@ def test_no_length_batch_packing_or_layout_needs_a_kernel_that_precompile_misses
     )
     tensors |= {"cu_seqlens": layout(draw(st.integers(1, 500)), dtype=INT32)} if packed else {}
     tensors |= {"z": tensors["x"]} if draw(st.booleans()) else {}
+    may_mark = not packed and math.prod(tensors["dt"].shape) <= 10**8  # the documented limit
+    documents = {"seq_idx": layout(*tensors["x"].shape[:2], dtype=INT32)} if may_mark and draw(st.booleans()) else {}
+    without_documents, tensors = tensors, tensors | documents
     options = ForwardOptions(batch_invariant=draw(st.booleans()))
     plans = (
         SSD.plan(tensors, options, gpu),
         SSD.saving.plan(tensors, options, gpu),
         SSD.plan(tensors | pool_with_checkpoints(tensors), options, gpu),
-        STATES.plan({n: t for n, t in tensors.items() if n != "z"}, options, gpu),
+        STATES.plan({n: t for n, t in without_documents.items() if n != "z"}, options, gpu),
         SSD_BACKWARD.plan(tensors | {"dy": tensors["x"]}, options, gpu),
     )
     assert {kernel for plan in plans for kernel in plan.kernels} <= precompiled(dtype, headdim, dstate, gpu.capability)

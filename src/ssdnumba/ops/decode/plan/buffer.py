@@ -60,7 +60,7 @@ def parts_of(builder: Builder, operands: Operands, ngroups: int | None = None) -
         groups > 0 and 0 < max_tokens <= MAX_TOKENS and state.shape[1] % groups == 0 and ngroups in (None, groups)
     )
     if not is_possible or buffer.shape != buffer_shape(state.shape, groups, max_tokens, buffer.dtype):
-        with_groups = f" and {ngroups} groups" if ngroups else ""
+        with_groups = f" and ngroups={ngroups}" if ngroups else ""
         raise ArgumentError(
             f"buffer does not fit a state of shape {state.shape}{with_groups}; make it with step_buffer"
         )

@@ -1,0 +1,73 @@
+"""Every `ssdnumba::` operator under torch's own checks, with the arguments that public calls give it."""
+
+import functools
+import inspect
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import ssdnumba
+from ssdnumba_adapters import torch as adapter
+from ssdnumba_adapters.torch.schemas import SCHEMAS
+from tests.every_call import SIZES, call_of
+from tests.harness import both_devices
+from tests.torch_inputs import device_of
+
+NAMES = [schema.partition("(")[0] for schema in SCHEMAS]
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {name: [] for name in NAMES}
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace == "ssdnumba":
+            self.calls[operator._opname].append(tree_map_only(torch.Tensor, lambda t: t.detach().clone(), arguments))
+        return operator(*arguments, **keywords or {})
+
+
+def train(function, arguments):
+    leaves = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), arguments)
+    results = function(**leaves)
+    (results[0] if isinstance(results, tuple) else results).sum().backward()
+
+
+def make_every_call(device):
+    seq_idx = (torch.arange(SIZES["seqlen"], device=device) // 30).expand(SIZES["batch"], -1)
+    for name in ("ssd", "conv1d", "rmsnorm", "mixer"):
+        function, arguments = getattr(adapter, name), call_of(getattr(ssdnumba, name), device)
+        variants = {"seq_idx": seq_idx, "save_states": True, "return_final_state": False}
+        for more in [{}, *({key: variants[key]} for key in variants if key in inspect.signature(function).parameters)]:
+            train(function, arguments | more)
+        y = function(**arguments)
+        function(**arguments, out=y[0] if isinstance(y, tuple) else y)
+    for name in ("ssd_step", "conv1d_step", "mixer_step", "ssd_flush", "mixer_flush"):
+        getattr(adapter, name)(**call_of(getattr(ssdnumba, name), device))
+    scan = call_of(ssdnumba.ssd, device)
+    row = tree_map_only(torch.Tensor, lambda t: t[:1] if t.ndim > 1 else t, scan)
+    train(adapter.ssd_snapshots, row | {"snapshot_offsets": torch.tensor([0, 30, 70], device=device)})
+    adapter.state_gradient(scan | {"dy": scan["x"]})
+    torch.ops.ssdnumba.ssd_states(*adapter.state_gradient.in_order(scan)[1:])
+
+
+@functools.cache
+def recorded_calls(device):
+    with Recorder() as recorder:
+        make_every_call(device)
+    return recorder.calls
+
+
+@both_devices
+@pytest.mark.parametrize("name", NAMES)
+def test_opcheck(backend, name):
+    calls = recorded_calls(device_of(backend))
+    is_differentiable = f"{name}_gradients" in calls
+    assert calls[name]
+    for arguments in calls[name]:
+        arguments = tree_map_only(
+            torch.Tensor, lambda t: t.clone().requires_grad_(is_differentiable and t.is_floating_point()), arguments
+        )
+        assert set(torch.library.opcheck(getattr(torch.ops.ssdnumba, name), arguments).values()) == {"SUCCESS"}
