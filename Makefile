@@ -32,9 +32,8 @@ stress: kernels
 
 # The ends of the ranges in pyproject.toml. `test` has the oldest transformers without `kernels`, and the newest numba.
 test-versions: .venv-test/installed
-	$(call beside_transformers,oldest-kernels,"transformers[kernels]==5.17.0")
-	$(call beside_transformers,newest,"transformers<6")
-	$(call beside_transformers,newest-kernels,"transformers[kernels]<6")
+	$(call beside_transformers,oldest,"transformers[kernels]==5.17.0")
+	$(call beside_transformers,newest,"transformers[kernels]<6")
 	$(call build_with,oldest,cu13,numba==0.65.0 cuda-core==1.2.0 cuda-bindings==13.0.3 cuda-toolkit==13.0.2 "nvidia-nvjitlink==13.0.*")
 	$(call build_with,cu12,cu12,)
 

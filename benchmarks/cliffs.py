@@ -16,6 +16,8 @@ from benchmarks.report import Measurement, Row
 from benchmarks.special import figure
 from benchmarks.timing import device_microseconds
 from benchmarks.training import ours, training_step
+from ssdnumba.accuracy import BOUNDS
+from ssdnumba.dtypes import BFLOAT16
 from ssdnumba_adapters.mamba_ssm import mamba_chunk_scan_combined
 
 COMMON, LONG, PACKED = CASES["mamba2-370m"], Case("long", 1, 32768, 24), Case("packed", 1, 32768, 80)
@@ -28,6 +30,17 @@ def _forward(name: str, case: Case, dtype: torch.dtype = torch.bfloat16, backend
 def _mixed_dtypes() -> Row:
     sets = [tensors | {name: tensors[name].float() for name in "BC"} for tensors in input_sets(COMMON)]
     return figure("float32 B and C with bfloat16 x, mamba2-370m", timed(sets)[0], "us")
+
+
+def _training_with_documents() -> Row:
+    sets, seq_idx = input_sets(COMMON), torch.arange(COMMON.seqlen, device="cuda").repeat(COMMON.batch, 1) // 500
+    scan, dy = partial(mamba_chunk_scan_combined, chunk_size=256, seq_idx=seq_idx), torch.randn_like(sets[0]["x"])
+    calls = [partial(training_step, lambda t: [scan(**t, dt_softplus=True)], tensors, dy) for tensors in sets]
+    second = {name: tensor.double().requires_grad_() for name, tensor in _part(sets[0], 500, 1000).items()}
+    (want,) = torch.autograd.grad(oracle.scan(second)[0], second["x"], dy[:, 500:1000].double())
+    dx = dict(zip(sets[0], calls[0](), strict=True))["x"]
+    oracle.require_close("dx", dx[:, 500:1000], want, 2, BOUNDS[BFLOAT16].gradients)
+    return figure("mamba2-370m with documents of 500 tokens, training", device_microseconds(calls, replays=7), "us")
 
 
 def _training(name: str, dtype: torch.dtype, gated: bool = False) -> Row:
@@ -97,6 +110,7 @@ def cliffs(_: list[Case]) -> list[Measurement]:
         partial(_forward, "8 x 4,096 tokens, 64 heads of 32", Case("", 8, 4096, 64, headdim=32)),
         partial(_forward, "8 x 4,096 tokens, 128 heads of 16", Case("", 8, 4096, 128, headdim=16)),
         partial(_training, "mamba2-370m with z, training", torch.bfloat16, gated=True),
+        _training_with_documents,
         partial(_forward, "float32, mamba2-370m", COMMON, torch.float32),
         partial(_training, "float32, mamba2-370m, training", torch.float32),
         partial(_forward, "float32, 1 x 32,768 tokens, 24 heads", LONG, torch.float32),
