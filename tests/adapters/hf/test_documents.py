@@ -237,7 +237,7 @@ def test_generate_continues_a_cache_that_it_is_given():
     def continued():
         cache = model(ids[:, :8], use_cache=True)[name]
         options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True, name: cache}
-        return torch.stack(model.generate(ids[:, 8:], attention_mask=torch.ones(2, 4), **options).logits)
+        return torch.stack(model.generate(ids[:, 8:], attention_mask=torch.ones(2, 12), **options).logits)
 
     with torch.no_grad():
         want = continued()
