@@ -39,9 +39,13 @@ def make_every_call(device):
     seq_idx = (torch.arange(SIZES["seqlen"], device=device) // 30).expand(SIZES["batch"], -1)
     for name in ("ssd", "conv1d", "rmsnorm", "mixer"):
         function, arguments = getattr(adapter, name), call_of(getattr(ssdnumba, name), device)
-        variants = {"seq_idx": seq_idx, "save_states": True, "return_final_state": False}
-        for more in [{}, *({key: variants[key]} for key in variants if key in inspect.signature(function).parameters)]:
-            train(function, arguments | more)
+        parameters = inspect.signature(function).parameters
+        train(function, arguments)
+        if "seq_idx" in parameters:
+            train(function, arguments | {"seq_idx": seq_idx, "return_final_state": False})
+        if "save_states" in parameters:  # long enough to save some, and without the gate that would prevent it
+            longer = tree_map_only(torch.Tensor, lambda t: torch.cat([t, t], 1) if t.ndim > 2 else t, arguments)
+            train(function, {key: value for key, value in longer.items() if key != "z"} | {"save_states": True})
         y = function(**arguments)
         function(**arguments, out=y[0] if isinstance(y, tuple) else y)
     for name in ("ssd_step", "conv1d_step", "mixer_step", "ssd_flush", "mixer_flush"):
@@ -66,8 +70,11 @@ def test_opcheck(backend, name):
     calls = recorded_calls(device_of(backend))
     is_differentiable = f"{name}_gradients" in calls
     assert calls[name]
+    # Eager autograd gives a broadcast dy, which the norm sums in another order. The mixer then rounds those sums.
+    tolerance = {"rtol": 2**-6, "atol": 2**-7} if name in ("mixer", "mixer_saving") and backend != "cpu" else {}
     for arguments in calls[name]:
         arguments = tree_map_only(
             torch.Tensor, lambda t: t.clone().requires_grad_(is_differentiable and t.is_floating_point()), arguments
         )
-        assert set(torch.library.opcheck(getattr(torch.ops.ssdnumba, name), arguments).values()) == {"SUCCESS"}
+        results = torch.library.opcheck(getattr(torch.ops.ssdnumba, name), arguments, **tolerance)
+        assert set(results.values()) == {"SUCCESS"}

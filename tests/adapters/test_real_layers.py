@@ -82,7 +82,9 @@ def test_mamba2_simple_trains(fused):
 
 
 def check_outputs(layer, hidden, got):
+    """In 40 spans of tokens, so that a late drift shows."""
     want = exact_mixer(layer, {name: each.double() for name, each in layer.named_parameters()}, hidden.double())
+    got, want = (each.unflatten(1, (40, -1)) for each in (got, want))
     oracle.require_close("y", got, want, 1, MIXER_BOUNDS[torch_dtypes()[hidden.dtype]].outputs)
 
 
@@ -167,6 +169,7 @@ def test_megatron_decodes():
     context, parts = StaticInferenceContext(1, 40), []
     with InferenceMode.active():
         for part in hidden.split([36, 1, 1, 1, 1]):
+            context.seqlen_offset = context.sequence_len_offset  # as its stack of layers does
             parts.append(layer(part, inference_context=context)[0])
             context.sequence_len_offset += len(part)
     check_outputs(layer, hidden.transpose(0, 1), torch.cat(parts).transpose(0, 1))

@@ -182,7 +182,7 @@ def with_tokens(call, count):
     ("change", "message"),
     [
         (lambda c: c | {"buffer": c["buffer"][:3]}, "buffer does not fit"),
-        (lambda c: c | {"buffer": step_buffer(c["state"], 2, BFLOAT16)}, "buffer does not fit .* and 1 groups"),
+        (lambda c: c | {"buffer": step_buffer(c["state"], 2, BFLOAT16)}, "buffer does not fit .* and ngroups=1"),
         (lambda c: c | {"buffer": step_buffer(c["state"][:, :, :32], 1, BFLOAT16)}, "buffer does not fit"),
         (lambda c: c | {"buffer": c["buffer"][..., 0]}, "buffer has shape"),
         (lambda c: c | {"B": c["B"].astype(FLOAT32)}, "B has dtype float32, which a buffer of bfloat16 would round"),
