@@ -74,6 +74,7 @@ class Entry:
         self._rounded = [arg.name for arg in args if arg.autocast]
         self._written = list(dict.fromkeys(name for arg in args if arg.written for name in (arg.name, *arg.rows)))
         self._written += [arg.name for arg in args if arg.name.startswith("checkpoint_")]
+        self._prepared = [*self._written, *self.spec.indices, "stream"]  # most calls in training have none of these
         self._in_place = [arg.name for arg in self.spec.inputs if arg.written]
         self._read_pools = [arg for arg in args if arg.rows and not arg.written]
 
@@ -86,8 +87,12 @@ class Entry:
                 self._refuse_gradients(named)
                 raise
         tensors = [named.get(name) for name in self._floats]
-        if x is not None and is_unwatched(tensors) and not _need_gradient(tensors):
-            return run_call(self.operation, self._autocast(named))
+        if x is not None and is_unwatched(tensors):
+            if not _need_gradient(tensors):
+                return run_call(self.operation, self._autocast(named))
+            if self.differentiable and not [name for name in self._prepared if named.get(name) is not None]:
+                saving = self.saving if named.get("save_states") else None
+                return (saving or self.differentiable)(self._autocast(named))
         for name, tensor in zip(self._floats, tensors, strict=True):
             if not isinstance(tensor, Tensor) and (tensor is not None or not self.spec.args[name].optional):
                 raise ArgumentTypeError(f"{name} is a {type(tensor).__name__}; a torch tensor is needed")

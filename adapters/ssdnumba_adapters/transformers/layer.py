@@ -44,9 +44,9 @@ def _has_global_hooks() -> bool:
 
 
 def _changed(bindings: tuple[Binding, ...]) -> str | None:
-    for binding in bindings:
-        if getattr(binding.owner, binding.name, None) is not binding.value:
-            return f"{binding.name} has been wrapped or replaced"
+    for owner, name, value in bindings:
+        if getattr(owner, name, None) is not value:
+            return f"{name} has been wrapped or replaced"
     return None
 
 
@@ -99,7 +99,7 @@ class Fusion:
             return {}
         weight, has = norm.weight, self.of_norm
         group_size = (
-            norm.group_size if "group_size" in has else len(weight) // (norm.n_groups if "n_groups" in has else 1)
+            norm.group_size if "group_size" in has else weight.shape[0] // (norm.n_groups if "n_groups" in has else 1)
         )
         return {
             "norm_weight": weight,
@@ -143,10 +143,10 @@ def _mix(layer: Any, zxbcdt: Tensor, parameters: dict[str, Any], cache: Any, mar
         if torch.is_grad_enabled():  # the cache overwrites them before the backward
             conv_state, state = conv_state.clone(), state.clone()
         elif is_step and "mask" not in marks:
-            y = mixer_step(conv_state, state, zxbcdt[:, 0], **parameters)
+            y = mixer_step(conv_state, state, zxbcdt.squeeze(1), **parameters)
             if hasattr(cache, "increase_count"):
                 cache.increase_count(index, 0)
-            return y[:, None]
+            return y.unsqueeze(1)
         states = {"initial_conv_state": conv_state, "initial_state": state}
     y, last_inputs, final = mixer(zxbcdt, **parameters, **marks, **states, return_final_state=cache is not None)
     if cache is not None:
