@@ -83,17 +83,16 @@ def visible_in(mask: Any) -> Tensor:
 
 
 def _by_token(name: str, values: Any, like: Tensor) -> Tensor:
-    given = torch.as_tensor(values, device=like.device).long()
-    batch, tokens = like.shape
+    given, (batch, tokens) = torch.as_tensor(values, device=like.device).long(), like.shape
     rows = given[None] if given.ndim == 1 else given
     if rows.ndim != 2 or len(rows) not in (1, batch) or rows.shape[1] != tokens:
         raise ArgumentError(f"{name} has shape {tuple(given.shape)}; ({batch} or 1, {tokens}) is needed")
     return rows.expand(batch, -1)
 
 
-def _numbers_between(offsets: Any, index: Tensor) -> Tensor:
+def _numbers_between(given: Any, index: Tensor) -> Tensor:
     """One list of offsets counts over the flattened batch. A collator may also stack one for each row."""
-    offsets, (batch, tokens) = torch.as_tensor(offsets, device=index.device).long(), index.shape
+    offsets, (batch, tokens) = torch.as_tensor(given, device=index.device).long(), index.shape
     if offsets.ndim == 2 and len(offsets) == batch:
         return (offsets[:, None] <= index[..., None]).sum(2)
     if offsets.numel() != offsets.shape[-1]:

@@ -89,28 +89,26 @@ def gpu_at(device: int) -> Gpu:
 
 
 @functools.cache
-def _primary_context(device: int) -> Any:
+def primary_context(device: int) -> Any:
+    """The context that PyTorch, CuPy and JAX use."""
     return checked(api().cuDevicePrimaryCtxRetain(device))
 
 
 def current_device() -> int | None:
-    """That of this thread's context. A new thread has none."""
-    failed, device = api().cuCtxGetDevice()
-    return None if failed else int(device)
+    """That of this thread's context. A new thread has none, and compute-sanitizer reports any call that fails."""
+    failed, context = api().cuCtxGetCurrent()
+    return None if failed or not int(context) else int(checked(api().cuCtxGetDevice()))
 
 
 @contextmanager
 def on_device(device: int) -> Iterator[None]:
-    """The caller's context stays if it is that device's, since the null stream and any partition belong to it.
-
-    Otherwise this is the primary context, which PyTorch, CuPy and JAX use.
-    """
+    """The caller's context stays if it is that device's, since the null stream and any partition belong to it."""
     if current_device() == device:
         yield
         return
     previous = checked(api().cuCtxGetCurrent())
     try:
-        checked(api().cuCtxSetCurrent(_primary_context(device)))
+        checked(api().cuCtxSetCurrent(primary_context(device)))
         yield
     finally:
         api().cuCtxSetCurrent(previous)

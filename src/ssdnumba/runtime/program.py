@@ -9,7 +9,7 @@ from typing import Any
 
 from ssdnumba.dsl.language import Kernel
 from ssdnumba.errors import ArgumentError
-from ssdnumba.runtime.driver import api, checked, fail, is_capturing, on_device, raw_function
+from ssdnumba.runtime.driver import api, checked, fail, is_capturing, on_device, primary_context, raw_function
 from ssdnumba.runtime.frameworks import Pointers
 from ssdnumba.runtime.launches import AnyLaunch, Clear, Launch, Upload
 from ssdnumba.runtime.loader import load, loaded
@@ -26,7 +26,7 @@ def _raw_functions() -> tuple[Any, Any, Any]:
     return (
         raw_function("cuLaunchKernelEx", pointer, pointer, pointer, pointer),
         raw_function("cuTensorMapReplaceAddress", pointer, pointer),
-        raw_function("cuCtxGetDevice", pointer),
+        raw_function("cuCtxGetCurrent", pointer),
     )
 
 
@@ -91,21 +91,25 @@ class Program:
     """Making one compiles or loads every kernel, so a failure there comes before any write."""
 
     def __init__(self, launches: Sequence[AnyLaunch], device: int) -> None:
-        self._device = device
+        self._device, self._primary = device, int(primary_context(device))
         self._lock = threading.Lock()  # the packed parameters are shared until the driver has copied them
         load([launch.kernel for launch in launches if isinstance(launch, Launch)], device)
-        self._get_device, self._current = _raw_functions()[2], (ctypes.c_int * 1)()
-        with contextlib.nullcontext() if self._is_current() else on_device(device):
+        self._get_context, self._current = _raw_functions()[2], (ctypes.c_void_p * 1)()
+        with contextlib.nullcontext() if self._is_primary_current() else on_device(device):
             self._launches = [_prepare(launch, device) for launch in launches]
 
-    def _is_current(self) -> bool:
-        return not self._get_device(self._current) and self._current[0] == self._device
+    def _is_primary_current(self) -> bool:
+        """The usual case, which spares `on_device`."""
+        return not self._get_context(self._current) and self._current[0] == self._primary
 
     def run(self, pointers: Pointers, stream: int) -> None:
         with self._lock:
-            if self._is_current():
-                for launch in self._launches:
-                    launch(pointers, stream)
-                return
-        with on_device(self._device):
-            self.run(pointers, stream)
+            if self._is_primary_current():
+                self._launch_all(pointers, stream)
+            else:
+                with on_device(self._device):
+                    self._launch_all(pointers, stream)
+
+    def _launch_all(self, pointers: Pointers, stream: int) -> None:
+        for launch in self._launches:
+            launch(pointers, stream)
