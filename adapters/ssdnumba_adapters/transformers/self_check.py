@@ -33,13 +33,12 @@ class Support:
     def __post_init__(self) -> None:
         self._module = self.family.module
         classes: list[Any] = [each for each in vars(self._module).values() if inspect.isclass(each)]
-        self._layer_class = self.family.layer
         self._blocks = tuple(each for each in classes if each.__name__.endswith(("Layer", "Block", "Mixer")))
         self._trusted = [each.forward for each in self._blocks if is_original(each.forward)]
 
     def layer_patches(self) -> Patches:
         patches: Patches = {(self._module, name): function for name, function in self.functions.items()}
-        return patches | ({} if self.forward is None else {(self._layer_class, "forward"): self.forward})
+        return patches | ({} if self.forward is None else {(self.family.layer, "forward"): self.forward})
 
     def reaches(self, name: str) -> bool:
         """Whether the layers call our function of that name, with nothing around it."""
