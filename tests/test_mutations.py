@@ -28,7 +28,7 @@ MASK, GROUP, TAIL = "lengths_around_a_chunk and 65", "test_sizes and 24-96-7", "
 GPU_GROUP = Fault("ops/scan/kernels/heads.py", "index // heads.head_tiles_per_group", "0", GROUP)
 FAULTS = {
     "cpu": {
-        "mask": Fault("ops/scan/cpu/chunk.py", "np.tril(scores)", "np.tril(scores, -1)", MASK),
+        "mask": Fault("ops/scan/cpu/chunk.py", "np.tri(sums.shape[-2],", "np.tri(sums.shape[-2], k=1,", MASK),
         "group": Fault("ops/scan/cpu/chunk.py", "self.read(arrays[name])", "self.read(arrays[name])[:, [0, 0]]", GROUP),
         "hand-over": Fault("ops/scan/cpu/forward.py", "chunk.advance(state)", "chunk.advance(state.copy())", MASK),
         "tail": Fault("ops/scan/cpu/sequences.py", "min(at + CHUNK, self.stop)", "at + CHUNK", TAIL),

@@ -58,8 +58,10 @@ class Chunk:
 
     def output(self, state: Array) -> Array:
         """y before the gate, from the state that enters."""
-        scores = (self.C @ self.B.swapaxes(-1, -2)) * self.between * self.dt.swapaxes(-1, -2)
-        scores = np.tril(scores)  # a later token's NaN survives the decay of 0
+        products = self.C @ self.B.swapaxes(-1, -2)
+        scores = products * self.between * self.dt.swapaxes(-1, -2)
+        if not (np.isfinite(products).all() and np.isfinite(self.dt).all()):  # those survive a decay of 0
+            scores = np.tril(scores)
         y: Array = (self.C @ state.swapaxes(-1, -2)) * self.from_start + scores @ self.x
         return y if self.skip is None else y + self.skip * self.x
 
