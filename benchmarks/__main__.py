@@ -3,6 +3,7 @@
 import argparse
 import json
 import platform
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -54,7 +55,12 @@ def main() -> None:
     if flags.plot and "forward" not in suites:
         parser.error("--plot needs the forward suite")
     if flags.warm_peers:
-        peers.warm_cache(cases, backward="mamba-ssm-training" in suites)
+        scans = [
+            partial(peers.run_scan, case, chunk, "mamba-ssm-training" in suites)
+            for case in cases
+            for chunk in peers.CHUNK_SIZES
+        ]
+        peers.warm_cache(models.warming_jobs(cases) if suites == ["model"] else scans)
         return
 
     console, results = Console(), {}

@@ -129,13 +129,10 @@ def _step(batch: int) -> Row:
     convolve = partial(ssdnumba.conv1d_step, x=xBC, weight=weight, bias=bias, activation="silu", state_indices=rows)
     want = oracle.conv1d(xBC[:, None], weight, bias)[:, 0]
     oracle.require_close("the step", convolve(states[0]), want, None, BOUNDS.outputs)
-    y, scan_states = torch.randn_like(z), torch.zeros(2, batch, case.nheads, case.headdim, case.dstate, device="cuda")
+    y = torch.randn_like(z)
     normalise = partial(ssdnumba.rmsnorm, y, given["norm_weight"], z=z, group_size=inner // case.ngroups)
     oracle.require_close(
         "the norm", normalise(), oracle.rmsnorm(y, given["norm_weight"], z, inner // case.ngroups), None, BOUNDS.outputs
-    )
-    whole = partial(
-        ssdnumba.mixer_step, zxbcdt=zxbcdt, **given, headdim=case.headdim, ngroups=case.ngroups, state_indices=rows
     )
     return {
         "batch": batch,
@@ -143,10 +140,48 @@ def _step(batch: int) -> Row:
         "its peer": PEERS_STEPS[batch][0],
         "rmsnorm us": device_microseconds([normalise], calls_per_graph=32),
         "the norm's peer": PEERS_STEPS[batch][1],
-        "mixer_step us": device_microseconds(
-            [partial(whole, *pair) for pair in zip(states, scan_states, strict=False)]
-        ),
     }
+
+
+def _whole_step(nheads: int, ngroups: int, batch: int) -> Row:
+    """With a float32 state, in pools that rotate past L2."""
+    case, rows = Case("step", batch, 1, nheads, ngroups), torch.randperm(batch, device="cuda")
+    given, sizes = case.mixer_inputs(0), {"headdim": case.headdim, "ngroups": ngroups}
+    want = torch.from_numpy(
+        ssdnumba.reference.mixer(
+            **{name: t[:1].double().cpu() if name == "zxbcdt" else t.double().cpu() for name, t in given.items()},
+            **sizes,
+        )[0]
+    )
+    zxbcdt, state = given.pop("zxbcdt")[:, 0], torch.zeros(batch, nheads, case.headdim, case.dstate, device="cuda")
+    conv_state = zxbcdt.new_zeros(batch, 3, len(given["conv_weight"])).mT
+    step = partial(ssdnumba.mixer_step, zxbcdt=zxbcdt, **given, **sizes, state_indices=rows)
+    calls = [partial(step, conv_state.clone(), state.clone()) for _ in range(max(2, STEP_BYTES // state.nbytes))]
+    oracle.require_close("the step", calls[0]()[:1], want[:, 0].cuda(), None, BOUNDS.outputs)
+    return {"batch": batch, "heads": f"{nheads} in {ngroups}", "mixer_step us": device_microseconds(calls)}
+
+
+def _residual_norm(rows: int, channels: int) -> Row:
+    """A bfloat16 x and a float32 residual."""
+    weight = torch.randn(channels, device="cuda", dtype=torch.bfloat16)
+    pairs = [
+        (torch.randn(rows, channels, device="cuda").bfloat16(), torch.randn(rows, channels, device="cuda"))
+        for _ in range(2)
+    ]
+    y, total = ssdnumba.add_rmsnorm(*pairs[0], weight)
+    want = torch.nn.functional.rms_norm(pairs[0][0].double() + pairs[0][1], [channels], weight.double(), 1e-5)
+    oracle.require_close("y", y, want, None, BOUNDS.outputs)
+    forward = device_microseconds([partial(ssdnumba.add_rmsnorm, *pair, weight) for pair in pairs])
+    backward = partial(ssdnumba.add_rmsnorm_backward, weight=weight, dtotal=total, residual_dtype="float32")
+    backward_us, floor = (
+        device_microseconds([partial(backward, *pair) for pair in pairs]),
+        floor_microseconds([y, total] * 2),
+    )
+    return {
+        "case": f"{rows} x {channels}", "part": "add_rmsnorm",
+        "forward us": forward, "forward, share of floor": floor / forward,
+        "backward us": backward_us, "backward, share of floor": (floor + floor_microseconds([total])) / backward_us,
+    }  # fmt: skip
 
 
 def fused(cases: list[Case]) -> list[Measurement]:
@@ -154,8 +189,13 @@ def fused(cases: list[Case]) -> list[Measurement]:
 
 
 def parts(cases: list[Case]) -> list[Measurement]:
-    return [partial(_part, case, name) for name in ("conv1d", "rmsnorm") for case in cases if case.name in PEERS]
+    found = [partial(_part, case, name) for name in ("conv1d", "rmsnorm") for case in cases if case.name in PEERS]
+    return [*found, *(partial(_residual_norm, *shape) for shape in [(32768, 1024), (16384, 2560), (16384, 4096)])]
 
 
 def step(_: list[Case]) -> list[Measurement]:
-    return [partial(_step, batch) for batch in PEERS_STEPS]
+    heads, batches = [(32, 1), (80, 1), (128, 8)], [1, 4, 16, 64, 256]
+    return [
+        *(partial(_step, batch) for batch in PEERS_STEPS),
+        *(partial(_whole_step, *each, batch) for each in heads for batch in batches),
+    ]

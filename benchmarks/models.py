@@ -1,4 +1,4 @@
-"""Whole models in `transformers`: as it comes, with mamba-ssm and causal-conv1d, and under `enable()`."""
+"""Whole models, of `transformers` and of mamba-ssm: on the peer's kernels, and under `enable()`."""
 
 import functools
 import gc
@@ -9,34 +9,40 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from benchmarks import oracle, peers
 from benchmarks.cases import Case
-from benchmarks.layer import mamba2_config
+from benchmarks.libraries import HYBRID, LAYERS, MambaSSM, Model, Transformers, tokens
 from benchmarks.report import Measurement, Row
-from benchmarks.timing import device_microseconds, wall_microseconds
-from ssdnumba_adapters import transformers as adapter
+from benchmarks.timing import Call, busy_microseconds, device_microseconds, wall_microseconds
+from ssdnumba_adapters import mamba_ssm as mamba_ssm_adapter
+from ssdnumba_adapters import transformers as transformers_adapter
 
-PLAIN, PEER, OURS = "transformers", "mamba-ssm", "ssdnumba"
+PEER, OURS = "peer", "ssdnumba"
 PEER_PACKAGES = "mamba_ssm", "causal_conv1d"
-LAYERS = {"mamba2-370m": 48, "mamba2-2.7b": 64}
-UNCHECKPOINTED_BATCH = {"mamba2-370m": 8, "mamba2-2.7b": 2}
-VOCABULARY = 50288
-SMALL = 2, 512  # batch and tokens that fit without any kernels
+SMALL, NEW_TOKENS = (2, 512), 64
 # Random layers magnify rounding: at full depth, every stack's logits are 0.7 from float32's. So two layers are checked.
 CHECKED_LAYERS, AGREEMENT = 2, 3e-2
 
-Job = Callable[[Any, torch.Tensor], float]  # from a model and tokens to microseconds
 Stacks = dict[str, ProcessPoolExecutor]
+
+
+class Job(NamedTuple):
+    name: str
+    prepare: Callable[[Model, torch.Tensor], Call]
+    shape: tuple[int, int]
+    is_a_graph: bool = False
+    checkpoints: bool = False
+    compiles_blocks: bool = False
 
 
 def _set_up(stack: str) -> None:
     """`transformers` chooses its kernels when it is imported, so each stack has a process of its own."""
     if stack == PEER:
-        peers.mamba_ssm()
+        peers.mamba_ssm_models()
     else:
         sys.modules.update(dict.fromkeys(PEER_PACKAGES))
     from transformers.models.mamba2 import modeling_mamba2
@@ -46,130 +52,153 @@ def _set_up(stack: str) -> None:
         if source.startswith(PEER_PACKAGES) != (stack == PEER):
             raise RuntimeError(f"under {stack}, {function.__name__} is that of {source}")
     if stack == OURS:
-        adapter.enable()
-
-
-def _build(case: Case, layers: int) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    config = mamba2_config(case, num_hidden_layers=layers, vocab_size=VOCABULARY, tie_word_embeddings=True)
-    with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        transformers_adapter.enable()
+        del sys.modules["mamba_ssm"]
+        if importlib.util.find_spec("mamba_ssm"):
+            mamba_ssm_adapter.enable()
 
 
 @functools.lru_cache(1)
-def _model(case: Case) -> Any:
-    return _build(case, LAYERS[case.name])
+def _model(stack: str, library: type[Model], case: Case) -> Model:
+    """The peer's norms in `transformers` are compiled, since they are a dozen of torch's kernels each."""
+    built = library(case)
+    for module in built.model.modules() if stack == PEER and library is Transformers else ():
+        if "RMSNorm" in type(module).__name__:
+            module.compile()
+    return built
 
 
-def _tokens(*shape: int) -> torch.Tensor:
-    return torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(0)).cuda()
-
-
-def _training(model: Any, ids: torch.Tensor, checkpointed: bool = True) -> float:
+def _training(built: Model, ids: torch.Tensor) -> Call:
     def step() -> None:
-        model.zero_grad()
-        model(ids, labels=ids, use_cache=False).loss.backward()
+        built.model.zero_grad()
+        built.loss(ids).backward()
 
-    model.train()
-    (model.gradient_checkpointing_enable if checkpointed else model.gradient_checkpointing_disable)()
-    took = wall_microseconds(step, calls=3)
-    if not all(parameter.grad.isfinite().all() for parameter in model.parameters()):
+    built.model.train()
+    step()
+    if not torch.stack([parameter.grad.isfinite().all() for parameter in built.model.parameters()]).all():
         raise AssertionError("a gradient is not finite")
-    return took
+    return step
+
+
+def _prefill(built: Model, ids: torch.Tensor) -> Call:
+    return torch.no_grad()(lambda: built.prefill(ids))
 
 
 @torch.no_grad()
-def _prefilled(model: Any, ids: torch.Tensor) -> Any:
-    return model.eval()(ids, use_cache=True, logits_to_keep=1).cache_params
+def _decode(built: Model, ids: torch.Tensor) -> Call:
+    return torch.no_grad()(built.step(tokens(*SMALL), ids))
 
 
-def _prefill(model: Any, ids: torch.Tensor) -> float:
-    return wall_microseconds(partial(_prefilled, model, ids), calls=3)
+def _generation(built: Model, ids: torch.Tensor, static: bool = False) -> Call:
+    return built.generation(ids, NEW_TOKENS, static)
 
 
-@torch.no_grad()
-def _decode(model: Any, ids: torch.Tensor, in_a_graph: bool = False) -> float:
-    cache = _prefilled(model, _tokens(*SMALL))
-    cache.reorder_cache(torch.zeros(len(ids), dtype=torch.int64))
-    torch.cuda.reset_peak_memory_stats()
-    step = partial(model, ids, cache_params=cache, use_cache=True)
-    return device_microseconds([step], calls_per_graph=1) if in_a_graph else wall_microseconds(step)
-
-
-def _time_and_peak(case: Case, job: Job, shape: tuple[int, int]) -> tuple[float | str, float | None]:
+def _run(stack: str, library: type[Model], case: Case, job: Job) -> Row:
     """The memory counts the weights, and their gradients."""
-    model = _model(case)
+    built = _model(stack, library, case)
+    model: Any = built.model.eval()
+    if job.checkpoints:
+        model.gradient_checkpointing_enable()
+    for block in model.base_model.layers if job.compiles_blocks else ():
+        block.compile()
+    call = job.prepare(built, tokens(*job.shape))
+    call()
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    try:
-        return job(model, _tokens(*shape)) / 1e3, torch.cuda.max_memory_allocated() / 2**30
-    except torch.OutOfMemoryError:
-        return "out of memory", None
+    if job.is_a_graph:
+        wall = busy = device_microseconds([call], calls_per_graph=1)
+    else:
+        wall, busy = wall_microseconds(call, calls=3), busy_microseconds(call)
+    peak = torch.cuda.max_memory_allocated()
+    model.zero_grad()
+    if job.checkpoints or job.compiles_blocks:
+        _model.cache_clear()
+    return {f"{stack} ms": wall / 1e3, f"{stack}, device ms": busy / 1e3, f"{stack} GiB": peak / 2**30}
 
 
-def _leave_room(case: Case) -> None:
-    _model(case).zero_grad()
+def _leave_room() -> None:
     gc.collect()
     torch.cuda.empty_cache()
 
 
-@torch.no_grad()
-def _logits(case: Case) -> Any:
-    """Of a decode step after a prefill."""
-    model = _build(case, CHECKED_LAYERS)
-    cache = _prefilled(model, _tokens(*SMALL))
-    return model(_tokens(SMALL[0], 1), cache_params=cache, use_cache=True).logits.double().cpu().numpy()
-
-
-def _in_each(stacks: Stacks, case: Case, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
-    found = {}
+def _measure(stacks: Stacks, library: type[Model], case: Case, job: Job) -> Row:
+    row: Row = {"model": case.name, "of": library.name, "job": job.name, "tokens": "{} x {}".format(*job.shape)}
     for stack, process in stacks.items():
-        found[stack] = process.submit(function, case, *arguments).result()
-        process.submit(_leave_room, case).result()
-    return found
+        if stack == OURS or not job.compiles_blocks:
+            row |= process.submit(_run, stack, library, case, job).result()
+            process.submit(_leave_room).result()
+    return row
 
 
-def _measure(stacks: Stacks, case: Case, name: str, job: Job, shape: tuple[int, int]) -> Row:
-    found = _in_each(stacks, case, _time_and_peak, job, shape)
-    return (
-        {"model": case.name, "job": name, "tokens": f"{shape[0]} x {shape[1]}"}
-        | {f"{stack} ms": took for stack, (took, _) in found.items()}
-        | {f"{stack} GiB": peak for stack, (_, peak) in found.items()}
-    )
+@torch.no_grad()
+def _logits(library: type[Model], case: Case, is_plain: bool = False) -> Any:
+    """Of a decode step after a prefill. `is_plain` is for `transformers` on torch alone."""
+    if is_plain:
+        transformers_adapter.disable()
+    built = library(case, CHECKED_LAYERS)
+    built.model.eval()
+    logits = built.step(tokens(*SMALL), tokens(SMALL[0], 1))().double().cpu().numpy()
+    if is_plain:
+        transformers_adapter.enable()
+    return logits
 
 
-def _compare(stacks: Stacks, case: Case) -> Row:
-    logits = {stack: torch.from_numpy(each) for stack, each in _in_each(stacks, case, _logits).items()}
-    plain = logits.pop(PLAIN)
-    errors = {
-        f"{stack} error": oracle.require_close(stack, each, plain, None, AGREEMENT) for stack, each in logits.items()
-    }
-    return {"model": case.name, "job": "logits"} | errors
+def _compare(stacks: Stacks, library: type[Model], case: Case) -> Row:
+    found = {stack: process.submit(_logits, library, case).result() for stack, process in stacks.items()}
+    want = found.pop(PEER) if library is MambaSSM else stacks[OURS].submit(_logits, library, case, True).result()
+    row: Row = {"model": case.name, "of": library.name, "job": "logits"}
+    for stack, got in found.items():
+        row[f"{stack} error"] = oracle.require_close(
+            stack, torch.from_numpy(got), torch.from_numpy(want), None, AGREEMENT
+        )
+    return row
 
 
-def _jobs(case: Case) -> list[tuple[str, Job, tuple[int, int]]]:
+def _jobs(library: type[Model], case: Case) -> list[Job]:
     """The large sizes come first, since Triton tunes mamba-ssm's kernels for those that it sees first."""
-    large = case.batch, case.seqlen
-    return [
-        ("training, checkpointed", _training, large),
-        ("training, checkpointed", _training, SMALL),
-        ("training", partial(_training, checkpointed=False), (UNCHECKPOINTED_BATCH[case.name], 2048)),
-        ("prefill", _prefill, large),
-        ("prefill", _prefill, SMALL),
-        ("decode", _decode, (1, 1)),
-        *(("decode, as a CUDA graph", partial(_decode, in_a_graph=True), (batch, 1)) for batch in (1, 64)),
+    is_small = case.name == "mamba2-370m"
+    training = Job("training", _training, (8 if is_small else 2, 2048))
+    prefill = Job("prefill", _prefill, (case.batch, case.seqlen))
+    jobs = [training, prefill]
+    if case.name != HYBRID:  # whose cache of keys grows at each step
+        jobs += [Job("decode, as a CUDA graph", _decode, (batch, 1), is_a_graph=True) for batch in (1, 64)]
+    if is_small:
+        jobs += [
+            training._replace(shape=SMALL),
+            Job(f"generate {NEW_TOKENS}", _generation, (1, SMALL[1])),
+            Job(f"generate {NEW_TOKENS}, static", partial(_generation, static=True), (1, SMALL[1])),
+        ]
+    if is_small and library is Transformers:
+        jobs += [job._replace(name=f"{job.name}, compiled", compiles_blocks=True) for job in (training, prefill)]
+        jobs += [Job("training, checkpointed", _training, prefill.shape, checkpoints=True)]
+    return jobs
+
+
+def _one_layer(library: type[Model], case: Case) -> None:
+    built, ids = library(case, layers=1), tokens(*SMALL)
+    _training(built, ids)
+    built.model.eval()
+    _decode(built, ids[:, :1])()
+
+
+def _each_model(cases: list[Case], has_peer: bool) -> list[tuple[type[Model], Case]]:
+    pairs = [
+        (library, case) for case in cases for library in (Transformers, MambaSSM) if case.name in (*LAYERS, HYBRID)
     ]
+    return [(library, case) for library, case in pairs if library is Transformers or (has_peer and case.name != HYBRID)]
+
+
+def warming_jobs(cases: list[Case]) -> list[Call]:
+    return [partial(_one_layer, *each) for each in _each_model(cases, has_peer=True)]
 
 
 def models(cases: list[Case]) -> list[Measurement]:
     has_peer, context = all(map(importlib.util.find_spec, PEER_PACKAGES)), multiprocessing.get_context("spawn")
-    stacks = {stack: ProcessPoolExecutor(1, context) for stack in (PLAIN, *[PEER] * has_peer, OURS)}
+    stacks = {stack: ProcessPoolExecutor(1, context) for stack in (*[PEER] * has_peer, OURS)}
     for started in [process.submit(_set_up, stack) for stack, process in stacks.items()]:
         started.result()
     measurements: list[Measurement] = []
-    for case in filter(lambda case: case.name in LAYERS, cases):
-        measurements += [
-            *(partial(_measure, stacks, case, *job) for job in _jobs(case)),
-            partial(_compare, stacks, case),
-        ]
+    for library, case in _each_model(cases, has_peer):
+        measurements += [partial(_measure, stacks, library, case, job) for job in _jobs(library, case)]
+        measurements.append(partial(_compare, stacks, library, case))
     return measurements

@@ -1,12 +1,14 @@
 """mamba-ssm's Triton kernels, when that package is installed."""
 
 import functools
+import gc
 import importlib
 import importlib.util
 import multiprocessing
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from types import ModuleType
 from typing import Any
 
 from benchmarks.cases import Case, Tensors
@@ -33,18 +35,35 @@ def mamba_scan(tensors: Tensors, chunk_size: int) -> Any:
     )
 
 
-def _compile(case: Case, chunk_size: int, backward: bool) -> None:
+def mamba_ssm_models() -> None:
+    """Lets its models be imported. They ask for Mamba-1's compiled extension, and Mamba-2 never calls it."""
+    mamba_ssm()
+    if importlib.util.find_spec("selective_scan_cuda") is None:
+        sys.modules["selective_scan_cuda"] = ModuleType("selective_scan_cuda")
+
+
+def _compile(jobs: Sequence[Callable[[], object]], share: int, shares: int) -> None:
+    """With one share of each kernel's configurations."""
     import triton
 
+    mamba_ssm_models()
+    importlib.import_module("mamba_ssm.models.mixer_seq_simple")
     triton.testing.do_bench = lambda call, **_: (call(), [0.0] * 3)[1]  # the timing process does its own tuning
+    for index, tuner in enumerate(each for each in gc.get_objects() if type(each) is triton.runtime.Autotuner):
+        tuner.configs = tuner.configs[(share + index) % shares :: shares] or tuner.configs[:1]
+    for job in jobs:
+        job()
+
+
+def run_scan(case: Case, chunk_size: int, backward: bool) -> None:
     tensors = {name: tensor.requires_grad_(backward) for name, tensor in case.inputs(0).items()}
     y, _ = mamba_scan(tensors, chunk_size)
     if backward:
         y.backward(y.detach())
 
 
-def warm_cache(cases: Iterable[Case], backward: bool) -> None:
+def warm_cache(jobs: Sequence[Callable[[], object]], processes: int = 12) -> None:
     """Triton takes over a minute for each size, so fill its cache from many processes."""
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for future in [pool.submit(_compile, case, chunk, backward) for case in cases for chunk in CHUNK_SIZES]:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        for future in [pool.submit(_compile, jobs, share, processes) for share in range(processes)]:
             future.result()

@@ -57,6 +57,19 @@ def wall_microseconds(call: Call, calls: int = 13) -> float:
     return float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))) * 1e3
 
 
+def busy_microseconds(call: Call) -> float:
+    """The time in which any of an eager call's kernels or copies runs."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    events = [e for e in profile.profiler.kineto_results.events() if e.device_type() == torch.profiler.DeviceType.CUDA]
+    busy = covered_until = 0
+    for start, end in sorted((event.start_ns(), event.end_ns()) for event in events):
+        busy += max(0, end - max(start, covered_until))
+        covered_until = max(covered_until, end)
+    return busy / 1e3
+
+
 def host_microseconds(call: Call, calls: int = 100, repeats: int = 7) -> float:
     """The median time that Python spends on an eager call, with room in the GPU's queue."""
     times = []

@@ -11,7 +11,7 @@ SIZES = {"batch": 2, "nseqs": 2, "pool": 2, "...": 2, "seqlen": 70, "nchunks": 2
 SIZES |= {"nheads": 8, "headdim": 16, "ngroups": 1, "dstate": 16, "inner": 128, "channels": 160, "row": 296}
 SIZES |= {"width": 4, "length": 3}
 OPTIONS = {"headdim": 16, "ngroups": 1, "dtype": "bfloat16", "dt_softplus": True, "activation": "silu"}
-OPTIONAL = {"conv_bias", "bias", "z", "norm_weight"}
+OPTIONAL = {"conv_bias", "bias", "z", "norm_weight", "residual"}
 
 
 def call_of(function, device):

@@ -35,7 +35,7 @@ INDEX_TENSORS = (
     "accepted",
     "seq_idx",
 )
-WRITTEN_TENSORS = ("out", "final_state", "state", "final_conv_state", "conv_state", "log", "buffer")
+WRITTEN_TENSORS = ("out", "total", "final_state", "state", "final_conv_state", "conv_state", "log", "buffer")
 STYLES = ("dense", "sliced", "odd rows", "offset", "time-fastest", "odd time-fastest", "reversed", "spread")
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in every float type
@@ -114,7 +114,9 @@ def run(function, backend, inputs, styles=None, **options):
 
     if backend not in ("auto", "cpu"):
         options["backend"] = backend
-    written = {id(inputs[name]) for name in WRITTEN_TENSORS if name in inputs}
+    written = {
+        id(inputs[name]) for name in WRITTEN_TENSORS if name in inputs and (name != "total" or "dy" not in inputs)
+    }
     try:
         with mock.patch.object(AnyProducer if on_gpu else Framework, "empty", guarded_empty):
             results = function(**{name: placed[id(array)].tensor for name, array in inputs.items()}, **options)

@@ -122,13 +122,15 @@ FAULTS["hopper"] |= SHARED_BY_THE_GPUS | {
 IN_THE_LAYER = {
     "conv1d": ("conv1d/kernels/forward.py", "slide(window, kernel, e, x)", "slide(window, kernel, e, total)"),
     "conv1d_backward": ("conv1d/kernels/backward.py", "weights[last * count + e] * g)", "g)"),
-    "conv1d_step": ("conv1d/kernels/step.py", "weights[tap], inputs[tap]", "weights[tap], inputs[last]"),
+    "conv1d_step": ("conv1d/kernels/step.py", "    push_window(window, convolution, channel)\n", ""),
     "rmsnorm": ("rmsnorm/kernels/forward.py", "u[i] * scale * weight[i]", "u[i] * scale"),
     "rmsnorm_backward": ("rmsnorm/kernels/backward.py", "g * weight[i] - u * pull", "g * weight[i]"),
 }
 for name, (file, right, wrong) in IN_THE_LAYER.items():
     caught_by = "steps" if name == "conv1d_step" else "once"  # each test before it would compile its kernels
     FAULTS["portable"][name] = Fault(f"ops/{file}", right, wrong, caught_by, f"ops/{file.split('/')[0]}")
+    if name == "conv1d_step":  # a model's step is the one launch
+        continue
     FAULTS["portable"][f"{name} in a model"] = Fault(
         f"ops/{file}",
         right,
@@ -196,6 +198,30 @@ FAULTS["cpu"] |= {
 FAULTS["portable"] |= {
     "documents": Fault("plan/kernels/documents.py", "changes = label !=", "changes = label > 1 +", *APART),
     "padding": Fault("plan/kernels/documents.py", "if label < 0 else", "if label < -9 else", *NO_GRADIENT),
+}
+RESIDUAL_NORM, ONE_TOKEN = ("times_x and bfloat16", "ops/rmsnorm/test_add_rmsnorm.py"), "ops/mixer/test_step.py"
+IN_A_MODEL, LAYER_STEP = (
+    ("Bamba and float32 and parameter_gradients", "adapters/hf/test_layers.py"),
+    "ops/decode/kernels/layer_step.py",
+)
+for backend, name, *change in [
+    ("cpu", "add_rmsnorm", "ops/rmsnorm/cpu.py", 'total + arrays["z"]', 'total + 0.98 * arrays["z"]'),
+    ("cpu", "add_rmsnorm_backward", "ops/rmsnorm/cpu.py", 'du + arrays["z"].astype(du.dtype)', "du"),
+    ("portable", "add_rmsnorm", "ops/rmsnorm/kernels/forward.py", "x + z if", "x + 0.98 * z if"),
+    ("portable", "add_rmsnorm_backward", "ops/rmsnorm/kernels/backward.py", "= du + z", "= du"),
+]:
+    FAULTS[backend] |= {name: Fault(*change, *RESIDUAL_NORM), f"{name} in a model": Fault(*change, *IN_A_MODEL)}
+FAULTS["cpu"]["A_log"] = Fault("ops/mixer/cpu.py", ' * arrays.get("factor", 1)', "", "as_stored", ONE_TOKEN)
+FAULTS["portable"] |= {
+    "A_log": Fault("ops/mixer/kernels/rates.py", "A * factor", "A", "as_stored", ONE_TOKEN),
+    "a team's squares": Fault(LAYER_STEP, "team.workers, kernel.threads", "1, kernel.threads", "real_sizes", ONE_TOKEN),
+    "a team's B and C": Fault(LAYER_STEP, "if index >= kernel.threads:", "if index < 0:", "real_sizes", ONE_TOKEN),
+    "a stale letter": Fault(
+        "dsl/ptx/letters.py", "(wanted, address, (0,", "(0, address, (0,", "earlier_letter", ONE_TOKEN
+    ),
+    "the step in a model": Fault(
+        LAYER_STEP, "A), A)", "A), 0.0) * 0.0", "Bamba and float32 and greedy", "adapters/hf/test_layers.py"
+    ),
 }
 UNDER_ANOTHER_NAME = {"ssd": "mask", "ssd_backward": "dx", "ssd_step": "step"}
 

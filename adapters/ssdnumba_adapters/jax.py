@@ -28,7 +28,7 @@ from ssdnumba.spec.args import Indices, gradient_name
 from ssdnumba_adapters._binding import with_signature
 from ssdnumba_adapters._versions import require_supported
 
-__all__ = ["conv1d", "mixer", "rmsnorm", "ssd"]
+__all__ = ["add_rmsnorm", "conv1d", "mixer", "rmsnorm", "ssd"]
 
 require_supported(jax)
 
@@ -113,15 +113,21 @@ def _differentiable(operation: Operation, options: Any, arrays: Arrays) -> Array
     return _call(operation, options, arrays)
 
 
-def _forward(operation: Operation, options: Any, arrays: Arrays) -> tuple[Arrays, Arrays]:
-    return _differentiable(operation, options, arrays), arrays
-
-
-def _backward(operation: Operation, options: Any, arrays: Arrays, cotangents: Arrays) -> tuple[Arrays]:
+def _forward(operation: Operation, options: Any, arrays: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+    """It keeps what the backward takes, and of each input an empty array for its dtype."""
     assert operation.backward is not None
+    results = _differentiable(operation, options, arrays)
+    kept = {name: array for name, array in (arrays | results).items() if name in operation.backward.spec.args}
+    return results, (kept, {name: jnp.empty(0, array.dtype) for name, array in arrays.items()})
+
+
+def _backward(operation: Operation, options: Any, saved: tuple[Arrays, Arrays], cotangents: Arrays) -> tuple[Arrays]:
+    assert operation.backward is not None
+    kept, inputs = saved
     incoming = {gradient_name(name): cotangent for name, cotangent in cotangents.items()}
-    found = _call(operation.backward, operation.backward.spec.read_options(options._asdict()), arrays | incoming)
-    return ({name: found.get(gradient_name(name)) for name in arrays},)
+    options = operation.backward_options(options, {name: array.dtype for name, array in inputs.items()})
+    found = _call(operation.backward, options, kept | incoming)
+    return ({name: found.get(gradient_name(name)) for name in inputs},)
 
 
 _differentiable.defvjp(_forward, _backward)
@@ -163,4 +169,5 @@ def _for_jax(function: Callable[..., Any]) -> Callable[..., Any]:
 ssd = _for_jax(ssdnumba.ssd)
 conv1d = _for_jax(ssdnumba.conv1d)
 rmsnorm = _for_jax(ssdnumba.rmsnorm)
+add_rmsnorm = _for_jax(ssdnumba.add_rmsnorm)
 mixer = _for_jax(ssdnumba.mixer)

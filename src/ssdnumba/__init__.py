@@ -9,8 +9,8 @@ from ssdnumba.ops.cumsum.api import cumsum
 from ssdnumba.ops.decode.api import ssd_flush, ssd_step, step_buffer
 from ssdnumba.ops.mixer.api import mixer, mixer_backward, mixer_flush, mixer_step
 from ssdnumba.ops.mixer.spec import MixerGradients
-from ssdnumba.ops.rmsnorm.api import rmsnorm, rmsnorm_backward
-from ssdnumba.ops.rmsnorm.spec import RMSNormGradients
+from ssdnumba.ops.rmsnorm.api import add_rmsnorm, add_rmsnorm_backward, rmsnorm, rmsnorm_backward
+from ssdnumba.ops.rmsnorm.spec import AddRMSNormGradients, RMSNormGradients
 from ssdnumba.ops.scan.api import ssd, ssd_backward, ssd_chunked
 from ssdnumba.ops.scan.spec import Gradients
 from ssdnumba.runtime.plan import Plan
@@ -18,6 +18,7 @@ from ssdnumba.runtime.plan import Plan
 __version__ = "0.1.0"
 
 __all__ = [
+    "AddRMSNormGradients",
     "ArgumentError",
     "ArgumentTypeError",
     "Conv1dGradients",
@@ -27,6 +28,8 @@ __all__ = [
     "PlatformError",
     "RMSNormGradients",
     "SSDError",
+    "add_rmsnorm",
+    "add_rmsnorm_backward",
     "conv1d",
     "conv1d_backward",
     "conv1d_step",

@@ -37,7 +37,7 @@ def train(function, arguments):
 
 def make_every_call(device):
     seq_idx = (torch.arange(SIZES["seqlen"], device=device) // 30).expand(SIZES["batch"], -1)
-    for name in ("ssd", "conv1d", "rmsnorm", "mixer"):
+    for name in ("ssd", "conv1d", "rmsnorm", "add_rmsnorm", "mixer"):
         function, arguments = getattr(adapter, name), call_of(getattr(ssdnumba, name), device)
         parameters = inspect.signature(function).parameters
         train(function, arguments)
@@ -46,6 +46,8 @@ def make_every_call(device):
         if "save_states" in parameters:  # long enough to save some, and without the gate that would prevent it
             longer = tree_map_only(torch.Tensor, lambda t: torch.cat([t, t], 1) if t.ndim > 2 else t, arguments)
             train(function, {key: value for key, value in longer.items() if key != "z"} | {"save_states": True})
+        if "save_rounded" in parameters:
+            train(function, arguments | {"residual": arguments["residual"].float(), "save_rounded": True})
         y = function(**arguments)
         function(**arguments, out=y[0] if isinstance(y, tuple) else y)
     for name in ("ssd_step", "conv1d_step", "mixer_step", "ssd_flush", "mixer_flush"):

@@ -10,8 +10,11 @@ import torch
 from benchmarks import oracle
 from ssdnumba import PlatformError
 from ssdnumba.accuracy import MIXER_BOUNDS
+from ssdnumba.dtypes import FLOAT32
 from ssdnumba.runtime.torch_views import torch_dtypes
 from ssdnumba_adapters import mamba_ssm as adapter
+from ssdnumba_adapters.mamba_ssm import step
+from tests.adapters.test_layer_functions import everywhere
 
 SIZES = {"headdim": 32, "ngroups": 2}
 every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -111,13 +114,95 @@ def test_generation_in_a_cuda_graph_has_float32_states():
 
     torch.manual_seed(0)
     layers = {"layer": "Mamba2", "d_state": 64, **SIZES}
-    config = MambaConfig(d_model=256, n_layer=2, vocab_size=64, ssm_cfg=layers, rms_norm=False, fused_add_norm=False)
+    config = MambaConfig(d_model=256, n_layer=2, vocab_size=64, ssm_cfg=layers)
     model, prompt = MambaLMHeadModel(config, device="cuda", dtype=torch.bfloat16), torch.randint(64, (2, 9)).cuda()
     options = {"max_length": 20, "return_dict_in_generate": True, "output_scores": True}
     eager, replayed = (torch.stack(model.generate(prompt, cg=cg, **options).scores) for cg in (False, True))
     states = model._decoding_cache.inference_params.key_value_memory_dict.values()
     assert [state.dtype for _, state in states] == [torch.float32] * 2
     assert torch.equal(eager, replayed)
+
+
+def language_model(device, **changes):
+    from mamba_ssm.models.config_mamba import MambaConfig
+    from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
+
+    torch.manual_seed(0)
+    layers = {"layer": "Mamba2", "d_state": 64, **SIZES} | changes.pop("ssm_cfg", {})
+    model = MambaLMHeadModel(
+        MambaConfig(d_model=256, n_layer=2, vocab_size=64, ssm_cfg=layers, **changes), device=device
+    )
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.normal_(parameter, 1, 0.3)
+    return model
+
+
+def exact_logits(model, ids):
+    """And the parameters in float64."""
+    p = {name: each.detach().double().requires_grad_() for name, each in model.backbone.named_parameters()}
+    total = p["embedding.weight"][ids]
+    for index, block in enumerate(model.backbone.layers):
+        of_mixer = {name: p[f"layers.{index}.mixer.{name}"] for name, _ in block.mixer.named_parameters()}
+        hidden = torch.nn.functional.rms_norm(total, [256], p[f"layers.{index}.norm.weight"], 1e-5)
+        total = total + exact_mixer(block.mixer, of_mixer, hidden)
+    return torch.nn.functional.rms_norm(total, [256], p["norm_f.weight"], 1e-5) @ p["embedding.weight"].T, p
+
+
+@pytest.fixture
+def without_triton(enabled, monkeypatch):
+    import triton
+
+    for kind in (triton.runtime.JITFunction, triton.runtime.Autotuner):
+        monkeypatch.setattr(kind, "run", mock.Mock(side_effect=NotImplementedError("a Triton kernel")))
+
+
+def decoded(model, ids):
+    cache = mock.Mock(seqlen_offset=0, key_value_memory_dict={})
+    parts = [model(ids[:, :60], inference_params=cache).logits]
+    for cache.seqlen_offset in range(60, ids.shape[1]):
+        parts.append(model(ids[:, cache.seqlen_offset, None], inference_params=cache).logits)
+    return torch.cat(parts, 1)
+
+
+@everywhere
+@pytest.mark.usefixtures("without_triton")
+@pytest.mark.parametrize("fused_add_norm", [True, False])
+def test_a_whole_model_trains_and_decodes_without_triton(device, fused_add_norm):
+    model, ids = language_model(device, fused_add_norm=fused_add_norm), torch.randint(64, (2, 70), device=device)
+    got, (want, exact), bounds = model(ids).logits, exact_logits(model, ids), MIXER_BOUNDS[FLOAT32]
+    oracle.require_close("the logits", got.detach(), want.detach(), None, bounds.outputs)
+    for logits in (got, want):
+        logits.logsumexp(-1).sum().backward()
+    for name, parameter in model.backbone.named_parameters():
+        oracle.require_close(f"the gradient of {name}", parameter.grad, exact[name].grad, None, bounds.gradients)
+    with torch.no_grad():
+        oracle.require_close("the steps", decoded(model, ids)[:, 60:], want[:, 60:], None, bounds.outputs)
+
+
+@everywhere
+@pytest.mark.usefixtures("without_triton")
+@pytest.mark.parametrize("changes", [{}, {"rmsnorm": False}, {"norm_before_gate": True}], ids=str)
+@torch.no_grad()
+def test_a_step_is_one_call_unless_its_norm_is_hooked(device, changes):
+    model, ids = language_model(device, ssm_cfg=changes), torch.randint(64, (2, 63), device=device)
+    with mock.patch.object(step, "mixer_step", wraps=step.mixer_step) as fused:
+        got = decoded(model, ids)
+        assert fused.call_count == 6
+        hook = torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
+        try:
+            want = decoded(model, ids)
+        finally:
+            hook.remove()
+        assert fused.call_count == 6
+    oracle.require_close("the steps", got[:, 60:], want[:, 60:].double(), None, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("without_triton")
+def test_a_norm_with_a_mean_stays_mamba_ssms():
+    with pytest.raises(NotImplementedError, match="a Triton kernel"):
+        language_model("cuda", rms_norm=False)(torch.randint(64, (2, 9), device="cuda"))
 
 
 @pytest.fixture
@@ -180,7 +265,7 @@ import torch
 from mamba_ssm.ops.triton.layernorm_gated import rmsnorm_fn
 causal_conv1d_fn = None
 class Mamba2:
-    layer_idx = 0
+    layer_idx, step = 0, None
     def allocate_inference_cache(self, batch_size, max_seqlen, dtype=None):
         return torch.zeros(2, batch_size, dtype=dtype or torch.bfloat16).unbind()
     def _get_states_from_cache(self, inference_params, batch_size):
@@ -200,7 +285,10 @@ def stand_ins(tmp_path, monkeypatch):
         "mamba_ssm/__init__.py": "import selective_scan_cuda",
         "mamba_ssm/modules/mamba2.py": _MAMBA2,
         "mamba_ssm/modules/mamba2_simple.py": "causal_conv1d_fn = None",
-        "mamba_ssm/ops/triton/layernorm_gated.py": "def rmsnorm_fn(): ...",
+        "mamba_ssm/ops/triton/layernorm_gated.py": "def rmsnorm_fn(): ...\nclass RMSNorm: forward = None",
+        "mamba_ssm/ops/triton/layer_norm.py": "def layer_norm_fn(*_, **__): return 'theirs'",
+        "mamba_ssm/modules/block.py": "from mamba_ssm.ops.triton.layer_norm import layer_norm_fn",
+        "mamba_ssm/models/mixer_seq_simple.py": "layer_norm_fn = None",
         "megatron/__init__.py": "",
         "megatron/core/ssm/mamba_mixer.py": _MEGATRON,
     }.items():
@@ -222,6 +310,9 @@ def test_enable_and_disable():
     norms, megatron = sys.modules["mamba_ssm.ops.triton.layernorm_gated"], sys.modules["megatron.core.ssm.mamba_mixer"]
     assert {module.causal_conv1d_fn for module in (*modules, megatron)} == {adapter.causal_conv1d_fn}
     assert norms.rmsnorm_fn is megatron.rmsnorm_fn is adapter.rmsnorm_fn
+    norm, ones = sys.modules["mamba_ssm.modules.block"].layer_norm_fn, torch.ones(4)
+    assert norm(2 * ones, ones, None, eps=0, is_rms_norm=True).equal(ones)
+    assert norm(ones, ones, None) == norm(ones, ones, None, dropout_p=0.1, is_rms_norm=True) == "theirs"
     assert megatron.causal_conv1d_update.__module__ == megatron.__name__
     adapter.disable()
     assert {module.causal_conv1d_fn for module in (*modules, megatron)} == {None}

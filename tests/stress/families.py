@@ -3,6 +3,8 @@
 import numpy as np
 
 from ssdnumba import (
+    add_rmsnorm,
+    add_rmsnorm_backward,
     cumsum,
     mixer,
     mixer_backward,
@@ -119,11 +121,26 @@ def mixers():
             np.ones((5, nheads, headdim, 16), FLOAT32),
         )
         packed = inputs | {"cu_seqlens": OFFSETS, "initial_conv_state": conv_states}
-        call(mixer, packed, **sizes)
+        call(mixer, packed, **sizes, A_is_log=True)
         for given in (inputs, packed):
             call(mixer_backward, given | {"dy": inputs["zxbcdt"][..., : nheads * headdim]}, **sizes)
         step = {"zxbcdt": inputs["zxbcdt"][0, :3], "state_indices": np.array([4, -1, 0])}
         call(mixer_step, inputs | step | {"conv_state": conv_states, "state": states}, **sizes)
+
+
+def layer_steps():
+    for dtype, nheads, ngroups, headdim, dstate in ((BFLOAT16, 40, 1, 80, 128), (FLOAT32, 6, 3, 8, 200)):
+        inputs = mixer_inputs(3, 1, nheads, headdim, ngroups, dstate, dtype) | {"state_indices": np.array([4, -1, 0])}
+        inputs["conv_state"] = np.ones((5, len(inputs["conv_weight"]), 6), dtype)
+        inputs["state"] = np.ones((5, nheads, headdim, dstate), dtype)
+        call(mixer_step, inputs, headdim=headdim, ngroups=ngroups, group_size=nheads * headdim, A_is_log=True)
+
+
+def residual_norms():
+    for channels in (1000, 7, 9000):
+        x, weight = np.ones((5, channels), BFLOAT16), np.ones(channels, BFLOAT16)
+        call(add_rmsnorm, {"x": x, "residual": x.astype(FLOAT32), "weight": weight})
+        call(add_rmsnorm_backward, {"dy": x, "total": x.astype(FLOAT32), "weight": weight}, residual_dtype=FLOAT32)
 
 
 def documents():
@@ -148,6 +165,8 @@ def documents():
 FAMILIES = (
     documents,
     mixers,
+    layer_steps,
+    residual_norms,
     hopper_forward,
     hopper_backward,
     mixed_heads,

@@ -1,12 +1,12 @@
 """mamba-ssm 2.3's functions and causal-conv1d's, with their signatures. They need neither package, nor Triton.
 
-`enable()` puts them under mamba-ssm's `Mamba2` and `Mamba2Simple`, and Megatron's `MambaMixer`.
+`enable()` puts them under mamba-ssm's `Mamba2`, `Mamba2Simple`, blocks and norms, and Megatron's `MambaMixer`.
 """
 
 from ssdnumba_adapters._patches import Patcher
 from ssdnumba_adapters.mamba_ssm.conv1d import causal_conv1d_fn, causal_conv1d_update, causal_conv1d_varlen_states
 from ssdnumba_adapters.mamba_ssm.layers import mamba_ssm_patches, megatron_patches
-from ssdnumba_adapters.mamba_ssm.norms import rmsnorm_fn
+from ssdnumba_adapters.mamba_ssm.norms import layer_norm_fn, rms_norm_fn, rmsnorm_fn
 from ssdnumba_adapters.mamba_ssm.scan import (
     mamba_chunk_scan_combined,
     mamba_split_conv1d_scan_combined,
@@ -19,8 +19,10 @@ __all__ = [
     "causal_conv1d_varlen_states",
     "disable",
     "enable",
+    "layer_norm_fn",
     "mamba_chunk_scan_combined",
     "mamba_split_conv1d_scan_combined",
+    "rms_norm_fn",
     "rmsnorm_fn",
     "selective_state_update",
 ]

@@ -12,6 +12,7 @@ import torch
 from ssdnumba import PlatformError
 from ssdnumba_adapters._patches import Patches, comes_from
 from ssdnumba_adapters.mamba_ssm import conv1d, norms, scan
+from ssdnumba_adapters.mamba_ssm.step import step_patches
 
 _FUNCTIONS = {
     "causal_conv1d_fn": conv1d.causal_conv1d_fn,
@@ -23,6 +24,11 @@ _FUNCTIONS = {
     "rmsnorm_fn": norms.rmsnorm_fn,
     "selective_state_update": scan.selective_state_update,
 }
+_PARTIAL_FUNCTIONS = {"layer_norm_fn": norms.layer_norm_fn, "rms_norm_fn": norms.rms_norm_fn}
+_MODULES = (
+    "modules.mamba2", "modules.mamba2_simple", "ops.triton.layernorm_gated",
+    "modules.block", "models.mixer_seq_simple", "ops.triton.layer_norm",
+)  # fmt: skip
 _MAMBA_1 = "selective_scan_cuda"
 
 
@@ -58,6 +64,25 @@ def _functions_in(module: ModuleType) -> Patches:
     }
 
 
+def _or_theirs(ours: Any, theirs: Any) -> Any:
+    def norm(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return ours(*arguments, **keywords)
+        except norms.NotComputedError:
+            return theirs(*arguments, **keywords)
+
+    return norm
+
+
+def _norms_in(module: ModuleType) -> Patches:
+    """A layer with a mean or with dropout keeps mamba-ssm's kernel."""
+    return {
+        (module, name): _or_theirs(ours, bound)
+        for name, ours in _PARTIAL_FUNCTIONS.items()
+        if comes_from(bound := vars(module).get(name), "mamba_ssm")
+    }
+
+
 def _float32_states(layer: Any) -> Patches:
     """A 16-bit state is rounded at every token, and the heads with a long memory then drift."""
     allocate, get_states = layer.allocate_inference_cache, layer._get_states_from_cache
@@ -79,13 +104,13 @@ def _float32_states(layer: Any) -> Patches:
 def mamba_ssm_patches() -> Patches:
     try:
         _import_mamba_ssm()
-        mamba2, simple, norm = (
-            importlib.import_module(f"mamba_ssm.{name}")
-            for name in ("modules.mamba2", "modules.mamba2_simple", "ops.triton.layernorm_gated")
-        )
+        mamba2, simple, gated, *with_norms = (importlib.import_module(f"mamba_ssm.{name}") for name in _MODULES)
     except ImportError as error:
         raise PlatformError(f"enable() needs mamba-ssm's layers, which cannot be imported: {error}") from error
-    return _functions_in(mamba2) | _functions_in(simple) | _functions_in(norm) | _float32_states(mamba2.Mamba2)
+    patches = _functions_in(mamba2) | _functions_in(simple) | _functions_in(gated) | _float32_states(mamba2.Mamba2)
+    for module in with_norms:
+        patches |= _norms_in(module)
+    return patches | step_patches(mamba2, gated)
 
 
 def megatron_patches() -> Patches:

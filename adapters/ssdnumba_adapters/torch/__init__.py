@@ -12,6 +12,7 @@ from ssdnumba_adapters.torch.eager import Entry, for_torch
 from ssdnumba_adapters.torch.operators import Operator
 
 __all__ = [
+    "add_rmsnorm",
     "conv1d",
     "conv1d_step",
     "mixer",
@@ -25,12 +26,13 @@ __all__ = [
     "step_buffer",
 ]
 
-ssd: Callable[..., tuple[Any, Any]] = for_torch(ssdnumba.ssd)
+ssd: Callable[..., tuple[Any, Any]] = for_torch(ssdnumba.ssd, "save_states")
 ssd_step = for_torch(ssdnumba.ssd_step)
 conv1d = for_torch(ssdnumba.conv1d)
 conv1d_step = for_torch(ssdnumba.conv1d_step)
 rmsnorm = for_torch(ssdnumba.rmsnorm)
-mixer: Callable[..., tuple[Any, Any, Any]] = for_torch(ssdnumba.mixer)
+add_rmsnorm: Callable[..., tuple[Any, Any]] = for_torch(ssdnumba.add_rmsnorm, "save_rounded")
+mixer: Callable[..., tuple[Any, Any, Any]] = for_torch(ssdnumba.mixer, "save_states")
 mixer_step = for_torch(ssdnumba.mixer_step)
 ssd_flush = for_torch(ssdnumba.ssd_flush)
 mixer_flush = for_torch(ssdnumba.mixer_flush)

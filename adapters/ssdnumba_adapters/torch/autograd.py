@@ -39,7 +39,7 @@ def _function(name: str, forward: Any, backward: Any, setup_context: Any = None)
 
 
 class Differentiable:
-    """The forward saves its inputs, and the outputs that the operation keeps for its backward."""
+    """The forward saves those of its inputs and outputs that the backward takes."""
 
     def __init__(self, operation: Operation) -> None:
         assert operation.backward is not None
@@ -50,8 +50,17 @@ class Differentiable:
         named, taken = list(enumerate(out.name for out in self.spec.outputs)), operation.backward.spec.args
         self._cotangents = [(place, gradient_name(name)) for place, name in named if gradient_name(name) in taken]
         self._kept = [place for place, name in named if name in taken]
-        self._returned = [(out.name, out.flag) for out in self.spec.outputs if out.name not in taken]
-        self._saved = [*self.forward.tensors, *(self.spec.outputs[place].name for place in self._kept)]
+        self._returned = [
+            (out.name, out.flag)
+            for out in self.spec.outputs
+            if out.name not in taken or gradient_name(out.name) in taken
+        ]
+        inputs = list(enumerate(self.forward.tensors))
+        self._taken = [place for place, name in inputs if name in taken]
+        self._typed = [
+            (place, name) for place, name in inputs if f"{name}_dtype" in operation.backward.spec.options._fields
+        ]
+        self._saved = [*(name for _, name in inputs if name in taken), *(named[place][1] for place in self._kept)]
         # The gradient of each argument, in a call without the dispatcher and in the schema.
         self._unwatched_gradients = [gradient_name(name) for name in (*self.forward.tensors, "options")]
         self._schema_gradients = [gradient_name(name) for name in self.forward.parameters]
@@ -94,26 +103,37 @@ class Differentiable:
         self._save(ctx, tensors, outputs, self.spec.read_options(named), self._schema_gradients)
 
     def _save(self, ctx: Any, tensors: Sequence[Any], outputs: Sequence[Any], options: Any, wanted: list[str]) -> None:
-        ctx.save_for_backward(*tensors, *[outputs[place] for place in self._kept])
+        ctx.save_for_backward(*[tensors[place] for place in self._taken], *[outputs[place] for place in self._kept])
         ctx.set_materialize_grads(False)
         # Where the options ask for no final states, an operator's are empty stand-ins.
         cotangents = self._cotangents if getattr(options, "return_final_state", True) else self._cotangents[:1]
-        ctx.call = options, outputs[0].shape, cotangents, wanted
+        if self._typed:
+            dtypes = {name: tensors[place].dtype for place, name in self._typed if tensors[place] is not None}
+            options = self.forward.operation.backward_options(options, dtypes)
+        ctx.call = options, (outputs[0].shape, outputs[0].dtype), cotangents, wanted
         if constants := [output for output in outputs[len(cotangents) :] if output is not None]:
             ctx.mark_non_differentiable(*constants)
 
     def _differentiate(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, (options, y_shape, cotangents, wanted), backward = ctx.saved_tensors, ctx.call, self.backward
+        tensors, (options, (y_shape, y_dtype), cotangents, wanted), backward = (
+            ctx.saved_tensors,
+            ctx.call,
+            self.backward,
+        )
         named = dict(zip(self._saved, tensors, strict=True))
         for place, name in cotangents:
             named[name] = gradients[place]
         if named["dy"] is None:
-            named["dy"] = named[self.spec.leader].new_zeros(()).expand(y_shape)
+            named["dy"] = tensors[0].new_zeros((), dtype=y_dtype).expand(y_shape)
         if not torch.is_grad_enabled() and is_unwatched(gradients + tensors) and _have_memory(gradients):
             results = untraced(run_checked)(backward.operation, named, options)
         else:
             named |= options._asdict()
             found = self._transformed_backward(*backward.in_order(named)) if in_transform() else backward(named)
             outputs = zip(backward.operation.spec.outputs, found, strict=True)
-            results = {out.name: each for out, each in outputs if named[out.like] is not None}
+            results = {
+                out.name: each
+                for out, each in outputs
+                if named[out.like] is not None and (not out.flag or named[out.flag])
+            }
         return tuple(map(results.get, wanted))

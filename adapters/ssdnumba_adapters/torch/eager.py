@@ -62,9 +62,14 @@ def _rows_of(pool: Tensor, pool_name: str, rows: Tensor, name: str) -> Tensor:
 
 
 class Entry:
-    """It takes a call's arguments by name. `writing` names the operator for calls that write into given tensors."""
+    """It takes a call's arguments by name.
 
-    def __init__(self, operation: Operation, writing: str | None) -> None:
+    `writing` names the operator for calls that write into given tensors, and `saving_flag` the keyword that asks for
+    the operation's other way of saving.
+    """
+
+    def __init__(self, operation: Operation, writing: str | None, saving_flag: str = "") -> None:
+        self._saving_flag = saving_flag
         self.operation, self.spec = operation, operation.spec
         self.differentiable = Differentiable(operation) if operation.backward else None
         self.saving = Differentiable(operation.saving) if operation.saving else None
@@ -91,7 +96,7 @@ class Entry:
             if not _need_gradient(tensors):
                 return run_call(self.operation, self._autocast(named))
             if self.differentiable and not [name for name in self._prepared if named.get(name) is not None]:
-                saving = self.saving if named.get("save_states") else None
+                saving = self.saving if named.get(self._saving_flag) else None
                 return (saving or self.differentiable)(self._autocast(named))
         for name, tensor in zip(self._floats, tensors, strict=True):
             if not isinstance(tensor, Tensor) and (tensor is not None or not self.spec.args[name].optional):
@@ -100,7 +105,7 @@ class Entry:
         with _on(named["stream"], x, named.values()):
             named = self._autocast(named)
             if self.differentiable is not None and all(named.get(name) is None for name in self._written):
-                saving = self.saving if named.get("save_states") and _need_gradient(tensors) else None
+                saving = self.saving if named.get(self._saving_flag) and _need_gradient(tensors) else None
                 return (saving or self.differentiable)(self._with_rows_read(named))
             self._refuse_gradients(named)
             named = named | allocate(self.operation, named)
@@ -135,17 +140,18 @@ class Entry:
         return named | {name: _rows_of(named[name], name, named[rows], rows) for name, rows in given}
 
 
-_SAVE_STATES = """
-    With `save_states=True` the forward keeps the states that the backward would recompute.
-    """
+_SAVING_FLAGS = {
+    "save_states": "the forward keeps the states that the backward would recompute",
+    "save_rounded": "the backward works from a copy of the total in y's dtype, so the total itself is not kept",
+}
 
 
-def for_torch(function: Function) -> Function:
+def for_torch(function: Function, saving_flag: str = "") -> Function:
     """A core function. It is differentiable if it has a backward, unless it writes into the caller's tensors."""
     operation = OPERATIONS[function]
-    entry = Entry(operation, f"{operation.spec.name}_into" if operation.backward else operation.spec.name)
-    more = {"save_states": False} if entry.saving else {}
-    adapted = with_signature(function, entry.__call__, "ssdnumba_adapters.torch", flags=more)
-    if entry.saving and adapted.__doc__:  # `python -OO` drops docstrings
-        adapted.__doc__ += _SAVE_STATES
+    entry = Entry(operation, f"{operation.spec.name}_into" if operation.backward else operation.spec.name, saving_flag)
+    flags = {saving_flag: False} if saving_flag else {}
+    adapted = with_signature(function, entry.__call__, "ssdnumba_adapters.torch", flags=flags)
+    if saving_flag and adapted.__doc__:  # `python -OO` drops docstrings
+        adapted.__doc__ += f"\n    With `{saving_flag}=True` {_SAVING_FLAGS[saving_flag]}.\n    "
     return typing.cast(Function, adapted)

@@ -17,6 +17,7 @@ from ssdnumba.plan.operation import Operation
 from ssdnumba.runtime.call import run_call
 from ssdnumba.runtime.driver import gpu_at
 from ssdnumba.runtime.torch_views import foreign_subclass, refuse_tangent, torch_dtypes
+from ssdnumba.spec.options import FLOAT_NAMES
 from ssdnumba_adapters._versions import require_supported
 from ssdnumba_adapters.torch.schemas import SCHEMAS
 
@@ -27,6 +28,7 @@ operators: Any = torch.ops.ssdnumba
 Named = dict[str, Any]  # a call's tensors and options
 
 _SCHEMAS = {schema.partition("(")[0]: schema for schema in SCHEMAS}
+_FLOATS = {name: getattr(torch, name) for name in FLOAT_NAMES}
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 # Skipping the dispatcher halves a call's host time, but only private functions say when that is safe.
 # Without them every call is taken to be watched.
@@ -79,7 +81,7 @@ def allocate(operation: Operation, named: Named) -> dict[str, Tensor]:
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
     sizes = spec.sizes_of(shapes, options)
-    results: dict[str, Any] = spec.results_of(shapes, dtypes, sizes, options, (torch.float32, torch.float64))
+    results: dict[str, Any] = spec.results_of(shapes, dtypes, sizes, options, _FLOATS)
     if operation.keeps:
         gpu = gpu_at(leader.device.index) if leader.is_cuda else None
         kept = operation.keeps(gpu, sizes, {name: torch_dtypes()[dtype] for name, dtype in dtypes.items()}, options)
@@ -95,7 +97,8 @@ class Operator:
         self.operation, self._returns = operation, results != "()"
         self.parameters: list[str] = re.findall(r" (\w+)(?:=\w+)?(?:,|\)$)", declared)
         self.tensors = [parameter for parameter in self.parameters if parameter in operation.spec.args]
-        library.define(_SCHEMAS[name], tags=(torch.Tag.pt2_compliant_tag,))
+        # The kernels take any strides. Untold, inductor would copy each tensor whose rows it has padded.
+        library.define(_SCHEMAS[name], tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
         library.impl(name, self.run, "CompositeExplicitAutograd")
         self.dispatch = getattr(operators, name).default
         torch.library.register_fake(self.dispatch, self._fake, lib=library)

@@ -59,39 +59,50 @@ SCHEMAS = (
     " bool norm_before_gate, str? backend) -> (Tensor, Tensor, Tensor, Tensor)",
     "rmsnorm_into(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, Tensor? z, float eps, int? group_size,"
     " bool norm_before_gate, str? backend) -> ()",
+    "add_rmsnorm(Tensor x, Tensor? residual, Tensor weight, Tensor? bias, float eps, str? total_dtype, str? out_dtype,"
+    " str? backend) -> (Tensor, Tensor)",
+    "add_rmsnorm_gradients(Tensor dy, Tensor total, Tensor weight, Tensor? bias, Tensor? dtotal, float eps,"
+    " str? x_dtype, str? residual_dtype, str? backend) -> (Tensor, Tensor, Tensor, Tensor)",
+    "add_rmsnorm_into(Tensor(a!) out, Tensor(b!) total, Tensor x, Tensor? residual, Tensor weight, Tensor? bias,"
+    " float eps, str? total_dtype, str? out_dtype, str? backend) -> ()",
+    "add_rmsnorm_saving(Tensor x, Tensor? residual, Tensor weight, Tensor? bias, float eps, str? total_dtype,"
+    " str? out_dtype, str? backend) -> (Tensor, Tensor, Tensor)",
+    "add_rmsnorm_saving_gradients(Tensor dy, Tensor rounded_total, Tensor weight, Tensor? bias, Tensor? dtotal,"
+    " float eps, str? x_dtype, str? residual_dtype, str? backend) -> (Tensor, Tensor, Tensor, Tensor)",
     "mixer(Tensor zxbcdt, Tensor conv_weight, Tensor? conv_bias, Tensor A, Tensor? D, Tensor? dt_bias,"
     " Tensor? norm_weight, Tensor? initial_conv_state, Tensor? initial_state, Tensor? cu_seqlens, Tensor? resets,"
     " Tensor? mask, int headdim, int ngroups, float dt_min, float dt_max, str? activation, float eps, int? group_size,"
-    " bool norm_before_gate, str? backend, bool batch_invariant, bool return_final_state, Tensor? seq_idx=None)"
-    " -> (Tensor, Tensor, Tensor)",
+    " bool norm_before_gate, str? backend, bool batch_invariant, bool return_final_state, Tensor? seq_idx=None,"
+    " bool A_is_log=False) -> (Tensor, Tensor, Tensor)",
     "mixer_flush(Tensor(a!) state, Tensor(b!) conv_state, Tensor(c!) buffer, Tensor? state_indices, Tensor A,"
-    " str? backend, Tensor? accepted=None) -> ()",
+    " str? backend, Tensor? accepted=None, bool A_is_log=False) -> ()",
     "mixer_gradients(Tensor zxbcdt, Tensor conv_weight, Tensor? conv_bias, Tensor A, Tensor? D, Tensor? dt_bias,"
     " Tensor? norm_weight, Tensor? initial_conv_state, Tensor? initial_state, Tensor? cu_seqlens, Tensor? resets,"
     " Tensor? mask, Tensor dy, Tensor? dfinal_conv_state, Tensor? dfinal_state, int headdim, int ngroups,"
     " float dt_min, float dt_max, str? activation, float eps, int? group_size, bool norm_before_gate, str? backend,"
-    " bool batch_invariant, bool return_final_state, Tensor? seq_idx=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor,"
-    " Tensor, Tensor, Tensor, Tensor)",
+    " bool batch_invariant, bool return_final_state, Tensor? seq_idx=None, bool A_is_log=False) -> (Tensor, Tensor,"
+    " Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     "mixer_into(Tensor(a!) out, Tensor(b!)? final_conv_state, Tensor(c!)? final_state, Tensor? state_indices,"
     " Tensor? initial_state_indices, Tensor zxbcdt, Tensor conv_weight, Tensor? conv_bias, Tensor A, Tensor? D,"
     " Tensor? dt_bias, Tensor? norm_weight, Tensor? initial_conv_state, Tensor? initial_state, Tensor? cu_seqlens,"
     " Tensor? resets, Tensor? mask, int headdim, int ngroups, float dt_min, float dt_max, str? activation, float eps,"
     " int? group_size, bool norm_before_gate, str? backend, bool batch_invariant, Tensor? checkpoint_offsets=None,"
-    " Tensor? checkpoint_indices=None, Tensor? seq_idx=None) -> ()",
+    " Tensor? checkpoint_indices=None, Tensor? seq_idx=None, bool A_is_log=False) -> ()",
     "mixer_saving(Tensor zxbcdt, Tensor conv_weight, Tensor? conv_bias, Tensor A, Tensor? D, Tensor? dt_bias,"
     " Tensor? norm_weight, Tensor? initial_conv_state, Tensor? initial_state, Tensor? cu_seqlens, Tensor? resets,"
     " Tensor? mask, int headdim, int ngroups, float dt_min, float dt_max, str? activation, float eps, int? group_size,"
-    " bool norm_before_gate, str? backend, bool batch_invariant, bool return_final_state, Tensor? seq_idx=None)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " bool norm_before_gate, str? backend, bool batch_invariant, bool return_final_state, Tensor? seq_idx=None,"
+    " bool A_is_log=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "mixer_saving_gradients(Tensor zxbcdt, Tensor conv_weight, Tensor? conv_bias, Tensor A, Tensor? D,"
     " Tensor? dt_bias, Tensor? norm_weight, Tensor? initial_conv_state, Tensor? initial_state, Tensor? cu_seqlens,"
     " Tensor? resets, Tensor? mask, Tensor dy, Tensor? dfinal_conv_state, Tensor? dfinal_state, Tensor saved_states,"
     " Tensor saved_y, int headdim, int ngroups, float dt_min, float dt_max, str? activation, float eps,"
     " int? group_size, bool norm_before_gate, str? backend, bool batch_invariant, bool return_final_state,"
-    " Tensor? seq_idx=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " Tensor? seq_idx=None, bool A_is_log=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor,"
+    " Tensor)",
     "mixer_step(Tensor(a!) conv_state, Tensor(b!) state, Tensor(c!) out, Tensor zxbcdt, Tensor conv_weight,"
     " Tensor? conv_bias, Tensor A, Tensor? D, Tensor? dt_bias, Tensor? norm_weight, Tensor? state_indices,"
     " int headdim, int ngroups, float dt_min, float dt_max, str? activation, float eps, int? group_size,"
     " bool norm_before_gate, str? backend, bool batch_invariant, bool return_final_state, Tensor(z!)? buffer=None,"
-    " Tensor? accepted=None) -> ()",
+    " Tensor? accepted=None, bool A_is_log=False) -> ()",
 )

@@ -2,7 +2,8 @@
 
 A layer gets a `forward` that makes one call of ours. Where that is not known to be the same function, the layer's own
 code runs. It looks up its convolution, scan and step among its module's globals at every call, so those are rebound
-too. The stack of layers finds a call's documents, and keeps them apart.
+too. The stack of layers finds a call's documents, and keeps them apart. The blocks' norms take in the casts and the
+residual sums before them.
 """
 
 import importlib
@@ -40,7 +41,7 @@ def enable() -> None:
     for family in FAMILIES:
         try:
             support = support_for(family)
-            patches |= support.layer_patches() | model_patches(support)
+            patches |= support.layer_patches() | support.norm_patches() | model_patches(support)
         except (ImportError, AttributeError) as error:
             problems.append(f"{family.prefix} runs without ssdnumba, and its packed documents may mix: {error}")
             continue

@@ -10,6 +10,7 @@ from torch import Tensor
 from ssdnumba_adapters.transformers.documents import Past, last_labels, no_past
 from ssdnumba_adapters.transformers.functions import Function
 
+CACHE_NAMES = "cache", "past_key_values", "cache_params"  # of the argument
 # Attributes of a cache. They are plain values, so that it can be copied and saved as before.
 _PAST, _HOLDS_SEVERAL = "ssdnumba_past", "ssdnumba_holds_several"
 

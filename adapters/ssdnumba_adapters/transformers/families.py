@@ -31,6 +31,10 @@ class Family:
         return [each for name, each in vars(self.module).items() if name.startswith(f"{self.prefix}For")]
 
     @property
+    def plain_norm(self) -> Any:
+        return getattr(self.module, f"{self.prefix}RMSNorm")
+
+    @property
     def norm_name(self) -> str:
         """Of the gated norm's class, which one family may take from another."""
         names = [name for name in vars(self.module) if name.endswith("RMSNormGated")]

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as every_module
 
+from ssdnumba_adapters._modules import has_global_hooks, is_plain
 from ssdnumba_adapters.torch import mixer, mixer_step
+from ssdnumba_adapters.transformers.compiled import own_part
 from ssdnumba_adapters.transformers.documents import give_receipt
 from ssdnumba_adapters.transformers.functions import CONVOLUTION, SCAN, Function, against_convolution, beyond_kernels
 from ssdnumba_adapters.transformers.originals import Binding
@@ -17,30 +18,10 @@ from ssdnumba_adapters.transformers.originals import Binding
 _CACHES = "transformers.cache_utils"
 
 
-def _is_plain(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:
-    """Whether calling it runs `kind.forward`, and nothing else."""
-    return type(module) is kind and not (
-        "forward" in module.__dict__
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
 def is_kernelized(layer: Any) -> bool:
     """Whether the `kernels` package has bound one of the layer's functions to a kernel from the hub."""
     functions = layer.__dict__.get("_kernel_funcs")
     return functions is not None and any("forward" in each.__dict__ for each in functions.values())
-
-
-def _has_global_hooks() -> bool:
-    return bool(
-        every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    )
 
 
 def _changed(bindings: tuple[Binding, ...]) -> str | None:
@@ -63,14 +44,14 @@ class Fusion:
     def norm_of(self, layer: Any) -> Any:
         return layer.norm if "mamba_rms_norm" not in self.of_layer or layer.mamba_rms_norm else None
 
-    def obstacle(self, layer: Any, device: torch.device, cache: Any = None) -> str | None:
+    def obstacle(self, layer: Any, device: torch.device, cache: Any = None, index: int = 0) -> str | None:
         """Why this call must go through the layer's own code, if so."""
         norm, convolution = self.norm_of(layer), layer.conv1d
-        if not _is_plain(convolution, torch.nn.Conv1d):
+        if not is_plain(convolution, torch.nn.Conv1d):
             return "its conv1d has been wrapped, hooked or replaced"
-        if norm is not None and not _is_plain(norm, self.norm_class):
+        if norm is not None and not is_plain(norm, self.norm_class):
             return "its norm has been wrapped, hooked or replaced"
-        if _has_global_hooks():
+        if has_global_hooks():
             return "there are hooks on every module"
         if is_kernelized(layer):
             return "it runs kernels from the hub"
@@ -80,8 +61,8 @@ class Fusion:
         return (
             _changed(self.functions)
             or against_convolution(weight, layer.activation)
-            or beyond_kernels(weight, norm_weight)
-            or (None if cache is None else self._against_cache(cache, layer.layer_idx))
+            or beyond_kernels(weight, norm_weight, layer.A_log)
+            or (None if cache is None else self._against_cache(cache, index))
         )
 
     def _against_cache(self, cache: Any, index: int) -> str | None:
@@ -108,7 +89,16 @@ class Fusion:
             "norm_before_gate": "norm_before_gate" in has and norm.norm_before_gate,
         }
 
-    def run(self, layer: Any, hidden_states: Tensor, cache: Any, mask: Tensor | None, seq_idx: Tensor | None) -> Any:
+    def run(
+        self,
+        layer: Any,
+        hidden_states: Tensor,
+        cache: Any,
+        mask: Tensor | None,
+        seq_idx: Tensor | None = None,
+        index: int = 0,
+    ) -> Any:
+        """`index` is the layer's in the cache."""
         dtype, (batch, tokens, _), convolution = hidden_states.dtype, hidden_states.shape, layer.conv1d
         marks = {}
         if seq_idx is not None:
@@ -124,17 +114,20 @@ class Fusion:
         if "mup_vector" in self.of_layer:
             zxbcdt = (zxbcdt * layer.mup_vector).to(zxbcdt.dtype)
         parameters = {
-            "conv_weight": convolution.weight.squeeze(1), "conv_bias": convolution.bias, "activation": layer.activation,
-            "A": -layer.A_log.float().exp(), "D": layer.D, "dt_bias": layer.dt_bias, "dt_limit": layer.time_step_limit,
-            "headdim": layer.head_dim, "ngroups": layer.n_groups, **self.norm_options(self.norm_of(layer)),
+            "conv_weight": convolution.weight, "conv_bias": convolution.bias, "activation": layer.activation,
+            "A": layer.A_log, "A_is_log": True, "D": layer.D, "dt_bias": layer.dt_bias,
+            "dt_limit": layer.time_step_limit, "headdim": layer.head_dim, "ngroups": layer.n_groups,
+            **self.norm_options(self.norm_of(layer)),
         }  # fmt: skip
-        y = _mix(layer, zxbcdt, parameters, cache, marks)
+        y = _mix(layer, zxbcdt, parameters, cache, index, marks)
         return layer.out_proj(y if y.dtype == dtype or torch.is_autocast_enabled(y.device.type) else y.to(dtype))
 
 
-def _mix(layer: Any, zxbcdt: Tensor, parameters: dict[str, Any], cache: Any, marks: dict[str, Tensor]) -> Any:
+def _mix(
+    layer: Any, zxbcdt: Tensor, parameters: dict[str, Any], cache: Any, index: int, marks: dict[str, Tensor]
+) -> Any:
     """It leaves in the cache what the layer would."""
-    index, states = layer.layer_idx, {}
+    states = {}
     if cache is not None and cache.has_previous_state(index):
         conv_state, state = cache.layers[index].conv_states[0], cache.layers[index].recurrent_states[0]
         is_step = zxbcdt.shape[1] == 1
@@ -143,10 +136,10 @@ def _mix(layer: Any, zxbcdt: Tensor, parameters: dict[str, Any], cache: Any, mar
         if torch.is_grad_enabled():  # the cache overwrites them before the backward
             conv_state, state = conv_state.clone(), state.clone()
         elif is_step and "mask" not in marks:
-            y = mixer_step(conv_state, state, zxbcdt.squeeze(1), **parameters)
+            y = mixer_step(conv_state, state, zxbcdt, **parameters)
             if hasattr(cache, "increase_count"):
                 cache.increase_count(index, 0)
-            return y.unsqueeze(1)
+            return y
         states = {"initial_conv_state": conv_state, "initial_state": state}
     y, last_inputs, final = mixer(zxbcdt, **parameters, **marks, **states, return_final_state=cache is not None)
     if cache is not None:
@@ -165,10 +158,11 @@ def fused_forward(original: Function, fusion: Fusion) -> Function:
     def forward(self: Any, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
         named = dict(zip((cache_name, "attention_mask"), arguments, strict=False)) | keywords
         cache, mask = named.get(cache_name, named.get("cache_params")), named.get("attention_mask")
-        if fusion.obstacle(self, hidden_states.device, cache) or (mask is not None and mask.requires_grad):
+        cache, index = (None, 0) if cache is None else own_part(self, cache)
+        if fusion.obstacle(self, hidden_states.device, cache, index) or (mask is not None and mask.requires_grad):
             return original(self, hidden_states, *arguments, **keywords)
         if (seq_idx := keywords.get("seq_idx")) is not None:
             give_receipt(keywords, CONVOLUTION, SCAN)
-        return fusion.run(self, hidden_states, cache, mask, seq_idx)
+        return fusion.run(self, hidden_states, cache, mask, seq_idx, index)
 
     return forward

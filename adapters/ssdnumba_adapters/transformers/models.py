@@ -19,7 +19,6 @@ from ssdnumba_adapters.transformers.documents import MARKERS, RECEIPTS, Document
 from ssdnumba_adapters.transformers.functions import CONVOLUTION, SCAN, Function
 from ssdnumba_adapters.transformers.self_check import ENABLED, Support
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # Keywords of our own: the call is one of `generate`'s steps; an outer wrapper has dealt with its documents.
 _IS_STEP, _IS_DONE = "ssdnumba_is_step", "ssdnumba_is_done"
 # TRL's tree packing. Its positions are depths in a tree, whose branches it keeps apart itself.
@@ -112,7 +111,7 @@ class _Call:
 
 def _keeping_documents_apart(call: Function, support: Support, names: list[str]) -> Function:
     """`call` takes the arguments of the stack's `forward`, which are `names` after the stack itself."""
-    cache_names = [name for name in _CACHE_NAMES if name in names or "cache" in names]
+    cache_names = [name for name in caches.CACHE_NAMES if name in names or "cache" in names]
 
     @functools.wraps(call)
     def separated(self: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -197,7 +196,8 @@ def _flagging_steps(prepare: Function) -> Function:
 def model_patches(support: Support) -> Patches:
     """PEFT calls `forward` itself, so both that and `__call__` are wrapped."""
     stack, (_, *names) = support.family.stack, inspect.signature(support.family.stack.forward).parameters
-    forward = _naming_markers(_keeping_documents_apart(stack.forward, support, names))
+    inner = stack.forward if support.blocks is None else support.blocks.stack_forward
+    forward = _naming_markers(_keeping_documents_apart(inner, support, names))
     call = _unless_forward_does(stack.__call__, _keeping_documents_apart(stack.__call__, support, names), forward)
     patches: Patches = {(stack, "forward"): forward, (stack, "__call__"): call}
     for head in support.family.heads:

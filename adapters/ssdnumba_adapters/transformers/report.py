@@ -40,17 +40,21 @@ class Report:
         return "\n".join([*map(str.rstrip, text.getvalue().splitlines()), *self.notes])
 
 
-def _why_unknown(layer: Any) -> str:
+def _why_unknown(layer: Any, what: str = "layer") -> str:
     if type(layer).__module__.startswith("transformers_modules"):
         return "the model has remote code, whose classes enable() never sees; load it without trust_remote_code"
-    return f"{type(layer).__name__} is no layer that enable() knows" if ENABLED else "enable() has not been called"
+    return f"{type(layer).__name__} is no {what} that enable() knows" if ENABLED else "enable() has not been called"
+
+
+def _runs(module: Any, ours: Any) -> bool:
+    forward = getattr(module, "_old_forward", module.forward)  # accelerate's hooks call that
+    return ours in layers_of(getattr(forward, "__func__", forward))
 
 
 def _obstacle(layer: Any, support: Support) -> str | None:
     if support.fusion is None:
         return support.obstacle
-    forward = getattr(layer, "_old_forward", layer.forward)  # accelerate's hooks call that
-    if support.forward not in layers_of(getattr(forward, "__func__", forward)):
+    if not _runs(layer, support.forward):
         return "its forward has been wrapped or replaced"
     return support.fusion.obstacle(layer, layer.A_log.device)
 
@@ -62,6 +66,25 @@ def _layer_row(name: str, layer: Any, support: Support | None) -> Row:
         return Row(name, "wholly", "all between its two projections is one call")
     has_kernels = support.functions.keys() & {CONVOLUTION, SCAN} and not beyond_kernels(layer.A_log)
     return Row(name, "in part" if has_kernels else "not at all", f"it runs its own code: {obstacle}")
+
+
+def _plain_norm_row(name: str, norm: Any) -> Row:
+    support = next((each for each in ENABLED.values() if isinstance(norm, each.family.plain_norm)), None)
+    if support is None:
+        return Row(name, "not at all", _why_unknown(norm, "norm"))
+    if support.norms is None:
+        return Row(name, "not at all", str(support.norm_obstacle))
+    if not _runs(norm, support.norms.forward):
+        return Row(name, "not at all", "its forward has been replaced")
+    if reason := beyond_kernels(norm.weight):
+        return Row(name, "not at all", reason)
+    if support.blocks is None:
+        reason = support.norm_obstacle or "the model's code was changed before enable()"
+    elif not support.norms.is_unchanged(norm):
+        reason = "it has been wrapped or hooked"
+    if reason:
+        return Row(name, "in part", f"torch does the cast and the residual sum before it: {reason}")
+    return Row(name, "wholly", "with the cast and the residual sum before it")
 
 
 def _norm_notes(layer: Any, support: Support) -> Iterator[str]:
@@ -82,6 +105,7 @@ def report(model: Any) -> Report:
     """For each Mamba-2 layer and each norm, as they are now.
 
     A single call also runs a layer's own code if its cache records the past, or is of another library's class.
+    Torch does a block's last sum if the call returns hidden states, or if any block is hooked, wrapped or checkpointed.
     """
     rows: dict[str, Row] = {}
     notes: list[str] = []
@@ -93,7 +117,7 @@ def report(model: Any) -> Report:
         elif "Norm" in type(module).__name__:
             layer = rows.get(name.rpartition(".")[0])
             if layer is None:
-                rows[name] = Row(name, "not at all", "only the norm inside a Mamba-2 layer is replaced")
+                rows[name] = _plain_norm_row(name, module)
             else:
                 rows[name] = Row(name, "wholly" if layer.on_kernels == "wholly" else "not at all", layer.why)
     return Report(list(rows.values()), list(dict.fromkeys(notes)))

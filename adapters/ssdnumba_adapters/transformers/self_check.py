@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ssdnumba_adapters._patches import Patcher, Patches
 from ssdnumba_adapters.transformers.attention import as_masks
+from ssdnumba_adapters.transformers.blocks import Blocks, Norms
 from ssdnumba_adapters.transformers.families import Family
 from ssdnumba_adapters.transformers.functions import CONVOLUTION, REPLACEMENTS, SCAN, Function, replacement_for
 from ssdnumba_adapters.transformers.layer import Fusion, fused_forward, is_kernelized
@@ -29,6 +30,9 @@ class Support:
     forward: Function | None = None
     obstacle: str | None = None  # to the fast path
     attention_takes_masks: bool = True
+    norms: Norms | None = None
+    blocks: Blocks | None = None
+    norm_obstacle: str | None = None  # to one of those two
 
     def __post_init__(self) -> None:
         self._module = self.family.module
@@ -40,20 +44,20 @@ class Support:
         patches: Patches = {(self._module, name): function for name, function in self.functions.items()}
         return patches | ({} if self.forward is None else {(self.family.layer, "forward"): self.forward})
 
+    def norm_patches(self) -> Patches:
+        patches: Patches = {} if self.norms is None else {(self.norms.kind, "forward"): self.norms.forward}
+        return patches | ({} if self.blocks is None else self.blocks.patches())
+
     def reaches(self, name: str) -> bool:
         """Whether the layers call our function of that name, with nothing around it."""
         return name in self.functions and getattr(self._module, name) is self.functions[name]
 
     def surely_takes_seq_idx(self, stack: Any) -> bool:
         """Whether only known code lies between the stack and our kernels."""
+        trusted = [self.forward, *self._trusted, *(self.blocks.forwards.values() if self.blocks else ())]
         for module in stack.modules():
             if isinstance(module, self._blocks):
-                forward = type(module).forward
-                if (
-                    "forward" in module.__dict__
-                    or is_kernelized(module)
-                    or not (forward is self.forward or forward in self._trusted)
-                ):
+                if "forward" in module.__dict__ or is_kernelized(module) or type(module).forward not in trusted:
                     return False
             elif "A_log" in module._parameters:
                 return False
@@ -178,8 +182,45 @@ def _check(support: Support, originals: Originals) -> None:
         cache_methods=originals.of_cache,
     )
     for layer, results in zip(layers, expected, strict=True):
-        _require_same("one fused call", _results(layer, functools.partial(fusion.run, seq_idx=None), config), results)
+        _require_same("one fused call", _results(layer, fusion.run, config), results)
     support.fusion, support.forward = fusion, fused_forward(theirs, fusion)
+
+
+def _checked_norms(family: Family) -> Norms:
+    kind = family.plain_norm
+    if not is_original(kind.forward):
+        raise ValueError(f"{kind.__name__}.forward was wrapped or replaced before enable()")
+    norm, x = kind(8, 0.3).float(), torch.randn(3, 2, 8, dtype=torch.float32)
+    norm.weight.normal_()
+    norms = Norms(kind, promotes=kind.forward(norm, x.bfloat16()).dtype == torch.float32)
+    _require_same("our norm", [norms.forward(norm, x)], [kind.forward(norm, x)])
+    return norms
+
+
+def _checked_blocks(support: Support, norms: Norms) -> Blocks:
+    """Without a cache, and through one."""
+    from transformers import DynamicCache
+
+    family, ids = support.family, torch.tensor([[1, 2, 3, 4, 5]])
+    stack = family.stack(family.tiny_config()).float().eval()
+    for parameter in stack.parameters():
+        parameter.normal_(std=0.5)
+    blocks = Blocks(family, norms, stack)
+
+    def results(forward: Function) -> list[Tensor]:
+        cache = {blocks.cache_name: DynamicCache(config=stack.config)}
+        cached = [forward(stack, part, use_cache=True, **cache) for part in ids.split(4, 1)]
+        return [each.last_hidden_state for each in (forward(stack, ids, use_cache=False), *cached)]
+
+    with _patched(support.layer_patches()):
+        expected = results(family.stack.forward)
+        with _patched({(norms.kind, "forward"): norms.forward} | blocks.patches()):
+            _require_same("a model with our residual sums", results(blocks.stack_forward), expected)
+    return blocks
+
+
+def _why(error: Exception, what: str) -> str:
+    return str(error) if type(error) is ValueError else f"a tiny {what} raises {error!r}"
 
 
 @functools.lru_cache(64)
@@ -191,13 +232,14 @@ def _checked(family: Family, originals: Originals, code: tuple[Function, ...]) -
         try:
             _check(support, originals)
         except Exception as error:  # code that has changed may raise anything
-            support.obstacle = str(error) if type(error) is ValueError else f"a tiny layer raises {error!r}"
-        if (
-            family.has_attention
-            and support.functions
-            and not originals.foreign
-            and all(is_original(each, "torch") for each in code)
-        ):
+            support.obstacle = _why(error, "layer")
+        can_run = support.functions and not originals.foreign and all(is_original(each, "torch") for each in code)
+        try:
+            support.norms = _checked_norms(family)
+            support.blocks = _checked_blocks(support, support.norms) if can_run else None
+        except Exception as error:
+            support.norm_obstacle = _why(error, "model")
+        if family.has_attention and can_run:
             try:
                 with _patched(support.layer_patches()):
                     support.attention_takes_masks = _attention_takes_masks(family)

@@ -48,6 +48,10 @@ class Operand:
         """Of one element, after the batch."""
         return self.unflattened(self.shape[0], 1, axis=0)
 
+    def without_axis(self, axis: int) -> "Operand":
+        """Of one element."""
+        return self.permuted(*(other for other in range(len(self.shape)) if other != axis))
+
     def indexed(self, index: int) -> "Operand":
         offset = index * self.byte_strides[0]
         misalignment = (self.misalignment + offset) % ALIGNMENT

@@ -109,7 +109,15 @@ class Operation:
             name: Layout(shape, dense_strides(shape), dtype, device, 0, True)
             for name, (shape, dtype) in (results | {"dy": results["out"]}).items()
         }
-        return backward.plan({name: given[name] for name in backward.spec.names if name in given}, options, gpu).kernels
+        taken = {name: given[name] for name in backward.spec.names if name in given}
+        dtypes = {name: layout.dtype for name, layout in layouts.items()}
+        return backward.plan(taken, self.backward_options(options, dtypes), gpu).kernels
+
+    def backward_options(self, options: Any, dtypes: Mapping[str, Any]) -> Any:
+        """A backward that does not take an input learns its dtype from the option `<input>_dtype`."""
+        assert self.backward is not None
+        told = {f"{name}_dtype": dtype for name, dtype in dtypes.items()}
+        return self.backward.spec.read_options(options._asdict() | told)
 
     def _sizes_and_results(self, layouts: Layouts, options: Any, gpu: Gpu | None) -> tuple[Sizes, Results]:
         shapes, dtypes = (

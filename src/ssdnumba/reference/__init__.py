@@ -1,6 +1,6 @@
 """Every operation in float64, one token at a time. Everything else is tested against it."""
 
-from ssdnumba.reference.layer import conv1d, mixer, rmsnorm
+from ssdnumba.reference.layer import add_rmsnorm, conv1d, mixer, rmsnorm
 from ssdnumba.reference.scan import Scan, ssd, ssd_chunked
 
-__all__ = ["Scan", "conv1d", "mixer", "rmsnorm", "ssd", "ssd_chunked"]
+__all__ = ["Scan", "add_rmsnorm", "conv1d", "mixer", "rmsnorm", "ssd", "ssd_chunked"]

@@ -57,6 +57,14 @@ def rmsnorm(
     return y * gate if norm_before_gate else y
 
 
+def add_rmsnorm(
+    x: ArrayLike, residual: ArrayLike | None, weight: ArrayLike, bias: ArrayLike | None = None, *, eps: float = 1e-5
+) -> tuple[Array, Array]:
+    """Takes the inputs of `ssdnumba.add_rmsnorm` and returns `(y, total)`."""
+    total = float64_of(x) + (0 if residual is None else float64_of(residual))
+    return rmsnorm(total, weight, bias, eps=eps), total
+
+
 def mixer(
     zxbcdt: ArrayLike,
     conv_weight: ArrayLike,
@@ -78,9 +86,11 @@ def mixer(
     cu_seqlens: ArrayLike | None = None,
     seq_idx: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    A_is_log: bool = False,
 ) -> tuple[Array, Array, Array]:
     """Takes the inputs of `ssdnumba.mixer` and returns `(y, final_conv_state, final_state)`."""
-    nheads = len(float64_of(A))
+    A = -np.exp(float64_of(A)) if A_is_log else float64_of(A)
+    nheads, conv_weight = len(A), float64_of(conv_weight).reshape(-1, np.shape(conv_weight)[-1])
     z, xBC, dt = np.split(float64_of(zxbcdt), [nheads * headdim, -nheads], -1)
     xBC, conv_state = conv1d(
         xBC, conv_weight, conv_bias, activation=activation, initial_state=initial_conv_state, cu_seqlens=cu_seqlens,

@@ -8,7 +8,7 @@ from ssdnumba.dtypes import CPU_FLOATS, INTEGERS, DType
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.layout import ALIGNMENT, HOST, META, Layout
 
-OPERATORS = "ssdnumba_adapters.torch has ssd, conv1d, rmsnorm, mixer and their steps as operators"
+OPERATORS = "ssdnumba_adapters.torch has the scan, the convolution, the norms, the mixer and their steps as operators"
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def view(name: str, tensor: Any) -> Any:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ArgumentError(
             f"{name} requires a gradient, which this call would lose; detach it or call under torch.no_grad()."
-            " Only ssd, conv1d, rmsnorm and mixer are differentiable, as ssdnumba_adapters.torch has them"
+            " Only ssd, conv1d, the norms and mixer are differentiable, as ssdnumba_adapters.torch has them"
         )
     refuse_tangent(name, tensor)
     if torch.jit.is_tracing():

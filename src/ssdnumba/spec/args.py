@@ -49,6 +49,7 @@ class Output(Arg):
     optional: bool = True
     written: bool = True
     dtype: Literal["same", "accumulation", "float32"] = "same"  # after that of `like`, or of the leading tensor
+    dtype_from: tuple[str, ...] = ()  # options and tensors that decide it instead. The first that is given counts
     any_float: bool = False  # whether the caller's may have another dtype
     may_be: str = ""  # the input that it may overwrite row for row, with no copy
     flag: str = ""  # the option that asks for it

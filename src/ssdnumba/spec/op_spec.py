@@ -4,10 +4,11 @@ import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from ssdnumba.dtypes import CPU_FLOATS, FLOAT32, FLOAT64, GPU_FLOATS, INTEGERS, DType
+from ssdnumba.dtypes import CPU_FLOATS, GPU_FLOATS, INTEGERS, DType
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.layout import HOST, Layouts, device_name
 from ssdnumba.spec.args import Arg, Indices, Kept, Offsets, Output
+from ssdnumba.spec.options import FLOAT_NAMES
 
 Shape = tuple[int, ...]
 Shapes = Mapping[str, Shape]
@@ -54,7 +55,7 @@ class OpSpec:
             for name, hint in hints.items()
         ]
 
-    def keeping(self, name: str, *kept: Kept) -> "OpSpec":
+    def keeping(self, name: str, *kept: Output) -> "OpSpec":
         return OpSpec(name, self.inputs, (*self.outputs, *kept), self.options, self.derived, self.check, self.leader)
 
     def taking(self, name: str, *kept: Kept) -> "OpSpec":
@@ -133,17 +134,26 @@ class OpSpec:
         return sizes
 
     def results_of(
-        self, shapes: Shapes, dtypes: Mapping[str, Any], sizes: Sizes, options: Any, wide: Any = (FLOAT32, FLOAT64)
+        self,
+        shapes: Shapes,
+        dtypes: Mapping[str, Any],
+        sizes: Sizes,
+        options: Any,
+        floats: Mapping[str, Any] = FLOAT_NAMES,
     ) -> Results:
-        """The outputs that must be allocated. `wide` is float32 and float64, as `dtypes` spells them."""
+        """The outputs that must be allocated. `floats` are the float types by name, as `dtypes` spells them."""
         results: Results = {}
         for out in self.outputs:
             if (model := out.like or self.leader) not in shapes or isinstance(out, Kept):
                 continue
-            keeps = out.dtype == "same" or (out.dtype == "accumulation" and dtypes[model] == wide[1])
-            dtype = dtypes[model] if keeps else wide[0]
+            sources = [name for name in out.dtype_from if name in dtypes or getattr(options, name, None) is not None]
+            source = sources[0] if sources else model
+            dtype = dtypes[source] if source in dtypes else floats[getattr(options, source)]
+            if out.dtype == "float32" or (out.dtype == "accumulation" and dtype != floats["float64"]):
+                dtype = floats["float32"]
             if out.name in shapes and not out.any_float and dtypes[out.name] != dtype:
-                needed = f"{model}'s dtype, {dtype}," if out.dtype == "same" else dtype
+                owner = f"{source}'s dtype" if source in dtypes else source
+                needed = f"{owner}, {dtype}," if out.dtype == "same" else dtype
                 raise ArgumentTypeError(f"{out.name} has dtype {dtypes[out.name]}; {needed} is needed")
             if out.name not in shapes and (not out.flag or getattr(options, out.flag)):
                 results[out.name] = (

@@ -9,6 +9,7 @@ from ssdnumba.errors import ArgumentError, ArgumentTypeError
 
 BACKENDS = ("hopper", "portable", "cpu")
 ACTIVATIONS = (None, "silu", "swish")
+FLOAT_NAMES = {dtype.name: dtype for dtype in CPU_FLOATS}
 NO_LIMIT = (-math.inf, math.inf)
 
 
@@ -69,6 +70,15 @@ def read_dtype(name: str, value: Any, allowed: tuple[DType, ...] = CPU_FLOATS) -
     raise ArgumentTypeError(f"{name} is {value!r}; {', '.join(others)} or {last} is needed")
 
 
+def _float_name(name: str, value: Any) -> str | None:
+    """As text, which an operator's schema can hold and `torch.compile` can follow."""
+    if value is None or (isinstance(value, str) and value in FLOAT_NAMES):
+        return value
+    spelled = str(value).rpartition(".")[2]
+    return spelled if spelled in FLOAT_NAMES else read_dtype(name, value).name
+
+
+OptionalFloatName = Annotated[str | None, _float_name]
 FloatType = Annotated[DType, read_dtype]
 Activation = Annotated[str | None, _activation]
 Size = Annotated[int, _size]

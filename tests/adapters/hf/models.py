@@ -68,6 +68,10 @@ def mixers(model):
     return [module for module in model.modules() if hasattr(module, "A_log")]
 
 
+def plain_norms(model):
+    return [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
+
+
 def make_model(family, device="cpu", dtype=torch.float32, attention="eager", **changes):
     torch.manual_seed(0)
     config = MODELS[family].config_class(**CONFIGS[family] | changes)
@@ -77,6 +81,8 @@ def make_model(family, device="cpu", dtype=torch.float32, attention="eager", **c
     for mixer in mixers(model):  # with the default weights a wrong scan hardly moves the logits
         for name, parameter in mixer.named_parameters():
             torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.3)
+    for norm in plain_norms(model):
+        torch.nn.init.normal_(norm.weight, mean=1, std=0.3)
     return model.to(device, dtype).eval()
 
 
@@ -91,12 +97,13 @@ def remembering(model):
 
 
 @contextlib.contextmanager
-def enabled():
-    """Yields how often each of our operations ran."""
+def enabled(of_norms=False):
+    """Yields how often each of our operations ran: those of the plain norms, or the others."""
     counts, real = Counter(), call.run_in
 
     def counting(framework, operation, *rest):
-        counts[operation] += 1
+        if ("rmsnorm" in operation.spec.name) == of_norms:
+            counts[operation] += 1
         return real(framework, operation, *rest)
 
     adapter.enable()

@@ -277,11 +277,12 @@ def test_every_family_passes_whatever_the_callers_settings_and_leaves_them_alone
         adapter.enable()
     assert torch.equal(torch.get_rng_state(), before)
     assert [(each.obstacle, each.attention_takes_masks) for each in self_check.ENABLED.values()] == [(None, True)] * 6
+    assert all(each.blocks for each in self_check.ENABLED.values())
 
 
 def test_disable_restores_everything_however_often_it_was_enabled():
     owners = [getattr(modeling_mamba2, f"Mamba2{name}") for name in ("Mixer", "Model", "ForCausalLM")]
-    owners += [modeling_mamba2, transformers.Cache]
+    owners += [modeling_mamba2, transformers.Cache, modeling_mamba2.Mamba2Block, modeling_mamba2.Mamba2RMSNorm]
     adapter.disable()
     before = [dict(vars(owner)) for owner in owners]
     adapter.enable()
@@ -296,15 +297,16 @@ def test_the_report():
     model = make_model("Mamba2")
     assert adapter.report(model).rows[1] == ("backbone.layers.0.mixer", "not at all", "enable() has not been called")
     mixers(model)[1].norm.register_forward_hook(lambda *_: None)
+    model.backbone.norm_f.register_forward_hook(lambda *_: None)
     with enabled():
         found = adapter.report(model)
     assert {name.removeprefix("backbone."): on_kernels for name, on_kernels, _ in found.rows} == {
-        "layers.0.norm": "not at all", "layers.0.mixer": "wholly", "layers.0.mixer.norm": "wholly",
-        "layers.1.norm": "not at all", "layers.1.mixer": "in part", "layers.1.mixer.norm": "not at all",
-        "norm_f": "not at all",
+        "layers.0.norm": "wholly", "layers.0.mixer": "wholly", "layers.0.mixer.norm": "wholly",
+        "layers.1.norm": "wholly", "layers.1.mixer": "in part", "layers.1.mixer.norm": "not at all",
+        "norm_f": "in part",
     }  # fmt: skip
     assert re.search(r"layers\.1\.mixer +1 +in part +.*norm has been wrapped, hooked", str(found))
-    assert re.search(r"layers\.\*\.norm +2 +not at all", str(found))
+    assert re.search(r"layers\.\*\.norm +2 +wholly", str(found))
 
 
 @pytest.mark.parametrize("groups", [1, 2])

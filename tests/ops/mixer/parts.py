@@ -74,21 +74,21 @@ def by_parts(
     return found | gradients._asdict()
 
 
-def _noisy_mixers(inputs, options):
+def noisy_mixers(inputs, options):
     return noisy_runs(
         lambda noise: by_parts("cpu", in_float64(inputs), **options, noise=noise), unit_roundoff(inputs["zxbcdt"].dtype)
     )
 
 
 def assert_results_match(results, inputs, **options):
-    bound, runs = MIXER_BOUNDS[inputs["zxbcdt"].dtype].outputs, _noisy_mixers(inputs, options)
+    bound, runs = MIXER_BOUNDS[inputs["zxbcdt"].dtype].outputs, noisy_mixers(inputs, options)
     for name, got, want in zip(RESULTS, results, reference.mixer(**inputs, **options), strict=True):
         assert_meets_criterion(got, want, bound, runs, name)
 
 
 def assert_gradients_match(gradients, inputs, **options):
     """Against the CPU's float64."""
-    bound, runs = MIXER_BOUNDS[inputs["zxbcdt"].dtype].gradients, _noisy_mixers(inputs, options)
+    bound, runs = MIXER_BOUNDS[inputs["zxbcdt"].dtype].gradients, noisy_mixers(inputs, options)
     for name, got, want in zip(
         gradients._fields, gradients, mixer_backward(**in_float64(inputs), **options), strict=True
     ):

@@ -45,6 +45,11 @@ def through_gate(dy: float, z: float, ungated: float) -> tuple[float, float]:
 
 
 @device
+def rate_from_log(A_log: float) -> float:
+    return -exp2(A_log * LOG2E)
+
+
+@device
 def activate_dt(dt_params: DtParams, biased: float) -> float:
     soft = softplus(biased)  # before the choice, so that it is a select and several tokens overlap
     return at_most(at_least(soft if dt_params.softplus else biased, dt_params.lower), dt_params.upper)

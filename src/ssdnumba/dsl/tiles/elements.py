@@ -44,6 +44,11 @@ def pack_as(low: float, high: float, dtype: int) -> int:
 
 
 @device
+def rounded_to(element: Element, value: float) -> float:
+    return value if element.code == F32.code else to_float(pack_as(value, 0.0, element.code), element.code)
+
+
+@device
 def load_element(address: Pointer, dtype: int, wanted: bool) -> float:
     return to_float(load_bits(address, dtype, wanted), dtype)
 

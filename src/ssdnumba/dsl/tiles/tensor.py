@@ -22,6 +22,11 @@ class Tensor(NamedTuple):
         strides = self.strides
         return self.address + i * strides[0] + j * strides[1] + k * strides[2] + m * strides[3]
 
+    @device
+    def typed(self, element: Element) -> "Tensor":
+        """With a dtype that the compiler knows."""
+        return Tensor(self.address, element.code, self.strides)
+
 
 ABSENT = Tensor(0, 0, (0, 0, 0, 0))
 
@@ -101,3 +106,14 @@ class DtParams(NamedTuple):
     softplus: int
     lower: float
     upper: float
+
+
+class Convolution(NamedTuple):
+    """What gives one token's convolution."""
+
+    state: Tensor  # (row, channel, place)
+    x: Tensor  # (batch, channel)
+    weight: Tensor
+    bias: Tensor
+    silu: int
+    length: int  # of the state

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD, MIXER_FLUSH, MIXER_STEP
+from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD, MIXER_FLUSH, MIXER_STEP, step_examples
 from ssdnumba.ops.mixer.spec import MixerGradients
 from ssdnumba.plan.catalogue import public
 from ssdnumba.runtime.call import run_call
@@ -42,14 +42,16 @@ def mixer(
     checkpoint_indices: Any = None,
     seq_idx: Any = None,
     mask: Any = None,
+    A_is_log: bool = False,
 ) -> tuple[Any, Any, Any]:
     """`conv1d` of x, B and C, `ssd` with softplus, and `rmsnorm`. Returns `(y, final_conv_state, final_state)`.
 
     Args:
         zxbcdt: the input projection's result, (batch, seqlen, row). A row holds z and x (nheads x headdim
             each), B and C (ngroups x dstate each), and dt (nheads). y is (batch, seqlen, nheads x headdim).
-        conv_weight: (channels of x, B and C, width). `conv_bias` may be None.
-        A: (nheads,).
+        conv_weight: (channels of x, B and C, width), or with an axis of 1 between, as a depthwise `Conv1d` has
+            it. `conv_bias` may be None.
+        A: (nheads,). With `A_is_log` it is a layer's `A_log`, and stands for -exp(A_log).
         norm_weight: (nheads x headdim,). Without it there is no norm, and z gates the scan's output.
         group_size: of the norm. By default, the channels of one group of B.
 
@@ -87,6 +89,7 @@ def mixer_backward(
     stream: Any = None,
     seq_idx: Any = None,
     mask: Any = None,
+    A_is_log: bool = False,
 ) -> MixerGradients:
     """The gradients of `mixer`'s inputs, from those of y and, optionally, of the final states.
 
@@ -95,7 +98,7 @@ def mixer_backward(
     return run_call(MIXER_BACKWARD, locals())
 
 
-@public(MIXER_STEP)
+@public(MIXER_STEP, step_examples)
 def mixer_step(
     conv_state: Any,
     state: Any,
@@ -120,11 +123,12 @@ def mixer_step(
     stream: Any = None,
     buffer: Any = None,
     accepted: Any = None,
+    A_is_log: bool = False,
 ) -> Any:
     """One token of `mixer`, with zxbcdt as (batch, row). Updates both states in place and returns y.
 
-    `buffer` and `accepted` are as in `ssd_step`, and zxbcdt may then be (batch, tokens, row). Rejected tokens
-    leave the convolution's state too, which needs no extra length for that.
+    zxbcdt may also be (batch, tokens, row). More than one token needs a `buffer`, which with `accepted` is as in
+    `ssd_step`. Rejected tokens leave the convolution's state too, which needs no extra length for that.
     """
     return run_call(MIXER_STEP, locals())
 
@@ -140,6 +144,7 @@ def mixer_flush(
     accepted: Any = None,
     backend: str | None = None,
     stream: Any = None,
+    A_is_log: bool = False,
 ) -> None:
     """`ssd_flush`, which also takes the rejected tokens out of the convolution's state."""
     run_call(MIXER_FLUSH, locals())

@@ -1,24 +1,55 @@
 """Composes the mixer from the plans of the convolution, the scan and the norm, on any device."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ssdnumba.dtypes import FLOAT32, DType
+from ssdnumba.dsl.tiles.sizes import ceil_div
+from ssdnumba.dtypes import FLOAT32, FLOAT64, DType
 from ssdnumba.errors import ArgumentError
 from ssdnumba.ops.conv1d.plan import CONV1D, CONV1D_BACKWARD, CONV1D_DRAFTS, CONV1D_STEP
-from ssdnumba.ops.decode.plan import SSD_FLUSH, SSD_STEP, rollback_of
-from ssdnumba.ops.mixer import spec
+from ssdnumba.ops.decode.plan import SSD_FLUSH, SSD_STEP, fits_one_launch, plan_layer_step, rollback_of
+from ssdnumba.ops.mixer import cpu, spec
+from ssdnumba.ops.mixer.kernels.config import Rates, RatesArguments
 from ssdnumba.ops.rmsnorm.plan import RMSNORM, RMSNORM_BACKWARD
 from ssdnumba.ops.scan.plan import SSD, SSD_BACKWARD, kept_states
 from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.catalogue import Example, Model, example, misaligned
 from ssdnumba.plan.documents import with_marks
-from ssdnumba.plan.operand import Operand, Operands
-from ssdnumba.plan.operation import Call, Operation, Verdict
+from ssdnumba.plan.operand import Operand, Operands, tensor_of
+from ssdnumba.plan.operation import Call, Operation, Verdict, can_start_early
 from ssdnumba.runtime.driver import Gpu
 from ssdnumba.spec.op_spec import Results, Sizes
 
 Given = dict[str, Operand | None]
+
+
+def _rates(builder: Builder, A_log: Operand, out: Operand, **factor: Operand) -> None:
+    if builder.on_cpu:
+        builder.call_on_host(cpu.rates, {"A_log": A_log, "out": out} | factor)
+        return
+    arguments = RatesArguments(tensor_of(A_log), tensor_of(factor.get("factor")), tensor_of(out), A_log.size)
+    purpose = "the gradient of A_log" if factor else "A from A_log"
+    builder.launch(purpose, Rates(can_start_early(builder)), ceil_div(A_log.size, Rates.threads), arguments)
+
+
+def _with_A(builder: Builder, call: Call) -> Operands:
+    if not call.options.A_is_log:
+        return call.operands
+    A_log = call.operands["A"]
+    A = builder.scratch(A_log.shape, FLOAT64 if builder.on_cpu else FLOAT32)
+    _rates(builder, A_log, A)
+    return call.operands | {"A": A}
+
+
+def _with_two_axes(call: Call, *names: str) -> Call:
+    """For tensors that may have an axis of 1 in the middle."""
+    longer = [name for name in names if name in call.operands and len(call.operands[name].shape) == 3]
+    return call._replace(operands=call.operands | {name: call.operands[name].without_axis(1) for name in longer})
+
+
+def _parts_of(row: Operand, sizes: Sizes) -> list[Operand]:
+    return row.split(sizes["inner"], sizes["channels"], sizes["nheads"])
 
 
 class _Mixer:
@@ -26,8 +57,8 @@ class _Mixer:
 
     def __init__(self, builder: Builder, call: Call) -> None:
         self.builder, self.sizes = builder, call.sizes
-        self.operands = with_marks(builder, call.operands)
-        self.z, self.xBC, self.dt = self.parts_of(call.operands["zxbcdt"])
+        self.operands = with_marks(builder, _with_A(builder, _with_two_axes(call, "conv_weight", "dconv_weight")))
+        self.z, self.xBC, self.dt = _parts_of(call.operands["zxbcdt"], call.sizes)
         group_size = call.options.group_size or call.sizes["inner"] // call.sizes["ngroups"]
         self.options = call.options._asdict() | {"dt_softplus": True, "group_size": group_size}
         # The convolution finds the padding, so that the norm does not read its z.
@@ -44,9 +75,6 @@ class _Mixer:
 
     def like(self, operand: Operand) -> Operand:
         return self.builder.scratch(operand.shape, operand.dtype)
-
-    def parts_of(self, row: Operand) -> list[Operand]:
-        return row.split(self.sizes["inner"], self.sizes["channels"], self.sizes["nheads"])
 
     def by_head(self, operand: Operand) -> Operand:
         return operand.unflattened(self.sizes["nheads"], self.sizes["headdim"])
@@ -109,16 +137,20 @@ def plan_forward(builder: Builder, call: Call) -> Verdict:
 
 
 def plan_step(builder: Builder, call: Call) -> Verdict:
-    mixer = _Mixer(builder, call)
     _check_pools(call.operands, "conv_state", "state")
+    if "buffer" not in call.operands:
+        if call.sizes.get("tokens", 1) != 1:
+            raise ArgumentError(f"zxbcdt has {call.sizes['tokens']} tokens in each row, so buffer is needed")
+        call = _with_two_axes(call, "zxbcdt", "out", "conv_weight")
+    if fits_one_launch(builder, call):
+        return plan_layer_step(builder, call, *_parts_of(call.operands["zxbcdt"], call.sizes))
+    mixer = _Mixer(builder, call)
     by_token = {"x": mixer.xBC, "out": mixer.convolved, "live": mixer.live}
     if "buffer" in call.operands:
         if "tokens" not in call.sizes:
             by_token = {name: operand and operand.with_token_axis() for name, operand in by_token.items()}
         rollback = _rollback(builder, call.operands, call.sizes["ngroups"])
         CONV1D_DRAFTS.plan_into(builder, mixer.options, **mixer.convolution | by_token | rollback)
-    elif "tokens" in call.sizes:
-        raise ArgumentError("zxbcdt has a token axis, so buffer is needed")
     else:
         given = mixer.convolution | by_token | mixer.named("state_indices", state="conv_state")
         CONV1D_STEP.plan_into(builder, mixer.options, **given)
@@ -126,11 +158,8 @@ def plan_step(builder: Builder, call: Call) -> Verdict:
 
 
 def plan_flush(builder: Builder, call: Call) -> Verdict:
-    operands, options, (_, nheads, headdim, dstate) = (
-        call.operands,
-        call.options._asdict(),
-        call.operands["state"].shape,
-    )
+    operands, options = _with_A(builder, call), call.options._asdict()
+    _, nheads, headdim, dstate = operands["state"].shape
     _check_pools(operands, "conv_state", "state")
     rollback, channels = _rollback(builder, operands), nheads * headdim + 2 * operands["buffer"].shape[1] * dstate
     if call.sizes["channels"] != channels:
@@ -146,7 +175,7 @@ def plan_flush(builder: Builder, call: Call) -> Verdict:
 def plan_backward(builder: Builder, call: Call) -> Verdict:
     """It recomputes the convolution and y. Each part writes its gradient straight into the projection's layout."""
     mixer = _Mixer(builder, call)
-    dz, dxBC, ddt = mixer.parts_of(call.operands["dzxbcdt"])
+    dz, dxBC, ddt = _parts_of(call.operands["dzxbcdt"], call.sizes)
     CONV1D.plan_into(builder, mixer.options, **mixer.convolution, out=mixer.convolved, live=mixer.live)
     dconvolved, dscanned = mixer.like(mixer.xBC), mixer.by_head(mixer.like(mixer.z))
 
@@ -154,13 +183,12 @@ def plan_backward(builder: Builder, call: Call) -> Verdict:
         given = mixer.named("dy", weight="norm_weight", dweight="dnorm_weight") | {"x": y.merged(2), "dx": dy.merged(2)}
         RMSNORM_BACKWARD.plan_into(builder, mixer.options, **given, z=mixer.z, dz=dz, live=mixer.live)
 
-    given = (
-        mixer.scan
-        | mixer.named("dfinal_state", "dA", "dD", "ddt_bias", "dinitial_state")
-        | mixer.xBC_of(dconvolved, "d")
-    )
+    given = mixer.scan | mixer.named("dfinal_state", "dD", "ddt_bias", "dinitial_state") | mixer.xBC_of(dconvolved, "d")
+    dA = mixer.like(mixer.operands["A"]) if call.options.A_is_log else call.operands["dA"]
     y = mixer.saved_y and mixer.by_head(mixer.saved_y)
-    verdict = SSD_BACKWARD.plan_into(builder, mixer.options, through_norm, **given, y=y, dy=dscanned, ddt=ddt)
+    verdict = SSD_BACKWARD.plan_into(builder, mixer.options, through_norm, **given, y=y, dy=dscanned, ddt=ddt, dA=dA)
+    if call.options.A_is_log:
+        _rates(builder, call.operands["A"], call.operands["dA"], factor=dA)
     gradients = mixer.named(
         dfinal_state="dfinal_conv_state",
         dweight="dconv_weight",
@@ -185,3 +213,12 @@ _SAVING = Operation(spec.SAVING, plan_forward, Operation(spec.FROM_SAVED, plan_b
 MIXER = Operation(spec.FORWARD, plan_forward, MIXER_BACKWARD, saving=_SAVING)
 MIXER_STEP = Operation(spec.STEP, plan_step)
 MIXER_FLUSH = Operation(spec.FLUSH, plan_flush)
+
+
+def step_examples(model: Model) -> Iterator[Example]:
+    channels = model.headdim + 2 * model.dstate
+    sizes = {"batch": 1, "nheads": 1, "channels": channels, "row": model.headdim + channels + 1, "length": model.width}
+    for state in (model.dtype, FLOAT32):
+        dtypes = {"state": state}
+        call = example(MIXER_STEP, sizes | model._asdict(), model.dtype, dtypes, headdim=model.headdim, A_is_log=True)
+        yield from (call, misaligned(call))

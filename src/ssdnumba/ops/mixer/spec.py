@@ -23,7 +23,7 @@ from ssdnumba.spec.common import (
     state_length,
 )
 from ssdnumba.spec.op_spec import Derivation, OpSpec, Shapes, Sizes
-from ssdnumba.spec.options import NO_LIMIT, Activation, Backend, BackendOnly, Epsilon, Flag, Limits, OptionalSize, Size
+from ssdnumba.spec.options import NO_LIMIT, Activation, Backend, Epsilon, Flag, Limits, OptionalSize, Size
 
 
 class MixerOptions(NamedTuple):
@@ -37,6 +37,12 @@ class MixerOptions(NamedTuple):
     backend: Backend = None
     batch_invariant: Flag = False
     return_final_state: Flag = True
+    A_is_log: Flag = False
+
+
+class FlushOptions(NamedTuple):
+    backend: Backend = None
+    A_is_log: Flag = False
 
 
 class MixerGradients(NamedTuple):
@@ -75,7 +81,7 @@ def _check(sizes: Sizes, options: MixerOptions) -> None:
 
 
 _PARAMETERS = (
-    Arg("conv_weight", "channels width"),
+    Arg("conv_weight", "channels width | channels 1 width"),
     Arg("conv_bias", "channels", optional=True),
     Arg("A", "nheads"),
     Arg("D", "nheads | nheads headdim | nheads 1", optional=True),
@@ -135,7 +141,7 @@ FLUSH = OpSpec(
     "mixer_flush",
     (*_POOLS, replace(BUFFER, optional=False), Arg("A", "nheads"), ACCEPTED),
     (),
-    BackendOnly,
+    FlushOptions,
     leader="state",
     returns=lambda: None,
 )

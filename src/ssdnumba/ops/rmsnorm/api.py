@@ -1,9 +1,16 @@
-"""`rmsnorm` and `rmsnorm_backward`."""
+"""`rmsnorm`, `add_rmsnorm` and their backwards."""
 
 from typing import Any
 
-from ssdnumba.ops.rmsnorm.plan import RMSNORM, RMSNORM_BACKWARD, rmsnorm_examples
-from ssdnumba.ops.rmsnorm.spec import RMSNormGradients
+from ssdnumba.ops.rmsnorm.plan import (
+    ADD_RMSNORM,
+    ADD_RMSNORM_BACKWARD,
+    RMSNORM,
+    RMSNORM_BACKWARD,
+    add_rmsnorm_examples,
+    rmsnorm_examples,
+)
+from ssdnumba.ops.rmsnorm.spec import AddRMSNormGradients, RMSNormGradients
 from ssdnumba.plan.catalogue import public
 from ssdnumba.runtime.call import run_call
 
@@ -49,3 +56,51 @@ def rmsnorm_backward(
 ) -> RMSNormGradients:
     """The gradients of `rmsnorm`'s inputs, from that of y."""
     return run_call(RMSNORM_BACKWARD, locals())
+
+
+@public(ADD_RMSNORM, add_rmsnorm_examples)
+def add_rmsnorm(
+    x: Any,
+    residual: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    eps: float = 1e-5,
+    total_dtype: Any = None,
+    out_dtype: Any = None,
+    out: Any = None,
+    total: Any = None,
+    backend: str | None = None,
+    stream: Any = None,
+) -> tuple[Any, Any]:
+    """x + residual in float32, and `rmsnorm` of that total before it is rounded. Returns `(y, total)`.
+
+    Args:
+        residual: of x's shape, or None.
+        total_dtype: by default the residual's, or else x's.
+        out_dtype: that of y. By default x's.
+        out: where to write y. `total` is the same for the total.
+    """
+    return run_call(ADD_RMSNORM, locals())
+
+
+@public(ADD_RMSNORM_BACKWARD)
+def add_rmsnorm_backward(
+    dy: Any,
+    total: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    dtotal: Any = None,
+    eps: float = 1e-5,
+    x_dtype: Any = None,
+    residual_dtype: Any = None,
+    backend: str | None = None,
+    stream: Any = None,
+) -> AddRMSNormGradients:
+    """The gradients of `add_rmsnorm`'s inputs, from its total and the gradients of y and, optionally, of that total.
+
+    x and the residual have the same gradient. It comes in `x_dtype`, by default dy's, and with a `residual_dtype` in
+    that too.
+    """
+    return run_call(ADD_RMSNORM_BACKWARD, locals())

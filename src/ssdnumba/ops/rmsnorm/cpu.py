@@ -63,3 +63,22 @@ def backward(options: NormOptions, arrays: Arrays) -> None:
     }
     for name in gradients.keys() & arrays.keys():
         arrays[name][...] = gradients[name].reshape(arrays[name].shape)
+
+
+def add_forward(options: NormOptions, arrays: Arrays) -> None:
+    """z is the residual."""
+    total = arrays["x"].astype(accumulation_dtype(arrays["x"].dtype))
+    if "z" in arrays:
+        total = total + arrays["z"].astype(accumulation_dtype(arrays["z"].dtype))
+    for name in arrays.keys() & {"total", "rounded_total"}:
+        arrays[name][...] = total
+    forward(options, {name: arrays[name] for name in arrays.keys() & {"weight", "bias", "out"}} | {"x": total})
+
+
+def add_backward(options: NormOptions, arrays: Arrays) -> None:
+    """x is the total, z its gradient, and dz that of the residual."""
+    total = arrays["x"].astype(np.promote_types(*(accumulation_dtype(arrays[name].dtype) for name in ("x", "dy"))))
+    du = np.empty_like(total)
+    backward(options, {name: arrays[name] for name in arrays.keys() - {"z", "dz"}} | {"x": total, "dx": du})
+    for name in arrays.keys() & {"dx", "dz"}:
+        arrays[name][...] = du + arrays["z"].astype(du.dtype) if "z" in arrays else du

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ssdnumba.dsl.language import ELEMENTS, F32
 from ssdnumba.dsl.tiles.sizes import WARP, ceil_div, round_up
-from ssdnumba.dsl.tiles.tensor import Vector
+from ssdnumba.dsl.tiles.tensor import SCALAR, Vector
 from ssdnumba.dtypes import FLOAT32
+from ssdnumba.errors import ArgumentTypeError
 from ssdnumba.layout import ALIGNMENT
 from ssdnumba.ops.rmsnorm import cpu, spec
 from ssdnumba.ops.rmsnorm.kernels.config import (
@@ -19,6 +21,7 @@ from ssdnumba.ops.rmsnorm.kernels.config import (
     MOST_THREADS,
     NO_GATE,
     NORM_FIRST,
+    RESIDUAL,
     BackwardArguments,
     ForwardArguments,
     Norm,
@@ -29,12 +32,12 @@ from ssdnumba.ops.rmsnorm.kernels.config import (
 from ssdnumba.plan.builder import Builder, check_countable
 from ssdnumba.plan.catalogue import Example, Model, example, misaligned
 from ssdnumba.plan.copies import copy
-from ssdnumba.plan.operand import Operands, common_vector, tensor_of, with_fewer_axes
+from ssdnumba.plan.operand import Operand, Operands, common_vector, tensor_of, with_fewer_axes
 from ssdnumba.plan.operation import Call, Operation, Verdict, can_start_early, on_any_gpu
 from ssdnumba.plan.row_sums import add_rows
 
 WIDEST_WHOLE_GROUP = 16 * MOST_THREADS  # that one block's registers hold, in 16 bits and without a bias
-_READ, _WRITTEN = ("x", "z", "dy"), ("out", "dx", "dz")
+_READ, _WRITTEN = ("x", "z", "dy"), ("out", "total", "rounded_total", "dx", "dz")
 
 
 @contextmanager
@@ -60,12 +63,22 @@ def _group_size(call: Call) -> int:
     return int(call.options.group_size or call.sizes["channels"])
 
 
-def _variant(call: Call, rows: Operands) -> tuple[Vector, int, bool, bool]:
+def _vector_beside_a_residual(tensors: list[Operand], channels: int) -> Vector:
+    """Four values, so that a warp's accesses are whole lines in 16 bits and in float32."""
+    narrow = {each.dtype for each in tensors} - {FLOAT32}
+    fits = len(narrow) < 2 and all(common_vector([each], 4, channels) != SCALAR for each in tensors)
+    return Vector(ELEMENTS[next(iter(narrow), FLOAT32)], 4) if fits else SCALAR
+
+
+def _variant(call: Call, rows: Operands, adds: bool) -> tuple[Vector, int, bool, bool]:
     tensors = [operand for name, operand in rows.items() if name != "live"]
     group_size, biased = _group_size(call), "bias" in call.operands
-    vector = common_vector(tensors, ALIGNMENT // rows["x"].dtype.itemsize, group_size)
-    gate = NO_GATE if "z" not in rows else NORM_FIRST if call.options.norm_before_gate else GATE_FIRST
-    return vector, gate, biased, biased or vector.count < 8 or group_size > WIDEST_WHOLE_GROUP
+    if adds:
+        vector, gate = _vector_beside_a_residual(tensors, group_size), RESIDUAL
+    else:
+        vector = common_vector(tensors, ALIGNMENT // rows["x"].dtype.itemsize, group_size)
+        gate = NO_GATE if "z" not in rows else NORM_FIRST if call.options.norm_before_gate else GATE_FIRST
+    return vector, gate, biased, biased or vector.element == F32 or group_size > WIDEST_WHOLE_GROUP
 
 
 class _Grid(NamedTuple):
@@ -88,7 +101,7 @@ def _grid(builder: Builder, call: Call, rows: Operands, kernel: Norm) -> _Grid:
         rows_per_block = max(1, ceil_div(inner, max(1, runs // max(1, outer))))
     parameters = [call.operands[name] for name in ("weight", "bias") if name in call.operands]
     are_vectors = bool(parameters) and all(
-        p.dtype in (rows["x"].dtype, FLOAT32) and p.is_vectorisable(0) for p in parameters
+        ELEMENTS[p.dtype] in (kernel.vector.element, F32) and p.is_vectorisable(0) for p in parameters
     )
     tensors = rows["x"], rows.get("z"), call.operands.get("weight"), call.operands.get("bias"), rows.get("live")
     sizes = inner, ceil_div(inner, rows_per_block), rows_per_block, group_size, groups, parts
@@ -96,23 +109,24 @@ def _grid(builder: Builder, call: Call, rows: Operands, kernel: Norm) -> _Grid:
     return _Grid(inputs, outer * inputs.runs_in_a_line, threads)
 
 
-def plan_forward(builder: Builder, call: Call) -> Verdict:
+def plan_forward(builder: Builder, call: Call, adds: bool = False) -> Verdict:
     if builder.on_cpu:
-        builder.call_on_host(cpu.forward, call.operands, call.options)
+        builder.call_on_host(cpu.add_forward if adds else cpu.forward, call.operands, call.options)
     elif call.operands["x"].size:
         with _as_rows(builder, call.operands) as rows:
-            kernel = NormForward(*_variant(call, rows), can_start_early(builder))
+            kernel = NormForward(*_variant(call, rows, adds), can_start_early(builder))
             grid = _grid(builder, call, rows, kernel)
-            grid.launch(builder, kernel, ForwardArguments(grid.inputs, tensor_of(rows["out"])))
+            results = (tensor_of(rows.get(name)) for name in ("out", "total", "rounded_total"))
+            grid.launch(builder, kernel, ForwardArguments(grid.inputs, *results))
     return on_any_gpu(builder, call)
 
 
-def plan_backward(builder: Builder, call: Call) -> Verdict:
+def plan_backward(builder: Builder, call: Call, adds: bool = False) -> Verdict:
     if builder.on_cpu:
-        builder.call_on_host(cpu.backward, call.operands, call.options)
+        builder.call_on_host(cpu.add_backward if adds else cpu.backward, call.operands, call.options)
     elif channels := call.sizes["channels"]:
         with _as_rows(builder, call.operands) as rows:
-            kernel = NormBackward(*_variant(call, rows))
+            kernel = NormBackward(*_variant(call, rows, adds))
             grid = _grid(builder, call, rows, kernel)
             shares = {name: builder.scratch((grid.runs, channels), FLOAT32) for name in ("dweight", "dbias")}
             tensors = rows["dy"], rows["dx"], rows.get("dz"), *shares.values()
@@ -122,6 +136,27 @@ def plan_backward(builder: Builder, call: Call) -> Verdict:
     return on_any_gpu(builder, call)
 
 
+def _as_a_norm(builder: Builder, call: Call, **names: str) -> Call:
+    """With the residual in z's place."""
+    for option, value in call.options._asdict().items():
+        if value == "float64" and not builder.on_cpu:
+            raise ArgumentTypeError(f"{option} is float64; on a GPU bfloat16, float16 or float32 is needed")
+    operands = {names.get(name, name): operand for name, operand in call.operands.items()}
+    return Call(operands, call.sizes, spec.NormOptions(call.options.eps, backend=call.options.backend))
+
+
+def plan_add(builder: Builder, call: Call) -> Verdict:
+    return plan_forward(builder, _as_a_norm(builder, call, residual="z"), adds=True)
+
+
+def plan_add_backward(builder: Builder, call: Call) -> Verdict:
+    norm = _as_a_norm(builder, call, total="x", rounded_total="x", dtotal="z", dresidual="dz")
+    return plan_backward(builder, norm, adds=True)
+
+
+ADD_RMSNORM_BACKWARD = Operation(spec.ADD_BACKWARD, plan_add_backward)
+_SAVING = Operation(spec.ADD_SAVING, plan_add, Operation(spec.ADD_FROM_SAVED, plan_add_backward))
+ADD_RMSNORM = Operation(spec.ADD, plan_add, ADD_RMSNORM_BACKWARD, saving=_SAVING)
 RMSNORM_BACKWARD = Operation(spec.BACKWARD, plan_backward)
 RMSNORM = Operation(spec.FORWARD, plan_forward, RMSNORM_BACKWARD)
 
@@ -132,3 +167,10 @@ def rmsnorm_examples(model: Model) -> Iterator[Example]:
     for operation, names, channels, order in itertools.product(operations, optional, widths, (False, True)):
         sizes, dtypes = {"...": 1, "channels": channels}, dict.fromkeys(names, model.dtype)
         yield from (call := example(operation, sizes, model.dtype, dtypes, norm_before_gate=order), misaligned(call))
+
+
+def add_rmsnorm_examples(model: Model) -> Iterator[Example]:
+    operations = ADD_RMSNORM, *[ADD_RMSNORM_BACKWARD] * model.backward
+    for operation, names, channels in itertools.product(operations, ((), ("bias",)), (8, 2 * WIDEST_WHOLE_GROUP)):
+        call = example(operation, {"...": 1, "channels": channels}, model.dtype, dict.fromkeys(names, model.dtype))
+        yield from (call, misaligned(call))

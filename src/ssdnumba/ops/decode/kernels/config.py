@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ssdnumba.dsl.language import F32, Count, Element, Kernel
-from ssdnumba.dsl.tiles.sizes import TILE, WARPGROUP
-from ssdnumba.dsl.tiles.tensor import DtParams, Tensor
+from ssdnumba.dsl.tiles.sizes import TILE, WARP, WARPGROUP
+from ssdnumba.dsl.tiles.tensor import Convolution, DtParams, Tensor
 from ssdnumba.ops.decode.spec import CAPACITY, MAX_TOKENS
 
 PASS_COLUMNS = 2 * TILE  # of the state, that a block holds at a time for 64 channels
@@ -30,25 +30,70 @@ class Decode(Kernel):
         return Count(16 // self.state.size if self.vectors else 1)
 
 
+class States(NamedTuple):
+    tensor: Tensor  # (row, head, channel, dstate)
+    indices: Tensor
+    pool: int
+    headdim: int
+    dstate: int
+
+
 class DecodeArguments(NamedTuple):
-    state: Tensor
+    states: States
     x: Tensor
     B: Tensor
     C: Tensor
     D: Tensor
     z: Tensor
     y: Tensor
-    indices: Tensor
     dt_params: DtParams  # with dt as (batch, head, channel), and A as (head, channel, dstate)
-    pool: int
     nheads: int
     heads_per_group: int
-    headdim: int
-    dstate: int
     bc_in_pairs: int  # whether a word of B or C holds two neighbours
     lane_bits: int  # 2**lane_bits lanes share a row: from `rows` to 32
     warps_per_head: int
     warps: int
+
+
+@dataclass(frozen=True)
+class LayerStep(Decode):
+    """Its time is mostly the latency of its instructions, so it knows its dtypes and loops at compile time."""
+
+    element: Element = F32  # of all but the state and what each head has one of
+    taps: int = 4
+    passes: int = 1
+
+    entry = "ssdnumba.ops.decode.kernels.layer_step:layer_step"
+    threads = 2 * PASS_COLUMNS  # one for each column of B and of C
+    blocks_per_sm = 3
+    most_columns = 2 * PASS_COLUMNS
+    sums_bytes = 4 * WARP
+    shared_bytes = sums_bytes + 2 * 4 * most_columns
+
+    @property
+    def window(self) -> Count:
+        return Count(self.taps)
+
+
+class LayerStepArguments(NamedTuple):
+    states: States
+    convolution: Convolution
+    dt_params: DtParams  # with dt as (batch, head)
+    D: Tensor
+    z: Tensor  # (batch, channel)
+    norm_weight: Tensor
+    y: Tensor
+    values: Tensor  # letters, as (batch, pair of channels): y but for the norm's scale
+    squares: Tensor  # letters, as (team, worker): what the scale comes from
+    eps: float
+    A_is_log: int
+    norm_before_gate: int
+    lane_bits: int
+    ngroups: int
+    group_channels: int  # of x, in one group of B
+    workers_per_group: int
+    groups_per_team: int
+    teams_per_row: int
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """The norm's gradients. With u and g the input and the gradient of the norm itself, and r = 1 / sqrt(mean(u^2) + eps):
 
 du = r (g weight - u r^2 mean(g weight u)),      dweight = sum over rows of g u r
+
+With a residual, x is the total and z its gradient, which joins du. That sum is the gradient of both terms.
 """
 
 from typing import NamedTuple
@@ -11,12 +13,14 @@ from ssdnumba.dsl.ptx.arithmetic import rsqrt
 from ssdnumba.dsl.ptx.memory import FloatPair, set_global_float
 from ssdnumba.dsl.ptx.registers import Floats, floats, pin
 from ssdnumba.dsl.tiles.activations import sigmoid, silu_slope
+from ssdnumba.dsl.tiles.block_sums import share_with_block, sum_over_block
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.ops.rmsnorm.kernels.config import (
     GATE_FIRST,
     NO_GATE,
     NORM_FIRST,
+    RESIDUAL,
     BackwardArguments,
     NormBackward,
     NormInputs,
@@ -29,9 +33,7 @@ from ssdnumba.ops.rmsnorm.kernels.groups import (
     is_live,
     load_parameter,
     own_part_last,
-    share_with_block,
     store_part,
-    sum_over_block,
     task_of_block,
 )
 
@@ -70,12 +72,13 @@ def rmsnorm_backward(kernel: NormBackward, args: BackwardArguments) -> None:
             for i in unrolled(len(weight)):
                 u, g = _inside_the_gate(kernel, args, raw, i)
                 squares, products = cuda.fma(u, u, squares), cuda.fma(g * weight[i], u, products)
-        share_with_block(squares, row, 0)
-        share_with_block(products, row, 1)
+        slot = 2 * (row & 1)  # rows take turns, so that one meeting for each is enough
+        share_with_block(squares, slot)
+        share_with_block(products, slot + 1)
         cuda.syncthreads()
         normalises = inputs.weight.present() & live
-        scale = cuda.selp(normalises, rsqrt(sum_over_block(row, 0) * share + inputs.eps), 1.0)
-        pull = cuda.selp(normalises, sum_over_block(row, 1) * share * scale * scale, 0.0)
+        scale = cuda.selp(normalises, rsqrt(sum_over_block(slot) * share + inputs.eps), 1.0)
+        pull = cuda.selp(normalises, sum_over_block(slot + 1) * share * scale * scale, 0.0)
         pin(raw.x)  # unpacking and gating again cost less than the registers to keep the values
         pin(raw.z)
         pin(raw.dy)
@@ -86,7 +89,9 @@ def rmsnorm_backward(kernel: NormBackward, args: BackwardArguments) -> None:
                 z, du = fetched(raw.z, kernel, inputs.z, i), scale * (g * weight[i] - u * pull)
                 opening = sigmoid(z)
                 dweight[i], dbias[i] = cuda.fma(g, u * scale, dweight[i]), dbias[i] + g
-                if kernel.gate == GATE_FIRST:
+                if kernel.gate == RESIDUAL:
+                    dx[e] = dz[e] = du + z
+                elif kernel.gate == GATE_FIRST:
                     dx[e], dz[e] = (
                         du * z * opening,
                         du * fetched(raw.x, kernel, inputs.x, i) * silu_slope(z, opening),

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.dsl.language import Count, Kernel
+from ssdnumba.dsl.language import F32, Count, Kernel
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import Tensor, Vector
 
 MOST_THREADS = 16 * WARP
-NO_GATE, GATE_FIRST, NORM_FIRST = range(3)
+NO_GATE, GATE_FIRST, NORM_FIRST, RESIDUAL = range(4)  # what z is for. A residual is added to x
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,16 @@ class Norm(Kernel):
 
     @property
     def words(self) -> Count:
-        return Count(self.vectors * self.vector.words)
+        return Count(self.vectors * (self.wide_vector if self.mixes_types else self.vector).words)
+
+    @property
+    def mixes_types(self) -> bool:
+        """Whether each tensor may also be in float32, as a residual stream often is."""
+        return self.gate == RESIDUAL and self.vector.element != F32
+
+    @property
+    def wide_vector(self) -> Vector:
+        return Vector(F32, self.vector.count)
 
     @property
     def recomputes_addresses(self) -> bool:
@@ -50,7 +59,7 @@ class NormForward(Norm):
     @property
     def threads(self) -> int:
         """It only caps the registers, so that the blocks of wide groups share an SM."""
-        return MOST_THREADS if self.split else 2 * MOST_THREADS
+        return MOST_THREADS if self.split or self.gate == RESIDUAL else 2 * MOST_THREADS
 
     @property
     def recomputes_addresses(self) -> bool:
@@ -64,7 +73,7 @@ class NormBackward(Norm):
     @property
     def threads(self) -> int:
         """As in the forward. Two blocks then fit for 5,120 channels. The other variants would spill."""
-        return MOST_THREADS if self.split or self.gate == NORM_FIRST else 20 * WARP
+        return MOST_THREADS if self.split or self.gate in (NORM_FIRST, RESIDUAL) else 20 * WARP
 
     @property
     def recomputes_addresses(self) -> bool:
@@ -73,7 +82,7 @@ class NormBackward(Norm):
 
 class NormInputs(NamedTuple):
     x: Tensor  # (outer, inner, channel)
-    z: Tensor
+    z: Tensor  # or the residual, and in the backward the gradient of the total
     weight: Tensor  # without it the backward is that of the gate alone
     bias: Tensor
     live: Tensor  # (outer, inner), float32: a row that has 0 is padding, and is not read
@@ -90,6 +99,8 @@ class NormInputs(NamedTuple):
 class ForwardArguments(NamedTuple):
     inputs: NormInputs
     y: Tensor
+    total: Tensor
+    rounded_total: Tensor
 
 
 class BackwardArguments(NamedTuple):

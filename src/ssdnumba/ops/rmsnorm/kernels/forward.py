@@ -1,5 +1,7 @@
 """y = u / sqrt(mean(u^2) + eps) weight + bias, where the gate is a factor of u = x or else of y.
 
+With a residual there is no gate, and u is the total, x + residual.
+
 A block takes one row of one group: many short blocks keep memory busier than a loop with prefetches does.
 """
 
@@ -9,10 +11,12 @@ from ssdnumba.dsl.ptx.arithmetic import rsqrt
 from ssdnumba.dsl.ptx.registers import floats
 from ssdnumba.dsl.ptx.threads import let_next_kernel_start, wait_for_earlier_kernels
 from ssdnumba.dsl.tiles.activations import silu
+from ssdnumba.dsl.tiles.block_sums import share_with_block, sum_over_block
 from ssdnumba.ops.rmsnorm.kernels.config import (
     GATE_FIRST,
     NO_GATE,
     NORM_FIRST,
+    RESIDUAL,
     ForwardArguments,
     NormForward,
 )
@@ -23,9 +27,7 @@ from ssdnumba.ops.rmsnorm.kernels.groups import (
     load_parameter,
     own_part_last,
     parts_of,
-    share_with_block,
     store_part,
-    sum_over_block,
     task_of_block,
 )
 
@@ -48,12 +50,19 @@ def rmsnorm_forward(kernel: NormForward, args: ForwardArguments) -> None:
         if kernel.biased:
             load_parameter(bias, kernel, inputs, inputs.bias, task, part)
         for i in unrolled(len(u)):
-            gate[i] = 1.0 if kernel.gate == NO_GATE else silu(fetched(raw_z, kernel, inputs.z, i))
-            u[i] = fetched(raw_x, kernel, inputs.x, i) * (gate[i] if kernel.gate == GATE_FIRST else 1.0)
+            x, z = fetched(raw_x, kernel, inputs.x, i), fetched(raw_z, kernel, inputs.z, i)
+            gate[i] = silu(z)
+            u[i] = x * gate[i] if kernel.gate == GATE_FIRST else x + z if kernel.gate == RESIDUAL else x
             squares = cuda.fma(u[i], u[i], squares)
-    share_with_block(squares, 0, 0)
+    share_with_block(squares, 0)
+    if kernel.gate == RESIDUAL:
+        for vector in unrolled(kernel.vectors):
+            for e in unrolled(count):
+                y[e] = u[vector * count + e]
+            store_part(args.total, kernel, inputs, task, 0, vector, y)
+            store_part(args.rounded_total, kernel, inputs, task, 0, vector, y)
     cuda.syncthreads()
-    scale = cuda.selp(live, rsqrt(sum_over_block(0, 0) * share + inputs.eps), 0.0)
+    scale = cuda.selp(live, rsqrt(sum_over_block(0) * share + inputs.eps), 0.0)
     for vector in unrolled(kernel.vectors):
         for e in unrolled(count):
             i = vector * count + e

@@ -1,19 +1,17 @@
-"""What the forward and the backward share: a block's part of a group, and sums over the block."""
+"""What the forward and the backward share: a block's part of a group."""
 
 from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import F32, Pointer, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import opaque
-from ssdnumba.dsl.ptx.memory import global_float, global_float_quad_if, set_shared_float, shared_float, shared_memory
+from ssdnumba.dsl.ptx.memory import global_float, global_float_quad_if
 from ssdnumba.dsl.ptx.registers import Floats, floats
 from ssdnumba.dsl.tiles.elements import load_or_zero
 from ssdnumba.dsl.tiles.quads import set_quad
-from ssdnumba.dsl.tiles.sizes import WARP
-from ssdnumba.dsl.tiles.tensor import Tensor
+from ssdnumba.dsl.tiles.tensor import Tensor, Vector
 from ssdnumba.dsl.tiles.vectors import fetch_vector, store_values, value_of
-from ssdnumba.dsl.tiles.warp_sums import sum_lanes
-from ssdnumba.ops.rmsnorm.kernels.config import Norm, NormInputs
+from ssdnumba.ops.rmsnorm.kernels.config import RESIDUAL, Norm, NormInputs
 
 
 class Task(NamedTuple):
@@ -78,7 +76,7 @@ def load_parameter(values: Floats, kernel: Norm, inputs: NormInputs, tensor: Ten
             address = tensor.at(task.channel + column, 0, 0, 0)
             fetch_vector(raw, index, kernel.vector, address, tensor.dtype, column < inputs.group_size)
         for i in unrolled(len(values)):
-            values[i] = fetched(raw, kernel, tensor, i)
+            values[i] = value_of(raw, i // count, i % count, kernel.vector, tensor.dtype)
     else:
         for i in unrolled(len(values)):
             column = column_of(kernel, part, i // count) + i % count
@@ -86,54 +84,55 @@ def load_parameter(values: Floats, kernel: Norm, inputs: NormInputs, tensor: Ten
 
 
 @device
-def _address(kernel: Norm, tensor: Tensor, task: Task, row: int, part: int, index: int) -> Pointer:
+def _address(kernel: Norm, vector: Vector, tensor: Tensor, task: Task, row: int, part: int, index: int) -> Pointer:
     first = tensor.at(task.outer, task.inner, task.channel + column_of(kernel, part, 0), 0) + row * tensor.strides[1]
-    return first + index * cuda.blockDim.x * (
-        tensor.strides[2] if kernel.vector.count == 1 else 4 * kernel.vector.words
-    )
+    return first + index * cuda.blockDim.x * (tensor.strides[2] if vector.count == 1 else 4 * vector.words)
 
 
 @device
 def fetch_part(
     raw: Floats, kernel: Norm, inputs: NormInputs, tensor: Tensor, task: Task, row: int, part: int, wanted: bool
 ) -> None:
+    """A tensor beside a residual may be absent, and gives zeros."""
+    wanted &= kernel.gate != RESIDUAL or tensor.present()
+    if kernel.mixes_types and tensor.dtype == F32.code:
+        _fetch_as(raw, kernel, kernel.wide_vector, inputs, tensor, task, row, part, wanted)
+    else:
+        _fetch_as(raw, kernel, kernel.vector, inputs, tensor, task, row, part, wanted)
+
+
+@device
+def _fetch_as(
+    raw: Floats,
+    kernel: Norm,
+    vector: Vector,
+    inputs: NormInputs,
+    tensor: Tensor,
+    task: Task,
+    row: int,
+    part: int,
+    wanted: bool,
+) -> None:
     for index in unrolled(kernel.vectors):
-        address, exists = (
-            _address(kernel, tensor, task, row, part, index),
-            column_of(kernel, part, index) < inputs.group_size,
-        )
-        fetch_vector(raw, index, kernel.vector, address, tensor.dtype, exists & wanted)
+        exists = column_of(kernel, part, index) < inputs.group_size
+        address = _address(kernel, vector, tensor, task, row, part, index)
+        fetch_vector(raw, index, vector, address, tensor.dtype, exists & wanted)
 
 
 @device
 def fetched(raw: Floats, kernel: Norm, tensor: Tensor, i: int) -> float:
-    return value_of(raw, i // kernel.vector.count, i % kernel.vector.count, kernel.vector, tensor.dtype)
+    value = value_of(raw, i // kernel.vector.count, i % kernel.vector.count, kernel.vector, tensor.dtype)
+    return cuda.selp(tensor.dtype == F32.code, raw[i], value) if kernel.mixes_types else value
 
 
 @device
 def store_part(
     tensor: Tensor, kernel: Norm, inputs: NormInputs, task: Task, row: int, index: int, values: Floats
 ) -> None:
-    column = column_of(kernel, task.part, index)
-    address = _address(kernel, tensor, task, row, task.part, index)
-    store_values(address, kernel.vector, tensor.dtype, column < inputs.group_size, values)
-
-
-@device
-def sum_over_block(row: int, which: int) -> float:
-    """Call `share_with_block` for each sum, meet, and then call this."""
-    address = _place(row, which, cuda.laneid % 16)
-    return sum_lanes(shared_float(address) if cuda.laneid % 16 < cuda.blockDim.x // WARP else 0.0, 0, 3)
-
-
-@device
-def share_with_block(value: float, row: int, which: int) -> None:
-    total = sum_lanes(value, 0, 4)
-    if cuda.laneid == 0:
-        set_shared_float(_place(row, which, cuda.threadIdx.x // WARP), total)
-
-
-@device
-def _place(row: int, which: int, warp: int) -> int:
-    """Rows take turns between two sets, so that one meeting for each is enough."""
-    return shared_memory() + 4 * (((row & 1) * 2 + which) * WARP + warp)
+    wanted = (column_of(kernel, task.part, index) < inputs.group_size) & (kernel.gate != RESIDUAL or tensor.present())
+    if kernel.mixes_types and tensor.dtype == F32.code:
+        address = _address(kernel, kernel.wide_vector, tensor, task, row, task.part, index)
+        store_values(address, kernel.wide_vector, tensor.dtype, wanted, values)
+    else:
+        address = _address(kernel, kernel.vector, tensor, task, row, task.part, index)
+        store_values(address, kernel.vector, tensor.dtype, wanted, values)

@@ -1,0 +1,201 @@
+"""One token of the convolution, the scan and the gated norm, in one launch.
+
+A team of blocks takes one group of the norm. Each worker convolves its own channels of x and all of B and C, updates
+its rows of the state, and posts y. The team's last block waits for those letters and scales them. By then every worker
+has read the old inputs of B and C, so that block also pushes the new ones. It waits only for blocks that started
+before it, and they wait for nothing.
+"""
+
+from typing import NamedTuple
+
+from ssdnumba.dsl import cuda
+from ssdnumba.dsl.cuda import ALL_LANES
+from ssdnumba.dsl.language import Count, Pointer, device, unrolled
+from ssdnumba.dsl.ptx.arithmetic import exp2, rsqrt
+from ssdnumba.dsl.ptx.letters import has_arrived, look_for_letter, post_letter, wipe_letter
+from ssdnumba.dsl.ptx.memory import set_shared_float, shared_float_quad, shared_memory
+from ssdnumba.dsl.ptx.registers import Floats, floats
+from ssdnumba.dsl.ptx.threads import let_next_kernel_start, wait_for_earlier_kernels
+from ssdnumba.dsl.tiles.activations import LOG2E, activate_dt, rate_from_log, silu
+from ssdnumba.dsl.tiles.block_sums import share_with_block, sum_over_block
+from ssdnumba.dsl.tiles.elements import load_or_zero, rounded_to, store_element
+from ssdnumba.dsl.tiles.fragments import clear
+from ssdnumba.dsl.tiles.quads import quad_of, set_quad
+from ssdnumba.dsl.tiles.sequences import NO_ROW, pool_row
+from ssdnumba.dsl.tiles.tensor import Convolution
+from ssdnumba.dsl.tiles.windows import Channel, convolved, fetch_window, push_window
+from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, LayerStep, LayerStepArguments
+from ssdnumba.ops.decode.kernels.rows import (
+    ROW_WORDS,
+    ROWS,
+    fetch_rows,
+    prefetch_rows,
+    rows_of_thread,
+    sum_of_own_row,
+    update_row,
+)
+
+LETTERS_AT_ONCE = 4
+LETTER_WORDS = Count(4 * LETTERS_AT_ONCE)
+
+
+class Team(NamedTuple):
+    number: int
+    batch: int
+    first_group: int  # of B
+    workers: int
+
+
+def layer_step(kernel: LayerStep, args: LayerStepArguments) -> None:
+    if kernel.starts_early:
+        let_next_kernel_start()
+    workers = args.workers_per_group * args.groups_per_team
+    number, member = cuda.blockIdx.x // (workers + 1), cuda.blockIdx.x % (workers + 1)
+    team = Team(number, number // args.teams_per_row, number % args.teams_per_row * args.groups_per_team, workers)
+    if member < workers:
+        _work(kernel, args, team, member)
+    else:
+        _finish(kernel, args, team)
+
+
+@device
+def _work(kernel: LayerStep, args: LayerStepArguments, team: Team, member: int) -> None:
+    states, dt_params, batch = args.states, args.dt_params, team.batch
+    convolution = _convolution(kernel, args)
+    lanes, width = 1 << args.lane_bits, kernel.width.count
+    place, mine = cuda.laneid & (lanes - 1), cuda.laneid % kernel.rows
+    group, part = team.first_group + member // args.workers_per_group, member % args.workers_per_group
+    in_group = ((part * kernel.threads + cuda.threadIdx.x) >> args.lane_bits) * kernel.rows
+    exists, index = in_group < args.group_channels, group * args.group_channels + in_group
+    head, first = index // states.headdim, index % states.headdim if exists else states.headdim
+    if kernel.starts_early:
+        prefetch_rows(kernel, states, batch, head, first, place)
+        wait_for_earlier_kernels()
+    row = pool_row(states.indices, batch, states.pool)
+    if row == NO_ROW:
+        return
+    state, channel = rows_of_thread(kernel, states, row, head, first), Channel(batch, row, index + mine, exists)
+    raw, sums = floats(ROW_WORDS), floats(ROWS)
+    window, bc_window = floats(kernel.window), floats(kernel.window)
+    B, C = floats(kernel.width), floats(kernel.width)
+
+    clear(sums)
+    skipped, z, weight = 0.0, 0.0, 0.0
+    for turn in unrolled(kernel.passes):  # all loads come before the first use of one
+        column = turn * PASS_COLUMNS + place * width
+        fetch_rows(raw, kernel, state, column)
+        which, bc_column = cuda.threadIdx.x // PASS_COLUMNS, turn * PASS_COLUMNS + cuda.threadIdx.x % PASS_COLUMNS
+        bc = Channel(batch, row, _bc_index(args, which, group) + bc_column, bc_column < states.dstate)
+        fetch_window(bc_window, convolution, bc)
+        fetch_window(window, convolution, channel)
+        raw_dt = load_or_zero(dt_params.dt.typed(kernel.element), batch, head, exists)
+        raw_dt += load_or_zero(dt_params.bias, head, 0, exists)
+        A, skip = load_or_zero(dt_params.A, head, 0, exists), load_or_zero(args.D, head, first + mine, exists)
+        z = load_or_zero(args.z.typed(kernel.element), batch, channel.index, exists)
+        weight = load_or_zero(args.norm_weight.typed(kernel.element), channel.index, 0, exists)
+        bc_value = rounded_to(kernel.element, convolved(bc_window, convolution, bc))
+        x = rounded_to(kernel.element, convolved(window, convolution, channel))
+        dt, skipped = activate_dt(dt_params, raw_dt), skip * x
+        decay = exp2(dt * cuda.selp(args.A_is_log, rate_from_log(A), A) * LOG2E)
+        set_shared_float(_shared_bc(kernel, which, bc_column), bc_value)
+        cuda.syncthreads()
+        for quad in unrolled(width // 4):
+            set_quad(B, quad, shared_float_quad(_shared_bc(kernel, 0, column + 4 * quad)))
+            set_quad(C, quad, shared_float_quad(_shared_bc(kernel, 1, column + 4 * quad)))
+        for i in unrolled(len(sums)):
+            added = cuda.shfl_sync(ALL_LANES, dt * x, cuda.laneid - mine + i)
+            sums[i] += update_row(kernel, state, raw, B, C, i, column, decay, added)
+
+    y, gate = skipped + sum_of_own_row(sums, args.lane_bits), silu(z)
+    y = cuda.selp(args.norm_weight.present(), rounded_to(kernel.element, y), y)  # as the separate launches do
+    is_owner = exists & (place < kernel.rows)
+    value = y * gate * cuda.selp(args.norm_weight.present(), weight, 1.0)
+    neighbour = cuda.shfl_xor_sync(ALL_LANES, value, 1)
+    post_letter(is_owner & (mine % 2 == 0), args.values.at(batch, channel.index // 2, 0, 0), value, neighbour)
+    normed = cuda.selp(is_owner, cuda.selp(args.norm_before_gate, y, y * gate), 0.0)
+    share_with_block(normed * normed, 0)
+    cuda.syncthreads()
+    post_letter(cuda.threadIdx.x == 0, args.squares.at(team.number, member, 0, 0), sum_over_block(0), 0.0)
+    push_window(window, convolution, Channel(batch, row, channel.index, is_owner))
+
+
+@device
+def _finish(kernel: LayerStep, args: LayerStepArguments, team: Team) -> None:
+    if kernel.starts_early:
+        wait_for_earlier_kernels()
+    row = pool_row(args.states.indices, team.batch, args.states.pool)
+    convolution = _convolution(kernel, args)
+    window, letters = floats(kernel.window), floats(LETTER_WORDS)
+    fetch_window(window, convolution, _bc_of_team(args, team, row, cuda.threadIdx.x))
+    channels, squares = args.groups_per_team * args.group_channels, 0.0
+    for worker in range(cuda.threadIdx.x, 0 if row == NO_ROW else team.workers, kernel.threads):
+        address = args.squares.at(team.number, worker, 0, 0)
+        letter = look_for_letter(1, address)
+        while not has_arrived(letter):
+            letter = look_for_letter(1, address)
+        wipe_letter(wanted=True, address=address)
+        squares += letter[0]
+    share_with_block(squares, 0)
+    cuda.syncthreads()
+    normalises = args.norm_weight.present() & (row != NO_ROW)
+    scale = cuda.selp(normalises, rsqrt(sum_over_block(0) * (1.0 / channels) + args.eps), 1.0)
+
+    first = team.first_group * args.group_channels
+    for start in range(2 * cuda.threadIdx.x, channels, 2 * LETTERS_AT_ONCE * kernel.threads):
+        address = args.values.at(team.batch, (first + start) // 2, 0, 0)
+        _take_letters(letters, kernel, address, 0 if row == NO_ROW else (channels - start) // 2)
+        for i in unrolled(2 * LETTERS_AT_ONCE):
+            index = start + i // 2 * 2 * kernel.threads + i % 2
+            y = letters[i // 2 * 4 + i % 2] * scale
+            store_element(args.y.at(team.batch, first + index, 0, 0), kernel.element.code, index < channels, y)
+    for index in range(cuda.threadIdx.x, 2 * args.groups_per_team * args.states.dstate, kernel.threads):
+        bc = _bc_of_team(args, team, row, index)
+        if index >= kernel.threads:
+            fetch_window(window, convolution, bc)
+        push_window(window, convolution, bc)
+
+
+@device
+def _take_letters(letters: Floats, kernel: LayerStep, address: Pointer, count: int) -> None:
+    """This thread's next ones, of the `count` that are left from `address` on."""
+    arrived = 0
+    while arrived < LETTERS_AT_ONCE:
+        for i in unrolled(LETTERS_AT_ONCE):
+            set_quad(letters, i, look_for_letter(i * kernel.threads < count, address + 16 * i * kernel.threads))
+        arrived = 0
+        for i in unrolled(LETTERS_AT_ONCE):
+            arrived += has_arrived(quad_of(letters, i))
+    for i in unrolled(LETTERS_AT_ONCE):
+        wipe_letter(i * kernel.threads < count, address + 16 * i * kernel.threads)
+
+
+@device
+def _convolution(kernel: LayerStep, args: LayerStepArguments) -> Convolution:
+    given, element = args.convolution, kernel.element
+    state, x, weight, bias = (
+        given.state.typed(element),
+        given.x.typed(element),
+        given.weight.typed(element),
+        given.bias.typed(element),
+    )
+    return Convolution(state, x, weight, bias, given.silu, given.length)
+
+
+@device
+def _bc_index(args: LayerStepArguments, which: int, group: int) -> int:
+    """The first channel of a group of B, or with 1 of C."""
+    return args.ngroups * args.group_channels + (which * args.ngroups + group) * args.states.dstate
+
+
+@device
+def _bc_of_team(args: LayerStepArguments, team: Team, row: int, index: int) -> Channel:
+    """Its channels of B, and then those of C."""
+    each = args.groups_per_team * args.states.dstate
+    which = 0 if index < each else 1
+    channel = _bc_index(args, which, team.first_group) + index - which * each
+    return Channel(team.batch, row, channel, (row != NO_ROW) & (index < 2 * each))
+
+
+@device
+def _shared_bc(kernel: LayerStep, which: int, column: int) -> int:
+    return shared_memory() + kernel.sums_bytes + 4 * (which * kernel.most_columns + column)

@@ -1,0 +1,88 @@
+"""A step's update of the state. Some lanes of a warp share eight rows, and each has one row's scalars."""
+
+from ssdnumba.dsl import cuda
+from ssdnumba.dsl.cuda import ALL_LANES
+from ssdnumba.dsl.language import F32, Count, device, unrolled
+from ssdnumba.dsl.ptx.arithmetic import bits_of, float_from_bits, pack
+from ssdnumba.dsl.ptx.memory import (
+    global_float_quad_if,
+    global_word_from_l2,
+    prefetch,
+    set_global_quad,
+)
+from ssdnumba.dsl.ptx.registers import Floats, words
+from ssdnumba.dsl.tiles.elements import load_bits, store_element, to_float, unpack
+from ssdnumba.dsl.tiles.quads import QUAD, quad_of, set_quad
+from ssdnumba.dsl.tiles.sequences import NO_ROW
+from ssdnumba.dsl.tiles.tensor import Matrix
+from ssdnumba.ops.decode.kernels.config import Decode, States
+
+ROWS, ROW_WORDS = Count(Decode.rows), Count(4 * Decode.rows)
+
+
+@device
+def rows_of_thread(kernel: Decode, states: States, row: int, head: int, first: int) -> Matrix:
+    tensor, channels = states.tensor, 0 if row == NO_ROW else states.headdim - first
+    address = tensor.at(row, head, first, 0)
+    return Matrix(address, kernel.state.code, tensor.strides[2], tensor.strides[3], channels, states.dstate)
+
+
+@device
+def prefetch_rows(kernel: Decode, states: States, batch: int, head: int, first: int, place: int) -> None:
+    """Into L2, which stays coherent with the kernel before. That may still write the indices, so the row is a guess."""
+    row = global_word_from_l2(states.indices.at(batch, 0, 0, 0)) if states.indices.present() else batch
+    rows = rows_of_thread(kernel, states, row if 0 <= row < states.pool else NO_ROW, head, first)
+    mine = cuda.laneid % kernel.rows
+    column = (place - mine) * kernel.width.count
+    if rows.holds(mine, column):
+        prefetch(rows.at(mine, column))
+
+
+@device
+def fetch_rows(raw: Floats, kernel: Decode, state: Matrix, column: int) -> None:
+    """Its bits, whatever its dtype."""
+    for i in unrolled(kernel.rows):
+        address, wanted = state.at(i, column), state.holds(i, column)
+        if kernel.vectors:
+            set_quad(raw, i, global_float_quad_if(wanted, address))
+        else:
+            raw[4 * i] = float_from_bits(load_bits(address, state.dtype, wanted))
+
+
+@device
+def sum_of_own_row(sums: Floats, lane_bits: int) -> float:
+    """Across the lanes that share the rows. At each step a lane keeps half of its rows and gives the rest away."""
+    for k in unrolled(5):
+        half = len(sums) >> (k + 1)
+        for i in unrolled(len(sums) // 2):
+            if i < half:
+                upper = cuda.laneid & half
+                kept, given = cuda.selp(upper, sums[i + half], sums[i]), cuda.selp(upper, sums[i], sums[i + half])
+                sums[i] = kept + cuda.shfl_xor_sync(ALL_LANES, given, half)
+        if half == 0 and k < lane_bits:
+            sums[0] += cuda.shfl_xor_sync(ALL_LANES, sums[0], 1 << k)
+    return sums[0]
+
+
+@device
+def update_row(
+    kernel: Decode, state: Matrix, raw: Floats, B: Floats, C: Floats, row: int, column: int, decay: float, weight: float
+) -> float:
+    """Returns this thread's share of S C, from the state before it is rounded."""
+    if not state.holds(row, column):
+        return 0.0
+    if not kernel.vectors:
+        value = cuda.fma(to_float(bits_of(raw[4 * row]), state.dtype), decay, weight * B[0])
+        store_element(state.at(row, column), state.dtype, wanted=True, value=value)
+        return value * C[0]
+    quad, share = words(QUAD), 0.0
+    for i in unrolled(len(quad)):
+        if kernel.state.code == F32.code:
+            value = cuda.fma(raw[4 * row + i], decay, weight * B[i])
+            quad[i], share = bits_of(value), cuda.fma(value, C[i], share)
+        else:
+            low, high = unpack(kernel.state, bits_of(raw[4 * row + i]))
+            low, high = cuda.fma(low, decay, weight * B[2 * i]), cuda.fma(high, decay, weight * B[2 * i + 1])
+            quad[i], share = pack(kernel.state, low, high), cuda.fma(low, C[2 * i], cuda.fma(high, C[2 * i + 1], share))
+    set_global_quad(state.at(row, column), quad_of(quad, 0))
+    return share

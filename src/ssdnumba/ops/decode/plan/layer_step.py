@@ -1,0 +1,64 @@
+"""Plans the step that has the convolution and the norm in the same launch, for the mixer."""
+
+from ssdnumba.dsl.language import ELEMENTS
+from ssdnumba.dsl.tiles.sizes import ceil_div
+from ssdnumba.dsl.tiles.tensor import ABSENT, Convolution, DtParams
+from ssdnumba.dtypes import FLOAT32
+from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, LayerStep, LayerStepArguments
+from ssdnumba.ops.decode.plan.step import lane_bits_for, moves_in_vectors, states_of
+from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.operand import Operand, tensor_of
+from ssdnumba.plan.operation import Call, Verdict, can_start_early, on_any_gpu
+
+_OF_ONE_DTYPE = "zxbcdt", "conv_state", "conv_weight", "conv_bias", "norm_weight"
+
+
+def _groups_per_team(call: Call) -> float:
+    """How many groups of B one group of the norm has."""
+    size = call.options.group_size if "norm_weight" in call.operands else None
+    return 1 if size is None else float(size * call.sizes["ngroups"] / call.sizes["inner"])
+
+
+def fits_one_launch(builder: Builder, call: Call) -> bool:
+    """For a call of `mixer_step`."""
+    return (
+        not builder.on_cpu
+        and "buffer" not in call.operands
+        and len({call.operands[name].dtype for name in _OF_ONE_DTYPE if name in call.operands}) == 1
+        and moves_in_vectors(call.operands["state"])
+        and call.sizes["dstate"] <= LayerStep.most_columns
+        and call.sizes["headdim"] % LayerStep.rows == 0
+        and _groups_per_team(call) % 1 == 0
+    )
+
+
+def plan_layer_step(builder: Builder, call: Call, z: Operand, xBC: Operand, dt: Operand) -> Verdict:
+    operands, sizes, options = call.operands, call.sizes, call.options
+    state, element = ELEMENTS[operands["state"].dtype], ELEMENTS[z.dtype]
+    passes = ceil_div(sizes["dstate"], PASS_COLUMNS)
+    kernel = LayerStep(state, True, can_start_early(builder), element, sizes["width"], passes)
+    lane_bits = lane_bits_for(kernel, min(sizes["dstate"], PASS_COLUMNS))
+    group_channels, groups_per_team = sizes["inner"] // sizes["ngroups"], int(_groups_per_team(call))
+    workers_per_group = ceil_div(group_channels, (kernel.threads >> lane_bits) * kernel.rows)
+    teams_per_row, workers = sizes["ngroups"] // groups_per_team, workers_per_group * groups_per_team
+    teams = sizes["batch"] * teams_per_row
+    conv_state, weight, bias, A, dt_bias, D, norm_weight, y = (
+        tensor_of(operands.get(name))
+        for name in ("conv_state", "conv_weight", "conv_bias", "A", "dt_bias", "D", "norm_weight", "out")
+    )
+    silu = int(options.activation is not None)
+    arguments = LayerStepArguments(
+        states_of(operands),
+        Convolution(conv_state, tensor_of(xBC), weight, bias, silu, operands["conv_state"].shape[2]),
+        DtParams(tensor_of(dt), A, dt_bias, ABSENT, 1, *options.dt_limit),
+        D, tensor_of(z), norm_weight, y,
+        values=tensor_of(builder.scratch((sizes["batch"], sizes["inner"] // 2, 4), FLOAT32)),
+        squares=tensor_of(builder.scratch((teams, workers, 4), FLOAT32)),
+        eps=options.eps, A_is_log=int(options.A_is_log), norm_before_gate=int(options.norm_before_gate),
+        lane_bits=lane_bits, ngroups=sizes["ngroups"], group_channels=group_channels,
+        workers_per_group=workers_per_group, groups_per_team=groups_per_team, teams_per_row=teams_per_row,
+    )  # fmt: skip
+    builder.launch(
+        f"the convolution, the scan and the norm, in teams of {workers + 1}", kernel, teams * (workers + 1), arguments
+    )
+    return on_any_gpu(builder, call)
