@@ -156,7 +156,7 @@ def fused_forward(original: Function, fusion: Fusion) -> Function:
 
     @functools.wraps(original)
     def forward(self: Any, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        named = dict(zip((cache_name, "attention_mask"), arguments, strict=False)) | keywords
+        named = dict(zip((cache_name, "attention_mask"), arguments, strict=False)) | keywords if arguments else keywords
         cache, mask = named.get(cache_name, named.get("cache_params")), named.get("attention_mask")
         cache, index = (None, 0) if cache is None else own_part(self, cache)
         if fusion.obstacle(self, hidden_states.device, cache, index) or (mask is not None and mask.requires_grad):
