@@ -143,8 +143,8 @@ def _step(batch: int) -> Row:
     }
 
 
-def _whole_step(nheads: int, ngroups: int, batch: int) -> Row:
-    """With a float32 state, in pools that rotate past L2."""
+def _whole_step(nheads: int, ngroups: int, dtype: torch.dtype, batch: int) -> Row:
+    """In pools that rotate past L2."""
     case, rows = Case("step", batch, 1, nheads, ngroups), torch.randperm(batch, device="cuda")
     given, sizes = case.mixer_inputs(0), {"headdim": case.headdim, "ngroups": ngroups}
     want = torch.from_numpy(
@@ -153,12 +153,15 @@ def _whole_step(nheads: int, ngroups: int, batch: int) -> Row:
             **sizes,
         )[0]
     )
-    zxbcdt, state = given.pop("zxbcdt")[:, 0], torch.zeros(batch, nheads, case.headdim, case.dstate, device="cuda")
+    zxbcdt, state = (
+        given.pop("zxbcdt")[:, 0],
+        torch.zeros(batch, nheads, case.headdim, case.dstate, device="cuda", dtype=dtype),
+    )
     conv_state = zxbcdt.new_zeros(batch, 3, len(given["conv_weight"])).mT
     step = partial(ssdnumba.mixer_step, zxbcdt=zxbcdt, **given, **sizes, state_indices=rows)
     calls = [partial(step, conv_state.clone(), state.clone()) for _ in range(max(2, STEP_BYTES // state.nbytes))]
     oracle.require_close("the step", calls[0]()[:1], want[:, 0].cuda(), None, BOUNDS.outputs)
-    return {"batch": batch, "heads": f"{nheads} in {ngroups}", "mixer_step us": device_microseconds(calls)}
+    return {"batch": batch, "heads": f"{nheads} in {ngroups}, {dtype}", "mixer_step us": device_microseconds(calls)}
 
 
 def _residual_norm(rows: int, channels: int) -> Row:
@@ -194,7 +197,8 @@ def parts(cases: list[Case]) -> list[Measurement]:
 
 
 def step(_: list[Case]) -> list[Measurement]:
-    heads, batches = [(32, 1), (80, 1), (128, 8)], [1, 4, 16, 64, 256]
+    heads = [(32, 1, torch.float32), (80, 1, torch.float32), (128, 8, torch.float32), (128, 8, torch.bfloat16)]
+    batches = 1, 4, 16, 64, 256
     return [
         *(partial(_step, batch) for batch in PEERS_STEPS),
         *(partial(_whole_step, *each, batch) for each in heads for batch in batches),

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from rich.progress import track
 
 from benchmarks import oracle, peers
 from benchmarks.cases import Case
@@ -37,6 +38,10 @@ class Job(NamedTuple):
     is_a_graph: bool = False
     checkpoints: bool = False
     compiles_blocks: bool = False
+    is_eager: bool = True  # so its device time may be shorter
+
+
+Timer = Callable[[str, Job, Call], Row]
 
 
 def _set_up(stack: str) -> None:
@@ -93,8 +98,19 @@ def _generation(built: Model, ids: torch.Tensor, static: bool = False) -> Call:
     return built.generation(ids, NEW_TOKENS, static)
 
 
-def _run(stack: str, library: type[Model], case: Case, job: Job) -> Row:
+def _wall_time(stack: str, job: Job, call: Call) -> Row:
     """The memory counts the weights, and their gradients."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    took = device_microseconds([call], calls_per_graph=1) if job.is_a_graph else wall_microseconds(call, calls=3)
+    return {f"{stack} ms": took / 1e3, f"{stack} GiB": torch.cuda.max_memory_allocated() / 2**30}
+
+
+def _device_time(stack: str, _: Job, call: Call) -> Row:
+    return {f"{stack}, device ms": busy_microseconds(call) / 1e3}
+
+
+def _run(timer: Timer, stack: str, library: type[Model], case: Case, job: Job) -> Row:
     built = _model(stack, library, case)
     model: Any = built.model.eval()
     if job.checkpoints:
@@ -103,17 +119,11 @@ def _run(stack: str, library: type[Model], case: Case, job: Job) -> Row:
         block.compile()
     call = job.prepare(built, tokens(*job.shape))
     call()
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    if job.is_a_graph:
-        wall = busy = device_microseconds([call], calls_per_graph=1)
-    else:
-        wall, busy = wall_microseconds(call, calls=3), busy_microseconds(call)
-    peak = torch.cuda.max_memory_allocated()
+    row = timer(stack, job, call)
     model.zero_grad()
     if job.checkpoints or job.compiles_blocks:
         _model.cache_clear()
-    return {f"{stack} ms": wall / 1e3, f"{stack}, device ms": busy / 1e3, f"{stack} GiB": peak / 2**30}
+    return row
 
 
 def _leave_room() -> None:
@@ -121,11 +131,11 @@ def _leave_room() -> None:
     torch.cuda.empty_cache()
 
 
-def _measure(stacks: Stacks, library: type[Model], case: Case, job: Job) -> Row:
+def _measure(timer: Timer, stacks: Stacks, library: type[Model], case: Case, job: Job) -> Row:
     row: Row = {"model": case.name, "of": library.name, "job": job.name, "tokens": "{} x {}".format(*job.shape)}
     for stack, process in stacks.items():
-        if stack == OURS or not job.compiles_blocks:
-            row |= process.submit(_run, stack, library, case, job).result()
+        if (stack == OURS or not job.compiles_blocks) and (timer is _wall_time or job.is_eager):
+            row |= process.submit(_run, timer, stack, library, case, job).result()
             process.submit(_leave_room).result()
     return row
 
@@ -161,12 +171,14 @@ def _jobs(library: type[Model], case: Case) -> list[Job]:
     prefill = Job("prefill", _prefill, (case.batch, case.seqlen))
     jobs = [training, prefill]
     if case.name != HYBRID:  # whose cache of keys grows at each step
-        jobs += [Job("decode, as a CUDA graph", _decode, (batch, 1), is_a_graph=True) for batch in (1, 64)]
+        jobs += [
+            Job("decode, as a CUDA graph", _decode, (batch, 1), is_a_graph=True, is_eager=False) for batch in (1, 64)
+        ]
     if is_small:
         jobs += [
             training._replace(shape=SMALL),
             Job(f"generate {NEW_TOKENS}", _generation, (1, SMALL[1])),
-            Job(f"generate {NEW_TOKENS}, static", partial(_generation, static=True), (1, SMALL[1])),
+            Job(f"generate {NEW_TOKENS}, static", partial(_generation, static=True), (1, SMALL[1]), is_eager=False),
         ]
     if is_small and library is Transformers:
         jobs += [job._replace(name=f"{job.name}, compiled", compiles_blocks=True) for job in (training, prefill)]
@@ -197,8 +209,15 @@ def models(cases: list[Case]) -> list[Measurement]:
     stacks = {stack: ProcessPoolExecutor(1, context) for stack in (*[PEER] * has_peer, OURS)}
     for started in [process.submit(_set_up, stack) for stack, process in stacks.items()]:
         started.result()
-    measurements: list[Measurement] = []
-    for library, case in _each_model(cases, has_peer):
-        measurements += [partial(_measure, stacks, library, case, job) for job in _jobs(library, case)]
-        measurements.append(partial(_compare, stacks, library, case))
-    return measurements
+    each_model = _each_model(cases, has_peer)
+    jobs = [(library, case, job) for library, case in each_model for job in _jobs(library, case)]
+    # All wall times come first, since launches stay slower in a process that has once been profiled.
+    rows = [_measure(_wall_time, stacks, *each) for each in track(jobs, "wall times", transient=True)]
+
+    def with_device_time(index: int) -> Row:
+        return rows[index] | _measure(_device_time, stacks, *jobs[index])
+
+    return [
+        *(partial(with_device_time, index) for index in range(len(jobs))),
+        *(partial(_compare, stacks, *each) for each in each_model),
+    ]

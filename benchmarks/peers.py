@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib
 import importlib.util
+import math
 import multiprocessing
 import sys
 from collections.abc import Callable, Sequence
@@ -50,7 +51,8 @@ def _compile(jobs: Sequence[Callable[[], object]], share: int, shares: int) -> N
     importlib.import_module("mamba_ssm.models.mixer_seq_simple")
     triton.testing.do_bench = lambda call, **_: (call(), [0.0] * 3)[1]  # the timing process does its own tuning
     for index, tuner in enumerate(each for each in gc.get_objects() if type(each) is triton.runtime.Autotuner):
-        tuner.configs = tuner.configs[(share + index) % shares :: shares] or tuner.configs[:1]
+        smallest = min(tuner.configs, key=lambda each: math.prod(each.kwargs.values()))  # others may not fit the GPU
+        tuner.configs = [*tuner.configs[(share + index) % shares :: shares], smallest]
     for job in jobs:
         job()
 

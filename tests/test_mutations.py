@@ -214,7 +214,9 @@ for backend, name, *change in [
 FAULTS["cpu"]["A_log"] = Fault("ops/mixer/cpu.py", ' * arrays.get("factor", 1)', "", "as_stored", ONE_TOKEN)
 FAULTS["portable"] |= {
     "A_log": Fault("ops/mixer/kernels/rates.py", "A * factor", "A", "as_stored", ONE_TOKEN),
-    "a team's squares": Fault(LAYER_STEP, "team.workers, kernel.threads", "1, kernel.threads", "real_sizes", ONE_TOKEN),
+    "a team's squares": Fault(
+        LAYER_STEP, "share_with_block(squares, 0)", "share_with_block(squares / 1.1, 0)", "real_sizes", ONE_TOKEN
+    ),
     "a team's B and C": Fault(LAYER_STEP, "if index >= kernel.threads:", "if index < 0:", "real_sizes", ONE_TOKEN),
     "a stale letter": Fault(
         "dsl/ptx/letters.py", "(wanted, address, (0,", "(0, address, (0,", "earlier_letter", ONE_TOKEN

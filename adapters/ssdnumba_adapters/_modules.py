@@ -1,5 +1,7 @@
 """Whether anyone has changed what calling a torch module does."""
 
+from typing import Any
+
 import torch
 from torch.nn.modules import module as every_module
 
@@ -10,7 +12,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
-def is_plain(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:
+def is_plain(module: Any, kind: type[torch.nn.Module]) -> bool:
     """Whether calling it runs `kind.forward`, and nothing else."""
     return type(module) is kind and "forward" not in module.__dict__ and not has_hooks(module)
 

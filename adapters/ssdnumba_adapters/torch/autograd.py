@@ -75,19 +75,21 @@ class Differentiable:
 
     def __call__(self, named: Named) -> Any:
         """By the shortest way that whatever watches can follow. Returns what the core function does."""
-        tensors = list(map(named.get, self.forward.tensors))
-        if is_unwatched(tensors):
-            found = self._unwatched(*tensors, self.spec.read_options(named))
-        else:
-            with naming_subclasses(named):
-                is_transformed = in_transform() and not torch.jit.is_tracing()
-                run = untraced(self._transformed) if is_transformed else self.forward.dispatch
-                found = run(*self.forward.in_order(named))
-            if len(self.spec.outputs) > 1:
-                found = [
-                    None if flag and not named[flag] else found[place] for place, (_, flag) in enumerate(self._returned)
-                ]
-        return found if len(self.spec.outputs) == 1 else tuple(found[: len(self._returned)])
+        if is_unwatched(list(map(named.get, self.forward.tensors))):
+            return self.unwatched(named)
+        with naming_subclasses(named):
+            is_transformed = in_transform() and not torch.jit.is_tracing()
+            run = untraced(self._transformed) if is_transformed else self.forward.dispatch
+            found = run(*self.forward.in_order(named))
+        if len(self.spec.outputs) == 1:
+            return found
+        return tuple(
+            None if flag and not named[flag] else found[place] for place, (_, flag) in enumerate(self._returned)
+        )
+
+    def unwatched(self, named: Named) -> Any:
+        found = self._unwatched(*map(named.get, self.forward.tensors), self.spec.read_options(named))
+        return found if len(self.spec.outputs) == 1 else found[: len(self._returned)]
 
     def _run_unwatched(self, ctx: Any, *arguments: Any) -> Any:
         """The last argument is the options."""

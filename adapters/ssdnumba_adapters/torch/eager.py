@@ -97,7 +97,7 @@ class Entry:
                 return run_call(self.operation, self._autocast(named))
             if self.differentiable and not [name for name in self._prepared if named.get(name) is not None]:
                 saving = self.saving if named.get(self._saving_flag) else None
-                return (saving or self.differentiable)(self._autocast(named))
+                return (saving or self.differentiable).unwatched(self._autocast(named))
         for name, tensor in zip(self._floats, tensors, strict=True):
             if not isinstance(tensor, Tensor) and (tensor is not None or not self.spec.args[name].optional):
                 raise ArgumentTypeError(f"{name} is a {type(tensor).__name__}; a torch tensor is needed")

@@ -15,6 +15,8 @@ from ssdnumba_adapters.transformers.documents import give_receipt
 from ssdnumba_adapters.transformers.functions import CONVOLUTION, SCAN, Function, against_convolution, beyond_kernels
 from ssdnumba_adapters.transformers.originals import Binding
 
+Parameters = dict[str, Any]
+
 _CACHES = "transformers.cache_utils"
 
 
@@ -44,36 +46,50 @@ class Fusion:
     def norm_of(self, layer: Any) -> Any:
         return layer.norm if "mamba_rms_norm" not in self.of_layer or layer.mamba_rms_norm else None
 
-    def obstacle(self, layer: Any, device: torch.device, cache: Any = None, index: int = 0) -> str | None:
-        """Why this call must go through the layer's own code, if so."""
-        norm, convolution = self.norm_of(layer), layer.conv1d
-        if not is_plain(convolution, torch.nn.Conv1d):
+    def parameters_of(self, layer: Any) -> Parameters:
+        """The mixer's arguments."""
+        convolution = layer.conv1d
+        return {
+            "conv_weight": convolution.weight, "conv_bias": convolution.bias, "activation": layer.activation,
+            "A": layer.A_log, "A_is_log": True, "D": layer.D, "dt_bias": layer.dt_bias,
+            "dt_limit": layer.time_step_limit, "headdim": layer.head_dim, "ngroups": layer.n_groups,
+            **self.norm_options(self.norm_of(layer)),
+        }  # fmt: skip
+
+    def parameters_or_obstacle(self, layer: Any, device: torch.device) -> Parameters | str:
+        """An obstacle says why the call must go through the layer's own code."""
+        if not is_plain(layer._modules.get("conv1d"), torch.nn.Conv1d):
             return "its conv1d has been wrapped, hooked or replaced"
-        if norm is not None and not is_plain(norm, self.norm_class):
+        if (norm := self.norm_of(layer)) is not None and not is_plain(norm, self.norm_class):
             return "its norm has been wrapped, hooked or replaced"
         if has_global_hooks():
             return "there are hooks on every module"
         if is_kernelized(layer):
             return "it runs kernels from the hub"
-        weight, norm_weight = convolution.weight, None if norm is None else norm.weight
+        parameters = self.parameters_of(layer)
+        weight, norm_weight = parameters["conv_weight"], parameters.get("norm_weight")
         if weight.device != device or (norm_weight is not None and norm_weight.device != device):
             return "its weights are offloaded"
         return (
             _changed(self.functions)
-            or against_convolution(weight, layer.activation)
-            or beyond_kernels(weight, norm_weight, layer.A_log)
-            or (None if cache is None else self._against_cache(cache, index))
+            or against_convolution(weight, parameters["activation"])
+            or beyond_kernels(weight, norm_weight, parameters["A"])
+            or parameters
         )
 
-    def _against_cache(self, cache: Any, index: int) -> str | None:
+    def takes(self, cache: Any, index: int) -> bool:
+        """Whether the cache would do only what `_mix` does for it."""
         if type(cache).__module__ != _CACHES or type(states := cache.layers[index]).__module__ != _CACHES:
-            return "the cache is of another library's class"
-        if states.record_past:
-            return "the cache records the past"
-        for _, name, _ in self.cache_methods:
-            if name in cache.__dict__ or callable(states.__dict__.get(name)):
-                return f"{name} has been wrapped or replaced"
-        return _changed(self.cache_methods)
+            return False
+        of_cache, of_states = cache.__dict__, states.__dict__
+        for owner, name, value in self.cache_methods:
+            if (
+                getattr(owner, name, None) is not value
+                or name in of_cache
+                or (name in of_states and callable(of_states[name]))
+            ):
+                return False
+        return not states.record_past
 
     def norm_options(self, norm: Any) -> dict[str, Any]:
         if norm is None:
@@ -92,14 +108,15 @@ class Fusion:
     def run(
         self,
         layer: Any,
+        parameters: Parameters,
         hidden_states: Tensor,
         cache: Any,
+        index: int,
         mask: Tensor | None,
-        seq_idx: Tensor | None = None,
-        index: int = 0,
+        seq_idx: Tensor | None,
     ) -> Any:
         """`index` is the layer's in the cache."""
-        dtype, (batch, tokens, _), convolution = hidden_states.dtype, hidden_states.shape, layer.conv1d
+        dtype, (batch, tokens, _) = hidden_states.dtype, hidden_states.shape
         marks = {}
         if seq_idx is not None:
             marks["seq_idx"] = seq_idx.to(
@@ -113,19 +130,11 @@ class Fusion:
         )
         if "mup_vector" in self.of_layer:
             zxbcdt = (zxbcdt * layer.mup_vector).to(zxbcdt.dtype)
-        parameters = {
-            "conv_weight": convolution.weight, "conv_bias": convolution.bias, "activation": layer.activation,
-            "A": layer.A_log, "A_is_log": True, "D": layer.D, "dt_bias": layer.dt_bias,
-            "dt_limit": layer.time_step_limit, "headdim": layer.head_dim, "ngroups": layer.n_groups,
-            **self.norm_options(self.norm_of(layer)),
-        }  # fmt: skip
         y = _mix(layer, zxbcdt, parameters, cache, index, marks)
         return layer.out_proj(y if y.dtype == dtype or torch.is_autocast_enabled(y.device.type) else y.to(dtype))
 
 
-def _mix(
-    layer: Any, zxbcdt: Tensor, parameters: dict[str, Any], cache: Any, index: int, marks: dict[str, Tensor]
-) -> Any:
+def _mix(layer: Any, zxbcdt: Tensor, parameters: Parameters, cache: Any, index: int, marks: dict[str, Tensor]) -> Any:
     """It leaves in the cache what the layer would."""
     states = {}
     if cache is not None and cache.has_previous_state(index):
@@ -159,10 +168,15 @@ def fused_forward(original: Function, fusion: Fusion) -> Function:
         named = dict(zip((cache_name, "attention_mask"), arguments, strict=False)) | keywords if arguments else keywords
         cache, mask = named.get(cache_name, named.get("cache_params")), named.get("attention_mask")
         cache, index = (None, 0) if cache is None else own_part(self, cache)
-        if fusion.obstacle(self, hidden_states.device, cache, index) or (mask is not None and mask.requires_grad):
+        parameters = fusion.parameters_or_obstacle(self, hidden_states.device)
+        if (
+            isinstance(parameters, str)
+            or (cache is not None and not fusion.takes(cache, index))
+            or (mask is not None and mask.requires_grad)
+        ):
             return original(self, hidden_states, *arguments, **keywords)
         if (seq_idx := keywords.get("seq_idx")) is not None:
             give_receipt(keywords, CONVOLUTION, SCAN)
-        return fusion.run(self, hidden_states, cache, mask, seq_idx, index)
+        return fusion.run(self, parameters, hidden_states, cache, index, mask, seq_idx)
 
     return forward

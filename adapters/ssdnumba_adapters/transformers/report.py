@@ -56,7 +56,8 @@ def _obstacle(layer: Any, support: Support) -> str | None:
         return support.obstacle
     if not _runs(layer, support.forward):
         return "its forward has been wrapped or replaced"
-    return support.fusion.obstacle(layer, layer.A_log.device)
+    found = support.fusion.parameters_or_obstacle(layer, layer.A_log.device)
+    return found if isinstance(found, str) else None
 
 
 def _layer_row(name: str, layer: Any, support: Support | None) -> Row:

@@ -181,8 +181,12 @@ def _check(support: Support, originals: Originals) -> None:
         functions=watched,
         cache_methods=originals.of_cache,
     )
+
+    def fused(layer: Any, hidden: Tensor, cache: Any, mask: Tensor | None) -> Any:
+        return fusion.run(layer, fusion.parameters_of(layer), hidden, cache, 0, mask, None)
+
     for layer, results in zip(layers, expected, strict=True):
-        _require_same("one fused call", _results(layer, fusion.run, config), results)
+        _require_same("one fused call", _results(layer, fused, config), results)
     support.fusion, support.forward = fusion, fused_forward(theirs, fusion)
 
 

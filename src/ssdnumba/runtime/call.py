@@ -118,7 +118,7 @@ def run_checked(operation: Plannable, tensors: Tensors, options: Any, expects_ba
 
 def _run(operation: Plannable, arguments: Tensors) -> Any:
     spec = operation.spec
-    options = spec.read_options(arguments)
+    options = spec.recall_options(arguments)
     results = run_in(_framework_of(spec.leader, arguments), operation, arguments, options)
     return spec.returned(results, arguments, options)
 

@@ -48,6 +48,8 @@ class OpSpec:
         self._have_tokens = {name for name, forms in self._forms.items() if "tokens" in forms[-1] and name != leader}
         self._required = {name for name, arg in self.args.items() if not arg.optional}
         self._dependent = {name for name, arg in self.args.items() if arg.needs or arg.excludes}
+        self._defaults = [defaults.get(name) for name in options._fields]
+        self._last_options: tuple[Any, Any, Any] = None, None, None
         hints = typing.get_type_hints(options, include_extras=True)
         # A default needs no check. `torch.compile` cannot tell if a tuple is the default, so those are always read.
         self._readers = [
@@ -69,6 +71,17 @@ class OpSpec:
             value = arguments.get(name, default)
             values.append(value if may_skip and value is default else read(name, value))
         return tuple.__new__(self.options, values)
+
+    def recall_options(self, arguments: Mapping[str, Any]) -> Any:
+        """`read_options`, which a call like the last one is spared. `torch.compile` must not trace this."""
+        given = list(map(arguments.get, self.options._fields, self._defaults))
+        kinds, last = list(map(type, given)), self._last_options
+        if kinds == last[0] and given == last[1]:
+            return last[2]
+        options = self.read_options(arguments)
+        if all(map(_is_constant, given)):
+            self._last_options = kinds, given, options
+        return options
 
     def returned(self, allocated: Mapping[str, Any], given: Mapping[str, Any], options: Any) -> Any:
         """What the public function returns."""
@@ -200,6 +213,11 @@ class OpSpec:
         raise ArgumentError(
             f"{arg.name} has shape {tuple(shape)}; {names if names == numbers else f'{names} = {numbers}'} is needed"
         )
+
+
+def _is_constant(value: Any) -> bool:
+    """A list or a tensor may have changed by the next call."""
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in (bool, int, float, str, type(None))
 
 
 def _written_out(shape: Iterable[Any]) -> str:

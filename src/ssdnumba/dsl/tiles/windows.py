@@ -13,16 +13,16 @@ from ssdnumba.dsl.tiles.tensor import Convolution
 class Channel(NamedTuple):
     batch: int
     row: int  # of the pool
-    index: int
+    number: int
     is_real: bool
 
 
 @device
 def fetch_window(window: Floats, convolution: Convolution, channel: Channel) -> None:
     state, last = convolution.state, len(window) - 1
-    first = state.at(channel.row, channel.index, convolution.length - last, 0)
+    first = state.at(channel.row, channel.number, convolution.length - last, 0)
     window[last] = load_element(
-        convolution.x.at(channel.batch, channel.index, 0, 0), convolution.x.dtype, channel.is_real
+        convolution.x.at(channel.batch, channel.number, 0, 0), convolution.x.dtype, channel.is_real
     )
     for tap in unrolled(last):
         window[tap] = load_element(first + tap * state.strides[2], state.dtype, channel.is_real)
@@ -30,8 +30,8 @@ def fetch_window(window: Floats, convolution: Convolution, channel: Channel) -> 
 
 @device
 def convolved(window: Floats, convolution: Convolution, channel: Channel) -> float:
-    total, weight = load_or_zero(convolution.bias, channel.index, 0, channel.is_real), convolution.weight
-    first = weight.at(channel.index, 0, 0, 0)
+    total, weight = load_or_zero(convolution.bias, channel.number, 0, channel.is_real), convolution.weight
+    first = weight.at(channel.number, 0, 0, 0)
     for tap in unrolled(len(window)):
         total = cuda.fma(
             load_element(first + tap * weight.strides[1], weight.dtype, channel.is_real), window[tap], total
@@ -43,7 +43,7 @@ def convolved(window: Floats, convolution: Convolution, channel: Channel) -> flo
 def push_window(window: Floats, convolution: Convolution, channel: Channel) -> None:
     """The state gains the token, and loses its oldest input."""
     state, stride, spare = convolution.state, convolution.state.strides[2], convolution.length - len(window)
-    oldest = state.at(channel.row, channel.index, 0, 0)
+    oldest = state.at(channel.row, channel.number, 0, 0)
     for place in range(spare):  # a state that is longer than the window
         later = load_element(oldest + (place + 1) * stride, state.dtype, channel.is_real)
         store_element(oldest + place * stride, state.dtype, channel.is_real, later)

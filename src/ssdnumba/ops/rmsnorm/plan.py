@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from ssdnumba.dsl.language import ELEMENTS, F32
@@ -115,6 +116,8 @@ def plan_forward(builder: Builder, call: Call, adds: bool = False) -> Verdict:
     elif call.operands["x"].size:
         with _as_rows(builder, call.operands) as rows:
             kernel = NormForward(*_variant(call, rows, adds), can_start_early(builder))
+            if adds and call.sizes["channels"] <= WIDEST_WHOLE_GROUP // 2:  # its fewer values to a thread are faster
+                kernel = replace(kernel, split=True)
             grid = _grid(builder, call, rows, kernel)
             results = (tensor_of(rows.get(name)) for name in ("out", "total", "rounded_total"))
             grid.launch(builder, kernel, ForwardArguments(grid.inputs, *results))
@@ -171,6 +174,7 @@ def rmsnorm_examples(model: Model) -> Iterator[Example]:
 
 def add_rmsnorm_examples(model: Model) -> Iterator[Example]:
     operations = ADD_RMSNORM, *[ADD_RMSNORM_BACKWARD] * model.backward
-    for operation, names, channels in itertools.product(operations, ((), ("bias",)), (8, 2 * WIDEST_WHOLE_GROUP)):
+    widths = WIDEST_WHOLE_GROUP, 2 * WIDEST_WHOLE_GROUP
+    for operation, names, channels in itertools.product(operations, ((), ("bias",)), widths):
         call = example(operation, {"...": 1, "channels": channels}, model.dtype, dict.fromkeys(names, model.dtype))
         yield from (call, misaligned(call))

@@ -21,8 +21,11 @@ class Decode(Kernel):
 
     entry = "ssdnumba.ops.decode.kernels.decode_step:decode_step"
     threads = 128
-    blocks_per_sm = 4
     rows = 8  # of the state, in each thread
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 4
 
     @property
     def width(self) -> Count:
@@ -65,10 +68,14 @@ class LayerStep(Decode):
 
     entry = "ssdnumba.ops.decode.kernels.layer_step:layer_step"
     threads = 2 * PASS_COLUMNS  # one for each column of B and of C
-    blocks_per_sm = 3
     most_columns = 2 * PASS_COLUMNS
     sums_bytes = 4 * WARP
     shared_bytes = sums_bytes + 2 * 4 * most_columns
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """The others would spill with three."""
+        return 3 if self.state == F32 and self.passes == 1 else 2
 
     @property
     def window(self) -> Count:
@@ -86,6 +93,7 @@ class LayerStepArguments(NamedTuple):
     values: Tensor  # letters, as (batch, pair of channels): y but for the norm's scale
     squares: Tensor  # letters, as (team, worker): what the scale comes from
     eps: float
+    share: float  # of one channel in the norm's mean
     A_is_log: int
     norm_before_gate: int
     lane_bits: int

@@ -13,7 +13,7 @@ from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import Count, Pointer, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import exp2, rsqrt
 from ssdnumba.dsl.ptx.letters import has_arrived, look_for_letter, post_letter, wipe_letter
-from ssdnumba.dsl.ptx.memory import set_shared_float, shared_float_quad, shared_memory
+from ssdnumba.dsl.ptx.memory import prefetch, set_shared_float, shared_float_quad, shared_memory
 from ssdnumba.dsl.ptx.registers import Floats, floats
 from ssdnumba.dsl.ptx.threads import let_next_kernel_start, wait_for_earlier_kernels
 from ssdnumba.dsl.tiles.activations import LOG2E, activate_dt, rate_from_log, silu
@@ -22,13 +22,14 @@ from ssdnumba.dsl.tiles.elements import load_or_zero, rounded_to, store_element
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
 from ssdnumba.dsl.tiles.sequences import NO_ROW, pool_row
-from ssdnumba.dsl.tiles.tensor import Convolution
+from ssdnumba.dsl.tiles.tensor import Convolution, Tensor
 from ssdnumba.dsl.tiles.windows import Channel, convolved, fetch_window, push_window
 from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, LayerStep, LayerStepArguments
 from ssdnumba.ops.decode.kernels.rows import (
     ROW_WORDS,
     ROWS,
     fetch_rows,
+    likely_row,
     prefetch_rows,
     rows_of_thread,
     sum_of_own_row,
@@ -91,8 +92,8 @@ def _work(kernel: LayerStep, args: LayerStepArguments, team: Team, member: int) 
         raw_dt = load_or_zero(dt_params.dt.typed(kernel.element), batch, head, exists)
         raw_dt += load_or_zero(dt_params.bias, head, 0, exists)
         A, skip = load_or_zero(dt_params.A, head, 0, exists), load_or_zero(args.D, head, first + mine, exists)
-        z = load_or_zero(args.z.typed(kernel.element), batch, channel.index, exists)
-        weight = load_or_zero(args.norm_weight.typed(kernel.element), channel.index, 0, exists)
+        z = load_or_zero(args.z.typed(kernel.element), batch, channel.number, exists)
+        weight = load_or_zero(args.norm_weight.typed(kernel.element), channel.number, 0, exists)
         bc_value = rounded_to(kernel.element, convolved(bc_window, convolution, bc))
         x = rounded_to(kernel.element, convolved(window, convolution, channel))
         dt, skipped = activate_dt(dt_params, raw_dt), skip * x
@@ -111,43 +112,37 @@ def _work(kernel: LayerStep, args: LayerStepArguments, team: Team, member: int) 
     is_owner = exists & (place < kernel.rows)
     value = y * gate * cuda.selp(args.norm_weight.present(), weight, 1.0)
     neighbour = cuda.shfl_xor_sync(ALL_LANES, value, 1)
-    post_letter(is_owner & (mine % 2 == 0), args.values.at(batch, channel.index // 2, 0, 0), value, neighbour)
+    post_letter(is_owner & (mine % 2 == 0), args.values.at(batch, channel.number // 2, 0, 0), value, neighbour)
     normed = cuda.selp(is_owner, cuda.selp(args.norm_before_gate, y, y * gate), 0.0)
     share_with_block(normed * normed, 0)
     cuda.syncthreads()
     post_letter(cuda.threadIdx.x == 0, args.squares.at(team.number, member, 0, 0), sum_over_block(0), 0.0)
-    push_window(window, convolution, Channel(batch, row, channel.index, is_owner))
+    push_window(window, convolution, Channel(batch, row, channel.number, is_owner))
 
 
 @device
 def _finish(kernel: LayerStep, args: LayerStepArguments, team: Team) -> None:
+    channels, first = args.groups_per_team * args.group_channels, team.first_group * args.group_channels
     if kernel.starts_early:
+        _prefetch_for_workers(kernel, args, team)
         wait_for_earlier_kernels()
-    row = pool_row(args.states.indices, team.batch, args.states.pool)
-    convolution = _convolution(kernel, args)
+    row, convolution = pool_row(args.states.indices, team.batch, args.states.pool), _convolution(kernel, args)
     window, letters = floats(kernel.window), floats(LETTER_WORDS)
     fetch_window(window, convolution, _bc_of_team(args, team, row, cuda.threadIdx.x))
-    channels, squares = args.groups_per_team * args.group_channels, 0.0
-    for worker in range(cuda.threadIdx.x, 0 if row == NO_ROW else team.workers, kernel.threads):
-        address = args.squares.at(team.number, worker, 0, 0)
-        letter = look_for_letter(1, address)
-        while not has_arrived(letter):
-            letter = look_for_letter(1, address)
-        wipe_letter(wanted=True, address=address)
-        squares += letter[0]
-    share_with_block(squares, 0)
-    cuda.syncthreads()
-    normalises = args.norm_weight.present() & (row != NO_ROW)
-    scale = cuda.selp(normalises, rsqrt(sum_over_block(0) * (1.0 / channels) + args.eps), 1.0)
-
-    first = team.first_group * args.group_channels
-    for start in range(2 * cuda.threadIdx.x, channels, 2 * LETTERS_AT_ONCE * kernel.threads):
-        address = args.values.at(team.batch, (first + start) // 2, 0, 0)
-        _take_letters(letters, kernel, address, 0 if row == NO_ROW else (channels - start) // 2)
+    pairs, workers, scale = 0 if row == NO_ROW else channels // 2, 0 if row == NO_ROW else team.workers, 1.0
+    for start in range(0, channels // 2, LETTERS_AT_ONCE * kernel.threads):
+        pair = start + cuda.threadIdx.x
+        values, square = args.values.at(team.batch, first // 2 + pair, 0, 0), args.squares.at(team.number, pair, 0, 0)
+        squares = _take_letters(letters, kernel, values, pairs - pair, square, pair < workers)
+        if start == 0:
+            share_with_block(squares, 0)
+            cuda.syncthreads()
+            normalises = args.norm_weight.present() & (row != NO_ROW)
+            scale = cuda.selp(normalises, rsqrt(sum_over_block(0) * args.share + args.eps), 1.0)
+        address, stride = args.y.at(team.batch, first + 2 * pair, 0, 0), args.y.strides[1]
         for i in unrolled(2 * LETTERS_AT_ONCE):
-            index = start + i // 2 * 2 * kernel.threads + i % 2
-            y = letters[i // 2 * 4 + i % 2] * scale
-            store_element(args.y.at(team.batch, first + index, 0, 0), kernel.element.code, index < channels, y)
+            offset, y = i // 2 * 2 * kernel.threads + i % 2, letters[i // 2 * 4 + i % 2] * scale
+            store_element(address + offset * stride, kernel.element.code, 2 * pair + offset < channels, y)
     for index in range(cuda.threadIdx.x, 2 * args.groups_per_team * args.states.dstate, kernel.threads):
         bc = _bc_of_team(args, team, row, index)
         if index >= kernel.threads:
@@ -156,17 +151,47 @@ def _finish(kernel: LayerStep, args: LayerStepArguments, team: Team) -> None:
 
 
 @device
-def _take_letters(letters: Floats, kernel: LayerStep, address: Pointer, count: int) -> None:
-    """This thread's next ones, of the `count` that are left from `address` on."""
-    arrived = 0
-    while arrived < LETTERS_AT_ONCE:
+def _take_letters(
+    letters: Floats, kernel: LayerStep, values: Pointer, count: int, square: Pointer, has_square: bool
+) -> float:
+    """This thread's next values, of the `count` that are left, and in the same trip a worker's sum of squares."""
+    arrived, squares = 0, 0.0
+    while arrived <= LETTERS_AT_ONCE:
         for i in unrolled(LETTERS_AT_ONCE):
-            set_quad(letters, i, look_for_letter(i * kernel.threads < count, address + 16 * i * kernel.threads))
-        arrived = 0
+            set_quad(letters, i, look_for_letter(i * kernel.threads < count, values + 16 * i * kernel.threads))
+        letter = look_for_letter(has_square, square)
+        arrived, squares = int(has_arrived(letter)), letter[0]
         for i in unrolled(LETTERS_AT_ONCE):
             arrived += has_arrived(quad_of(letters, i))
     for i in unrolled(LETTERS_AT_ONCE):
-        wipe_letter(i * kernel.threads < count, address + 16 * i * kernel.threads)
+        wipe_letter(i * kernel.threads < count, values + 16 * i * kernel.threads)
+    wipe_letter(has_square, square)
+    return squares
+
+
+@device
+def _prefetch_for_workers(kernel: LayerStep, args: LayerStepArguments, team: Team) -> None:
+    """In a model, a layer's parameters have left L2 by the next token."""
+    convolution, channels = args.convolution, args.groups_per_team * args.group_channels
+    row, first = likely_row(args.states, team.batch), team.first_group * args.group_channels
+    for place in range(
+        8 * cuda.threadIdx.x, channels + 2 * args.groups_per_team * args.states.dstate, 8 * kernel.threads
+    ):
+        index = first + place if place < channels else _bc_of_team(args, team, row, place - channels).number
+        _prefetch_at(convolution.weight, index, 0, wanted=True)
+        _prefetch_at(convolution.bias, index, 0, wanted=True)
+        _prefetch_at(convolution.state, row, index, row != NO_ROW)
+        _prefetch_at(args.norm_weight, index, 0, place < channels)
+    head, is_ours = first // args.states.headdim + cuda.threadIdx.x, cuda.threadIdx.x * args.states.headdim < channels
+    _prefetch_at(args.dt_params.A, head, 0, is_ours)
+    _prefetch_at(args.dt_params.bias, head, 0, is_ours)
+    _prefetch_at(args.D, head, 0, is_ours)
+
+
+@device
+def _prefetch_at(tensor: Tensor, i: int, j: int, wanted: bool) -> None:
+    if wanted & tensor.present():
+        prefetch(tensor.at(i, j, 0, 0))
 
 
 @device

@@ -28,10 +28,16 @@ def rows_of_thread(kernel: Decode, states: States, row: int, head: int, first: i
 
 
 @device
-def prefetch_rows(kernel: Decode, states: States, batch: int, head: int, first: int, place: int) -> None:
-    """Into L2, which stays coherent with the kernel before. That may still write the indices, so the row is a guess."""
+def likely_row(states: States, batch: int) -> int:
+    """The kernel before may still write the indices. A wrong guess only wastes a prefetch."""
     row = global_word_from_l2(states.indices.at(batch, 0, 0, 0)) if states.indices.present() else batch
-    rows = rows_of_thread(kernel, states, row if 0 <= row < states.pool else NO_ROW, head, first)
+    return row if 0 <= row < states.pool else NO_ROW
+
+
+@device
+def prefetch_rows(kernel: Decode, states: States, batch: int, head: int, first: int, place: int) -> None:
+    """Into L2, which stays coherent with the kernel before."""
+    rows = rows_of_thread(kernel, states, likely_row(states, batch), head, first)
     mine = cuda.laneid % kernel.rows
     column = (place - mine) * kernel.width.count
     if rows.holds(mine, column):

@@ -1,6 +1,6 @@
 """Plans the step that has the convolution and the norm in the same launch, for the mixer."""
 
-from ssdnumba.dsl.language import ELEMENTS
+from ssdnumba.dsl.language import ELEMENTS, F32
 from ssdnumba.dsl.tiles.sizes import ceil_div
 from ssdnumba.dsl.tiles.tensor import ABSENT, Convolution, DtParams
 from ssdnumba.dtypes import FLOAT32
@@ -9,6 +9,7 @@ from ssdnumba.ops.decode.plan.step import lane_bits_for, moves_in_vectors, state
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.operand import Operand, tensor_of
 from ssdnumba.plan.operation import Call, Verdict, can_start_early, on_any_gpu
+from ssdnumba.spec.op_spec import Sizes
 
 _OF_ONE_DTYPE = "zxbcdt", "conv_state", "conv_weight", "conv_bias", "norm_weight"
 
@@ -19,27 +20,48 @@ def _groups_per_team(call: Call) -> float:
     return 1 if size is None else float(size * call.sizes["ngroups"] / call.sizes["inner"])
 
 
+def _kernel(builder: Builder, call: Call) -> LayerStep:
+    state, element = (ELEMENTS[call.operands[name].dtype] for name in ("state", "zxbcdt"))
+    passes = ceil_div(call.sizes["dstate"], PASS_COLUMNS)
+    return LayerStep(state, True, can_start_early(builder), element, call.sizes["width"], passes)
+
+
+def _workers_per_group(kernel: LayerStep, sizes: Sizes) -> int:
+    lane_bits = lane_bits_for(kernel, min(sizes["dstate"], PASS_COLUMNS))
+    return ceil_div(sizes["inner"] // sizes["ngroups"], (kernel.threads >> lane_bits) * kernel.rows)
+
+
+def _is_faster(kernel: LayerStep, sizes: Sizes) -> bool:
+    """Than three launches. With only two blocks on an SM it cannot keep memory busy for long."""
+    if kernel.blocks_per_sm > 2:
+        return True
+    state_bytes = sizes["batch"] * sizes["inner"] * sizes["dstate"] * kernel.state.size
+    return state_bytes <= 48 << 20 and (kernel.passes == 1 or kernel.state == F32)
+
+
 def fits_one_launch(builder: Builder, call: Call) -> bool:
     """For a call of `mixer_step`."""
+    operands, sizes = call.operands, call.sizes
+    if builder.on_cpu or "buffer" in operands:
+        return False
+    kernel, groups = _kernel(builder, call), _groups_per_team(call)
     return (
-        not builder.on_cpu
-        and "buffer" not in call.operands
-        and len({call.operands[name].dtype for name in _OF_ONE_DTYPE if name in call.operands}) == 1
-        and moves_in_vectors(call.operands["state"])
-        and call.sizes["dstate"] <= LayerStep.most_columns
-        and call.sizes["headdim"] % LayerStep.rows == 0
-        and _groups_per_team(call) % 1 == 0
+        len({operands[name].dtype for name in _OF_ONE_DTYPE if name in operands}) == 1
+        and moves_in_vectors(operands["state"])
+        and sizes["dstate"] <= kernel.most_columns
+        and sizes["headdim"] % kernel.rows == 0
+        and groups % 1 == 0
+        and _workers_per_group(kernel, sizes) * groups <= kernel.threads
+        and _is_faster(kernel, sizes)
     )
 
 
 def plan_layer_step(builder: Builder, call: Call, z: Operand, xBC: Operand, dt: Operand) -> Verdict:
     operands, sizes, options = call.operands, call.sizes, call.options
-    state, element = ELEMENTS[operands["state"].dtype], ELEMENTS[z.dtype]
-    passes = ceil_div(sizes["dstate"], PASS_COLUMNS)
-    kernel = LayerStep(state, True, can_start_early(builder), element, sizes["width"], passes)
+    kernel = _kernel(builder, call)
     lane_bits = lane_bits_for(kernel, min(sizes["dstate"], PASS_COLUMNS))
     group_channels, groups_per_team = sizes["inner"] // sizes["ngroups"], int(_groups_per_team(call))
-    workers_per_group = ceil_div(group_channels, (kernel.threads >> lane_bits) * kernel.rows)
+    workers_per_group = _workers_per_group(kernel, sizes)
     teams_per_row, workers = sizes["ngroups"] // groups_per_team, workers_per_group * groups_per_team
     teams = sizes["batch"] * teams_per_row
     conv_state, weight, bias, A, dt_bias, D, norm_weight, y = (
@@ -54,9 +76,10 @@ def plan_layer_step(builder: Builder, call: Call, z: Operand, xBC: Operand, dt: 
         D, tensor_of(z), norm_weight, y,
         values=tensor_of(builder.scratch((sizes["batch"], sizes["inner"] // 2, 4), FLOAT32)),
         squares=tensor_of(builder.scratch((teams, workers, 4), FLOAT32)),
-        eps=options.eps, A_is_log=int(options.A_is_log), norm_before_gate=int(options.norm_before_gate),
-        lane_bits=lane_bits, ngroups=sizes["ngroups"], group_channels=group_channels,
-        workers_per_group=workers_per_group, groups_per_team=groups_per_team, teams_per_row=teams_per_row,
+        eps=options.eps, share=1 / (groups_per_team * group_channels), A_is_log=int(options.A_is_log),
+        norm_before_gate=int(options.norm_before_gate), lane_bits=lane_bits, ngroups=sizes["ngroups"],
+        group_channels=group_channels, workers_per_group=workers_per_group, groups_per_team=groups_per_team,
+        teams_per_row=teams_per_row,
     )  # fmt: skip
     builder.launch(
         f"the convolution, the scan and the norm, in teams of {workers + 1}", kernel, teams * (workers + 1), arguments

@@ -8,6 +8,7 @@ A block takes one row of one group: many short blocks keep memory busier than a 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import unrolled
 from ssdnumba.dsl.ptx.arithmetic import rsqrt
+from ssdnumba.dsl.ptx.memory import prefetch
 from ssdnumba.dsl.ptx.registers import floats
 from ssdnumba.dsl.ptx.threads import let_next_kernel_start, wait_for_earlier_kernels
 from ssdnumba.dsl.tiles.activations import silu
@@ -37,9 +38,12 @@ def rmsnorm_forward(kernel: NormForward, args: ForwardArguments) -> None:
     raw_x, raw_z, y = floats(kernel.words), floats(kernel.words), floats(kernel.vector.values)
     weight, bias, u, gate = floats(kernel.values), floats(kernel.values), floats(kernel.values), floats(kernel.values)
     share = 1.0 / inputs.group_size
-    if kernel.starts_early:  # in this order, or blocks that wait pile up unevenly on the SMs
+    if kernel.starts_early:
+        if kernel.gate == RESIDUAL and cuda.blockIdx.x == 0:  # in a model, the weight has left L2 by the next token
+            for channel in range(16 * cuda.threadIdx.x, inputs.group_size, 16 * cuda.blockDim.x):
+                prefetch(inputs.weight.at(channel, 0, 0, 0))
         wait_for_earlier_kernels()
-        let_next_kernel_start()
+        let_next_kernel_start()  # only now, or blocks that wait pile up unevenly on the SMs
     live, squares = is_live(inputs, task, 0), 0.0
     for turn in range(parts_of(kernel, inputs)):
         part = own_part_last(kernel, inputs, task, turn)
