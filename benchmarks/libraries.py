@@ -28,6 +28,7 @@ class Transformers:
             kinds = {"M": "mamba", "-": "mlp", "*": "attention"}
             torch.manual_seed(0)
             config = NemotronHConfig(layers_block_type=[kinds[each] for each in HYBRID_LAYERS[:layers]])
+            config.vocab_size = VOCABULARY if layers else config.vocab_size  # many processes may each hold a few layers
         else:
             layers = layers or LAYERS[case.name]
             config = mamba2_config(case, num_hidden_layers=layers, vocab_size=VOCABULARY, tie_word_embeddings=True)

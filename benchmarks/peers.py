@@ -64,7 +64,7 @@ def run_scan(case: Case, chunk_size: int, backward: bool) -> None:
         y.backward(y.detach())
 
 
-def warm_cache(jobs: Sequence[Callable[[], object]], processes: int = 12) -> None:
+def warm_cache(jobs: Sequence[Callable[[], object]], processes: int = 8) -> None:
     """Triton takes over a minute for each size, so fill its cache from many processes."""
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         for future in [pool.submit(_compile, jobs, share, processes) for share in range(processes)]:

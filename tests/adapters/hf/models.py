@@ -81,8 +81,8 @@ def make_model(family, device="cpu", dtype=torch.float32, attention="eager", **c
     for mixer in mixers(model):  # with the default weights a wrong scan hardly moves the logits
         for name, parameter in mixer.named_parameters():
             torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.3)
-    for norm in plain_norms(model):
-        torch.nn.init.normal_(norm.weight, mean=1, std=0.3)
+    for index, norm in enumerate(plain_norms(model)):
+        torch.nn.init.normal_(norm.weight, mean=1, std=0.3, generator=torch.Generator().manual_seed(index))
     return model.to(device, dtype).eval()
 
 
