@@ -13,7 +13,7 @@ demo: .venv-demo/installed
 	$(DEMO)/ssdnumba run --iterations=10
 
 test: .venv-test/installed
-	$(PYTEST) $(PARALLEL) -m "not mutation"
+	$(PYTEST) $(PARALLEL) -m "not mutation and not other_gpus"
 
 test-mutations: .venv-test/installed
 	$(PYTEST) $(PARALLEL) -m mutation tests/test_mutations.py
@@ -32,6 +32,7 @@ stress: kernels
 
 # The ends of the ranges in pyproject.toml. `test` has the oldest transformers without `kernels`, and the newest numba.
 test-versions: .venv-test/installed
+	$(PYTEST) $(PARALLEL) -m other_gpus
 	$(call beside_transformers,oldest,"transformers[kernels]==5.17.0")
 	$(call beside_transformers,newest,"transformers[kernels]<6")
 	$(call build_with,oldest,cu13,numba==0.65.0 cuda-core==1.2.0 cuda-bindings==13.0.3 cuda-toolkit==13.0.2 "nvidia-nvjitlink==13.0.*")

@@ -38,6 +38,7 @@ class Job(NamedTuple):
     is_a_graph: bool = False
     checkpoints: bool = False
     compiles_blocks: bool = False
+    has_peer: bool = True  # `torch.compile` takes minutes to trace its Triton kernels
     is_eager: bool = True  # so its device time may be shorter
 
 
@@ -48,6 +49,7 @@ def _set_up(stack: str) -> None:
     """`transformers` chooses its kernels when it is imported, so each stack has a process of its own."""
     if stack == PEER:
         peers.mamba_ssm_models()
+        torch.compiler.config.recompile_limit = 64  # its norms meet every job's shapes and dtypes
     else:
         sys.modules.update(dict.fromkeys(PEER_PACKAGES))
     from transformers.models.mamba2 import modeling_mamba2
@@ -134,7 +136,7 @@ def _leave_room() -> None:
 def _measure(timer: Timer, stacks: Stacks, library: type[Model], case: Case, job: Job) -> Row:
     row: Row = {"model": case.name, "of": library.name, "job": job.name, "tokens": "{} x {}".format(*job.shape)}
     for stack, process in stacks.items():
-        if (stack == OURS or not job.compiles_blocks) and (timer is _wall_time or job.is_eager):
+        if (stack == OURS or job.has_peer) and (timer is _wall_time or job.is_eager):
             row |= process.submit(_run, timer, stack, library, case, job).result()
             process.submit(_leave_room).result()
     return row
@@ -178,10 +180,19 @@ def _jobs(library: type[Model], case: Case) -> list[Job]:
         jobs += [
             training._replace(shape=SMALL),
             Job(f"generate {NEW_TOKENS}", _generation, (1, SMALL[1])),
-            Job(f"generate {NEW_TOKENS}, static", partial(_generation, static=True), (1, SMALL[1]), is_eager=False),
+            Job(
+                f"generate {NEW_TOKENS}, static",
+                partial(_generation, static=True),
+                (1, SMALL[1]),
+                is_eager=False,
+                has_peer=library is MambaSSM,
+            ),
         ]
     if is_small and library is Transformers:
-        jobs += [job._replace(name=f"{job.name}, compiled", compiles_blocks=True) for job in (training, prefill)]
+        jobs += [
+            job._replace(name=f"{job.name}, compiled", compiles_blocks=True, has_peer=False)
+            for job in (training, prefill)
+        ]
         jobs += [Job("training, checkpointed", _training, prefill.shape, checkpoints=True)]
     return jobs
 

@@ -111,6 +111,7 @@ def test_on_hopper(kernel, tmp_path):
     check(kernel, HOPPER, tmp_path)
 
 
+@pytest.mark.other_gpus
 @pytest.mark.parametrize("capability", sorted(SHARED_KIB.keys() - {HOPPER}), ids=compiler.architecture)
 @pytest.mark.parametrize(
     "kernel", [PortableChunkScan(BF16), PortableChunkScan(F32), PortableGradBC(F16, 128)], ids=short_name

@@ -109,6 +109,7 @@ def test_a_cache_that_another_user_filled_serves_without_a_write(folder, builds)
     assert (listing(), builds.call_count) == (untouched, 1)
 
 
+@pytest.mark.other_gpus
 def test_precompile_needs_no_gpu_and_leaves_nothing_to_build(builds):
     command = [sys.executable, "-m", "ssdnumba", "precompile", "--dtype=float32", "--arch=sm_86", "--jobs=2"]
     subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)

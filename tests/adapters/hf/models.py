@@ -72,8 +72,8 @@ def plain_norms(model):
     return [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
 
 
-def make_model(family, device="cpu", dtype=torch.float32, attention="eager", **changes):
-    torch.manual_seed(0)
+def make_model(family, device="cpu", dtype=torch.float32, attention="eager", seed=0, **changes):
+    torch.manual_seed(seed)
     config = MODELS[family].config_class(**CONFIGS[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager" if family == "Mamba2" else attention

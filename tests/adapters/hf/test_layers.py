@@ -1,5 +1,6 @@
 """Small random models of every family behave alike with and without `enable()`."""
 
+import statistics
 from functools import partial
 from unittest import mock
 
@@ -26,32 +27,38 @@ from tests.adapters.hf.models import (
 )
 
 
+def train(model, batch):
+    model.zero_grad()
+    logits = model(**batch, use_cache=False).logits[batch["attention_mask"].bool()]
+    logits.float().logsumexp(-1).sum().backward()
+    return logits.detach(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def error_ratio(family, batch, seed):
+    """Of our bfloat16 gradients, to the model's own. That error differs twentyfold between the families."""
+    model = make_model(family, batch["input_ids"].device, torch.bfloat16, seed=seed).train()
+    own = joined(train(model, batch)[1])
+    with enabled():
+        ours = joined(train(model, batch)[1])
+    exact = joined(train(model.float(), batch)[1])
+    return distance(ours, exact) / distance(own, exact)
+
+
 @every_family
 @everywhere
 @pytest.mark.parametrize("padded", [False, True])
 def test_logits_and_parameter_gradients(family, device, dtype, padded):
     model, batch = make_model(family, device, dtype).train(), batch_of(device, padded)
-
-    def train():
-        model.zero_grad()
-        logits = model(**batch, use_cache=False).logits[batch["attention_mask"].bool()]
-        logits.float().logsumexp(-1).sum().backward()
-        return logits.detach(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-
-    want_logits, want = train()
+    want_logits, want = train(model, batch)
     with enabled() as counts:
-        logits, gradients = train()
+        logits, gradients = train(model, batch)
     assert counts == {MIXER: len(mixers(model)), MIXER_BACKWARD: len(mixers(model))}
     assert distance(logits, want_logits) <= TOLERANCE[dtype]
     assert gradients.keys() == want.keys()
     if dtype == torch.float32:
         assert max(distance(gradients[name], want[name]) for name in want) <= 5 * TOLERANCE[dtype]
-        return
-    # How far bfloat16 moves the gradients differs twentyfold between the families, so measure it.
-    ours, fallback = joined(gradients), joined(want)
-    model.float()
-    exact = joined(train()[1])
-    assert distance(ours, exact) <= 1.5 * distance(fallback, exact)
+    else:  # one model's ratio is anything from 0.2 to 1.9
+        assert statistics.geometric_mean(error_ratio(family, batch, seed) for seed in range(8)) <= 1.5
 
 
 @every_family

@@ -29,14 +29,21 @@ def fetch_window(window: Floats, convolution: Convolution, channel: Channel) -> 
 
 
 @device
-def convolved(window: Floats, convolution: Convolution, channel: Channel) -> float:
-    total, weight = load_or_zero(convolution.bias, channel.number, 0, channel.is_real), convolution.weight
-    first = weight.at(channel.number, 0, 0, 0)
+def fetch_taps(taps: Floats, convolution: Convolution, number: int, wanted: bool) -> float:
+    """Returns the bias."""
+    bias, weight = load_or_zero(convolution.bias, number, 0, wanted), convolution.weight
+    first = weight.at(number, 0, 0, 0)
+    for tap in unrolled(len(taps)):
+        taps[tap] = load_element(first + tap * weight.strides[1], weight.dtype, wanted)
+    return bias
+
+
+@device
+def convolved(window: Floats, taps: Floats, bias: float, silu: int) -> float:
+    total = bias
     for tap in unrolled(len(window)):
-        total = cuda.fma(
-            load_element(first + tap * weight.strides[1], weight.dtype, channel.is_real), window[tap], total
-        )
-    return total * cuda.selp(convolution.silu, sigmoid(total), 1.0)
+        total = cuda.fma(taps[tap], window[tap], total)
+    return total * cuda.selp(silu, sigmoid(total), 1.0)
 
 
 @device

@@ -116,8 +116,11 @@ def plan_forward(builder: Builder, call: Call, adds: bool = False) -> Verdict:
     elif call.operands["x"].size:
         with _as_rows(builder, call.operands) as rows:
             kernel = NormForward(*_variant(call, rows, adds), can_start_early(builder))
-            if adds and call.sizes["channels"] <= WIDEST_WHOLE_GROUP // 2:  # its fewer values to a thread are faster
-                kernel = replace(kernel, split=True)
+            is_small = rows["x"].size <= builder.gpu.multiprocessors * call.sizes["channels"]
+            if adds and is_small and call.sizes["channels"] <= WIDEST_WHOLE_GROUP // 2:
+                kernel = replace(
+                    kernel, split=True
+                )  # a step waits for each thread, and that variant's have fewer values
             grid = _grid(builder, call, rows, kernel)
             results = (tensor_of(rows.get(name)) for name in ("out", "total", "rounded_total"))
             grid.launch(builder, kernel, ForwardArguments(grid.inputs, *results))

@@ -42,16 +42,20 @@ class States(NamedTuple):
 
 
 class DecodeArguments(NamedTuple):
-    states: States
+    state: Tensor
     x: Tensor
     B: Tensor
     C: Tensor
     D: Tensor
     z: Tensor
     y: Tensor
+    indices: Tensor
     dt_params: DtParams  # with dt as (batch, head, channel), and A as (head, channel, dstate)
+    pool: int
     nheads: int
     heads_per_group: int
+    headdim: int
+    dstate: int
     bc_in_pairs: int  # whether a word of B or C holds two neighbours
     lane_bits: int  # 2**lane_bits lanes share a row: from `rows` to 32
     warps_per_head: int

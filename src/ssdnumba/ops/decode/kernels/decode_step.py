@@ -15,7 +15,7 @@ from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.sequences import NO_ROW, pool_row
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import Tensor
-from ssdnumba.ops.decode.kernels.config import Decode, DecodeArguments
+from ssdnumba.ops.decode.kernels.config import Decode, DecodeArguments, States
 from ssdnumba.ops.decode.kernels.rows import (
     ROW_WORDS,
     ROWS,
@@ -33,7 +33,7 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
     batch, head, place = rest // args.nheads, rest % args.nheads, cuda.laneid & (lanes - 1)
     first, group = ((part * WARP + cuda.laneid) >> args.lane_bits) * kernel.rows, head // args.heads_per_group
     mine, width = cuda.laneid % kernel.rows, kernel.width.count
-    states, dt_params = args.states, args.dt_params
+    states, dt_params = States(args.state, args.indices, args.pool, args.headdim, args.dstate), args.dt_params
     if kernel.starts_early:
         let_next_kernel_start()
         if warp < args.warps:
@@ -81,7 +81,7 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
 @device
 def _fetch_bc(values: Floats, args: DecodeArguments, bc: Tensor, batch: int, group: int, column: int) -> None:
     """Pairs arrive as bits, for `_unpack_bc`."""
-    address, wanted = bc.at(batch, group, column, 0), column < args.states.dstate
+    address, wanted = bc.at(batch, group, column, 0), column < args.dstate
     clear(values)
     if args.bc_in_pairs:
         for pair in unrolled(len(values) // 2):

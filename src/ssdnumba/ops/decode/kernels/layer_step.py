@@ -23,7 +23,7 @@ from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
 from ssdnumba.dsl.tiles.sequences import NO_ROW, pool_row
 from ssdnumba.dsl.tiles.tensor import Convolution, Tensor
-from ssdnumba.dsl.tiles.windows import Channel, convolved, fetch_window, push_window
+from ssdnumba.dsl.tiles.windows import Channel, convolved, fetch_taps, fetch_window, push_window
 from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, LayerStep, LayerStepArguments
 from ssdnumba.ops.decode.kernels.rows import (
     ROW_WORDS,
@@ -94,8 +94,8 @@ def _work(kernel: LayerStep, args: LayerStepArguments, team: Team, member: int) 
         A, skip = load_or_zero(dt_params.A, head, 0, exists), load_or_zero(args.D, head, first + mine, exists)
         z = load_or_zero(args.z.typed(kernel.element), batch, channel.number, exists)
         weight = load_or_zero(args.norm_weight.typed(kernel.element), channel.number, 0, exists)
-        bc_value = rounded_to(kernel.element, convolved(bc_window, convolution, bc))
-        x = rounded_to(kernel.element, convolved(window, convolution, channel))
+        bc_value = _convolved(kernel, bc_window, convolution, bc)
+        x = _convolved(kernel, window, convolution, channel)
         dt, skipped = activate_dt(dt_params, raw_dt), skip * x
         decay = exp2(dt * cuda.selp(args.A_is_log, rate_from_log(A), A) * LOG2E)
         set_shared_float(_shared_bc(kernel, which, bc_column), bc_value)
@@ -204,6 +204,13 @@ def _convolution(kernel: LayerStep, args: LayerStepArguments) -> Convolution:
         given.bias.typed(element),
     )
     return Convolution(state, x, weight, bias, given.silu, given.length)
+
+
+@device
+def _convolved(kernel: LayerStep, window: Floats, convolution: Convolution, channel: Channel) -> float:
+    taps = floats(kernel.window)
+    bias = fetch_taps(taps, convolution, channel.number, channel.is_real)
+    return rounded_to(kernel.element, convolved(window, taps, bias, convolution.silu))
 
 
 @device

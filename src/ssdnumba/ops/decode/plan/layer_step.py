@@ -4,8 +4,8 @@ from ssdnumba.dsl.language import ELEMENTS, F32
 from ssdnumba.dsl.tiles.sizes import ceil_div
 from ssdnumba.dsl.tiles.tensor import ABSENT, Convolution, DtParams
 from ssdnumba.dtypes import FLOAT32
-from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, LayerStep, LayerStepArguments
-from ssdnumba.ops.decode.plan.step import lane_bits_for, moves_in_vectors, states_of
+from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, LayerStep, LayerStepArguments, States
+from ssdnumba.ops.decode.plan.step import lane_bits_for, moves_in_vectors
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.operand import Operand, tensor_of
 from ssdnumba.plan.operation import Call, Verdict, can_start_early, on_any_gpu
@@ -36,7 +36,7 @@ def _is_faster(kernel: LayerStep, sizes: Sizes) -> bool:
     if kernel.blocks_per_sm > 2:
         return True
     state_bytes = sizes["batch"] * sizes["inner"] * sizes["dstate"] * kernel.state.size
-    return state_bytes <= 48 << 20 and (kernel.passes == 1 or kernel.state == F32)
+    return state_bytes <= 16 << 20 and (kernel.passes == 1 or kernel.state == F32)
 
 
 def fits_one_launch(builder: Builder, call: Call) -> bool:
@@ -68,9 +68,10 @@ def plan_layer_step(builder: Builder, call: Call, z: Operand, xBC: Operand, dt: 
         tensor_of(operands.get(name))
         for name in ("conv_state", "conv_weight", "conv_bias", "A", "dt_bias", "D", "norm_weight", "out")
     )
+    state, indices = tensor_of(operands["state"]), tensor_of(operands.get("state_indices"))
     silu = int(options.activation is not None)
     arguments = LayerStepArguments(
-        states_of(operands),
+        States(state, indices, operands["state"].shape[0], sizes["headdim"], sizes["dstate"]),
         Convolution(conv_state, tensor_of(xBC), weight, bias, silu, operands["conv_state"].shape[2]),
         DtParams(tensor_of(dt), A, dt_bias, ABSENT, 1, *options.dt_limit),
         D, tensor_of(z), norm_weight, y,

@@ -5,11 +5,11 @@ from ssdnumba.dsl.tiles.sizes import WARP, ceil_div
 from ssdnumba.errors import ArgumentError
 from ssdnumba.layout import ALIGNMENT
 from ssdnumba.ops.decode.cpu import step
-from ssdnumba.ops.decode.kernels.config import Decode, DecodeArguments, States
+from ssdnumba.ops.decode.kernels.config import Decode, DecodeArguments
 from ssdnumba.ops.decode.plan.buffered_step import plan_buffered
 from ssdnumba.ops.scan.plan import choose_backend, dt_params_of
 from ssdnumba.plan.builder import Builder, check_countable
-from ssdnumba.plan.operand import Operand, Operands, tensor_of
+from ssdnumba.plan.operand import Operand, tensor_of
 from ssdnumba.plan.operation import Call, Verdict, can_start_early
 
 
@@ -19,11 +19,6 @@ def moves_in_vectors(state: Operand) -> bool:
 
 def lane_bits_for(kernel: Decode, columns: int) -> int:
     return (min(WARP, max(kernel.rows, ceil_div(columns, kernel.width.count))) - 1).bit_length()
-
-
-def states_of(operands: Operands) -> States:
-    pool, _, headdim, dstate = operands["state"].shape
-    return States(tensor_of(operands["state"]), tensor_of(operands.get("state_indices")), pool, headdim, dstate)
 
 
 def plan_step(builder: Builder, call: Call) -> Verdict:
@@ -46,9 +41,12 @@ def plan_step(builder: Builder, call: Call) -> Verdict:
     warps_per_head = ceil_div(headdim, (WARP >> lane_bits) * kernel.rows)
     warps = batch * nheads * warps_per_head
     check_countable(warps, "warps")
-    x, B, C, D, z, y = (tensor_of(operands.get(name)) for name in ("x", "B", "C", "D", "z", "out"))
+    x, B, C, D, z, y, indices = (
+        tensor_of(operands.get(name)) for name in ("x", "B", "C", "D", "z", "out", "state_indices")
+    )
     arguments = DecodeArguments(
-        states_of(operands), x, B, C, D, z, y, dt_params, nheads, nheads // ngroups,
+        tensor_of(state), x, B, C, D, z, y, indices, dt_params, state.shape[0], nheads,
+        nheads // ngroups, headdim, dstate,
         int(bc_in_pairs), lane_bits, warps_per_head, warps,
     )  # fmt: skip
     purpose = "16 bytes of state at a time" if vectors else "one value of state at a time"
