@@ -199,7 +199,10 @@ FAULTS["portable"] |= {
     "documents": Fault("plan/kernels/documents.py", "changes = label !=", "changes = label > 1 +", *APART),
     "padding": Fault("plan/kernels/documents.py", "if label < 0 else", "if label < -9 else", *NO_GRADIENT),
 }
-RESIDUAL_NORM, ONE_TOKEN = ("times_x and bfloat16", "ops/rmsnorm/test_add_rmsnorm.py"), "ops/mixer/test_step.py"
+RESIDUAL_NORM, ONE_TOKEN = (
+    ("(times_x and bfloat16 and 4096) or derivative", "ops/rmsnorm/test_add_rmsnorm.py"),
+    "ops/mixer/test_step.py",
+)
 IN_A_MODEL, LAYER_STEP = (
     ("Bamba and float32 and parameter_gradients", "adapters/hf/test_layers.py"),
     "ops/decode/kernels/layer_step.py",

@@ -12,6 +12,7 @@ from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD, MIXER_STEP
 from ssdnumba.ops.scan.plan import SSD
 from ssdnumba.plan.builder import Builder
 from ssdnumba.runtime import call
+from ssdnumba_adapters.transformers import report
 from tests.adapters.hf.models import (
     HAS_KERNELS,
     TOLERANCE,
@@ -52,6 +53,7 @@ def test_logits_and_parameter_gradients(family, device, dtype, padded):
     want_logits, want = train(model, batch)
     with enabled() as counts:
         logits, gradients = train(model, batch)
+        assert {row.on_kernels for row in report(model).rows} == {"wholly"}  # a broken part would step aside
     assert counts == {MIXER: len(mixers(model)), MIXER_BACKWARD: len(mixers(model))}
     assert distance(logits, want_logits) <= TOLERANCE[dtype]
     assert gradients.keys() == want.keys()
