@@ -27,7 +27,8 @@ class Transformers:
         if case.name == HYBRID:  # the default widths are this model's
             kinds = {"M": "mamba", "-": "mlp", "*": "attention"}
             torch.manual_seed(0)
-            config = NemotronHConfig(layers_block_type=[kinds[each] for each in HYBRID_LAYERS[:layers]])
+            pattern = "M*"[:layers] if layers else HYBRID_LAYERS  # a cache needs attention, to know its length
+            config = NemotronHConfig(layers_block_type=[kinds[each] for each in pattern])
             config.vocab_size = VOCABULARY if layers else config.vocab_size  # many processes may each hold a few layers
         else:
             layers = layers or LAYERS[case.name]

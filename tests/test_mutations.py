@@ -122,7 +122,7 @@ FAULTS["hopper"] |= SHARED_BY_THE_GPUS | {
 IN_THE_LAYER = {
     "conv1d": ("conv1d/kernels/forward.py", "slide(window, kernel, e, x)", "slide(window, kernel, e, total)"),
     "conv1d_backward": ("conv1d/kernels/backward.py", "weights[last * count + e] * g)", "g)"),
-    "conv1d_step": ("conv1d/kernels/step.py", "    push_window(window, convolution, channel)\n", ""),
+    "conv1d_step": ("conv1d/kernels/step.py", "weights[tap], inputs[tap]", "weights[tap], inputs[last]"),
     "rmsnorm": ("rmsnorm/kernels/forward.py", "u[i] * scale * weight[i]", "u[i] * scale"),
     "rmsnorm_backward": ("rmsnorm/kernels/backward.py", "g * weight[i] - u * pull", "g * weight[i]"),
 }

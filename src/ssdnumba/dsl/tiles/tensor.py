@@ -106,14 +106,3 @@ class DtParams(NamedTuple):
     softplus: int
     lower: float
     upper: float
-
-
-class Convolution(NamedTuple):
-    """What gives one token's convolution."""
-
-    state: Tensor  # (row, channel, place)
-    x: Tensor  # (batch, channel)
-    weight: Tensor
-    bias: Tensor
-    silu: int
-    length: int  # of the state

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ssdnumba.dsl.language import F32, Count, Element, Kernel
 from ssdnumba.dsl.tiles.sizes import TILE, WARP, WARPGROUP
-from ssdnumba.dsl.tiles.tensor import Convolution, DtParams, Tensor
+from ssdnumba.dsl.tiles.tensor import DtParams, Tensor
 from ssdnumba.ops.decode.spec import CAPACITY, MAX_TOKENS
 
 PASS_COLUMNS = 2 * TILE  # of the state, that a block holds at a time for 64 channels
@@ -84,6 +84,17 @@ class LayerStep(Decode):
     @property
     def window(self) -> Count:
         return Count(self.taps)
+
+
+class Convolution(NamedTuple):
+    """What gives one token's convolution."""
+
+    state: Tensor  # (row, channel, place)
+    x: Tensor  # (batch, channel)
+    weight: Tensor
+    bias: Tensor
+    silu: int
+    length: int  # of the state
 
 
 class LayerStepArguments(NamedTuple):

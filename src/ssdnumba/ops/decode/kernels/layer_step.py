@@ -22,9 +22,8 @@ from ssdnumba.dsl.tiles.elements import load_or_zero, rounded_to, store_element
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
 from ssdnumba.dsl.tiles.sequences import NO_ROW, pool_row
-from ssdnumba.dsl.tiles.tensor import Convolution, Tensor
-from ssdnumba.dsl.tiles.windows import Channel, convolved, fetch_taps, fetch_window, push_window
-from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, LayerStep, LayerStepArguments
+from ssdnumba.dsl.tiles.tensor import Tensor
+from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, Convolution, LayerStep, LayerStepArguments
 from ssdnumba.ops.decode.kernels.rows import (
     ROW_WORDS,
     ROWS,
@@ -35,6 +34,7 @@ from ssdnumba.ops.decode.kernels.rows import (
     sum_of_own_row,
     update_row,
 )
+from ssdnumba.ops.decode.kernels.windows import Channel, convolved, fetch_taps, fetch_window, push_window
 
 LETTERS_AT_ONCE = 4
 LETTER_WORDS = Count(4 * LETTERS_AT_ONCE)

@@ -2,9 +2,9 @@
 
 from ssdnumba.dsl.language import ELEMENTS, F32
 from ssdnumba.dsl.tiles.sizes import ceil_div
-from ssdnumba.dsl.tiles.tensor import ABSENT, Convolution, DtParams
+from ssdnumba.dsl.tiles.tensor import ABSENT, DtParams
 from ssdnumba.dtypes import FLOAT32
-from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, LayerStep, LayerStepArguments, States
+from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, Convolution, LayerStep, LayerStepArguments, States
 from ssdnumba.ops.decode.plan.step import lane_bits_for, moves_in_vectors
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.operand import Operand, tensor_of

@@ -7,7 +7,7 @@ from ssdnumba.dsl.language import device, unrolled
 from ssdnumba.dsl.ptx.registers import Floats
 from ssdnumba.dsl.tiles.activations import sigmoid
 from ssdnumba.dsl.tiles.elements import load_element, load_or_zero, store_element
-from ssdnumba.dsl.tiles.tensor import Convolution
+from ssdnumba.ops.decode.kernels.config import Convolution
 
 
 class Channel(NamedTuple):
