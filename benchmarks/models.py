@@ -38,7 +38,7 @@ class Job(NamedTuple):
     is_a_graph: bool = False
     checkpoints: bool = False
     compiles_blocks: bool = False
-    has_peer: bool = True  # `torch.compile` takes minutes to trace its Triton kernels
+    has_peer: bool = True  # not where `torch.compile` would have to trace its Triton kernels
     is_eager: bool = True  # so its device time may be shorter
 
 
