@@ -197,8 +197,8 @@ def _jobs(library: type[Model], case: Case) -> list[Job]:
     return jobs
 
 
-def _one_layer(library: type[Model], case: Case) -> None:
-    built, ids = library(case, layers=1), tokens(*SMALL)
+def _warm(library: type[Model], case: Case) -> None:
+    built, ids = library(case, CHECKED_LAYERS), tokens(*SMALL)
     _training(built, ids)
     built.model.eval()
     _decode(built, ids[:, :1])()
@@ -212,7 +212,7 @@ def _each_model(cases: list[Case], has_peer: bool) -> list[tuple[type[Model], Ca
 
 
 def warming_jobs(cases: list[Case]) -> list[Call]:
-    return [partial(_one_layer, *each) for each in _each_model(cases, has_peer=True)]
+    return [partial(_warm, *each) for each in _each_model(cases, has_peer=True)]
 
 
 def models(cases: list[Case]) -> list[Measurement]:
