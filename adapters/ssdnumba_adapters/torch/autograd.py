@@ -117,11 +117,8 @@ class Differentiable:
             ctx.mark_non_differentiable(*constants)
 
     def _differentiate(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, (options, (y_shape, y_dtype), cotangents, wanted), backward = (
-            ctx.saved_tensors,
-            ctx.call,
-            self.backward,
-        )
+        tensors, backward = ctx.saved_tensors, self.backward
+        options, (y_shape, y_dtype), cotangents, wanted = ctx.call
         named = dict(zip(self._saved, tensors, strict=True))
         for place, name in cotangents:
             named[name] = gradients[place]

@@ -82,14 +82,10 @@ class Fusion:
         if type(cache).__module__ != _CACHES or type(states := cache.layers[index]).__module__ != _CACHES:
             return False
         of_cache, of_states = cache.__dict__, states.__dict__
-        for owner, name, value in self.cache_methods:
-            if (
-                getattr(owner, name, None) is not value
-                or name in of_cache
-                or (name in of_states and callable(of_states[name]))
-            ):
+        for _, name, _ in self.cache_methods:
+            if name in of_cache or (name in of_states and callable(of_states[name])):
                 return False
-        return not states.record_past
+        return not (states.record_past or _changed(self.cache_methods))
 
     def norm_options(self, norm: Any) -> dict[str, Any]:
         if norm is None:

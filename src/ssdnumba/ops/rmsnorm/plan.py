@@ -118,9 +118,8 @@ def plan_forward(builder: Builder, call: Call, adds: bool = False) -> Verdict:
             kernel = NormForward(*_variant(call, rows, adds), can_start_early(builder))
             is_small = rows["x"].size <= builder.gpu.multiprocessors * call.sizes["channels"]
             if adds and is_small and call.sizes["channels"] <= WIDEST_WHOLE_GROUP // 2:
-                kernel = replace(
-                    kernel, split=True
-                )  # a step waits for each thread, and that variant's have fewer values
+                # With few rows the time is one thread's, and that variant gives each fewer values.
+                kernel = replace(kernel, split=True)
             grid = _grid(builder, call, rows, kernel)
             results = (tensor_of(rows.get(name)) for name in ("out", "total", "rounded_total"))
             grid.launch(builder, kernel, ForwardArguments(grid.inputs, *results))

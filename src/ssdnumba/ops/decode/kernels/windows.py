@@ -1,4 +1,7 @@
-"""One channel of a convolution's step. Its window is the last inputs in the state, and then the token."""
+"""One channel of a convolution's step. Its window is the last inputs in the state, and then the token.
+
+`conv1d_step` has the same arithmetic written out, since on these pieces it is up to 15% slower.
+"""
 
 from typing import NamedTuple
 
