@@ -38,11 +38,13 @@ test-versions: .venv-test/installed
 	$(call build_with,oldest,cu13,numba==0.65.0 cuda-core==1.2.0 cuda-bindings==13.0.3 cuda-toolkit==13.0.2 "nvidia-nvjitlink==13.0.*")
 	$(call build_with,cu12,cu12,)
 
-# Not in CI: vLLM and what it needs take several GB.
+# Not in CI: vLLM and what it needs take several GB. The oldest release is VLLM=0.33.
+VLLM ?= 0.36
 test-vllm:
 	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install --quiet "vllm==0.33.*" --editable ".[test]"
+	.venv-vllm/bin/pip install --quiet "vllm==$(VLLM).*" --editable ".[cu13,test]"
 	.venv-vllm/bin/pytest tests/adapters/test_vllm.py tests/adapters/test_vllm_layer.py
+	.venv-vllm/bin/pytest $(PARALLEL) tests/adapters/test_vllm_engine.py
 
 define beside_transformers
 	$(TEST)/pip install --quiet --upgrade --target .venv-transformers-$(1) $(2)

@@ -10,7 +10,22 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks import cliffs, cpu, decode, forward, frameworks, layer, mixer, models, peers, plot, special, training
+from benchmarks import (
+    cliffs,
+    cpu,
+    decode,
+    forward,
+    frameworks,
+    layer,
+    mixer,
+    models,
+    peers,
+    plot,
+    pool,
+    serving,
+    special,
+    training,
+)
 from benchmarks.cases import CASES
 from benchmarks.report import table_of
 from benchmarks.timing import copy_rate
@@ -30,6 +45,8 @@ SUITES = {
     "mixer": mixer.fused,
     "layer-parts": mixer.parts,
     "mixer-step": mixer.step,
+    "pool": pool.pool,
+    "vllm": serving.vllm,
     "layer": layer.layer,
     "model": models.models,
     "jax": frameworks.jax_adapter,
@@ -69,7 +86,8 @@ def main() -> None:
         machine |= {"gpu": torch.cuda.get_device_name(), "copy rate": f"{copy_rate() / 1e6:.2f} TB/s"}
     console.print(machine)
     for name in suites:
-        results[name] = [measure() for measure in track(SUITES[name](cases), name, console=console, transient=True)]
+        found = [measure() for measure in track(SUITES[name](cases), name, console=console, transient=True)]
+        results[name] = [row for each in found for row in (each if isinstance(each, list) else [each])]
         console.print(table_of(name, results[name]))
         if flags.json:
             flags.json.write_text(json.dumps({"machine": machine, **results}, indent=1))

@@ -27,6 +27,8 @@ PEERS = {
 }
 PEERS_STEPS = {1: (2.3, 2.1), 16: (4.3, 2.2), 64: (10.6, 2.8), 256: (34.1, 4.4)}  # by batch: convolution, norm
 STEP_BYTES = 2**27  # of states in turn, so that none is still in L2
+_HEADS = (32, 1, torch.float32), (80, 1, torch.float32), (128, 8, torch.float32), (128, 8, torch.bfloat16)
+STEP_SIZES = [(*heads, batch) for heads in _HEADS for batch in (1, 4, 16, 64, 256)]
 
 
 def _check(name: str, exact: Callable[..., Any], tensors: Tensors, dy: Any, y: Any, gradients: Any) -> None:
@@ -143,16 +145,16 @@ def _step(batch: int) -> Row:
     }
 
 
+def first_token(case: Case) -> torch.Tensor:
+    """Its y in the first row."""
+    exact = {name: tensor.double() for name, tensor in case.mixer_inputs(0).items()}
+    return oracle.mixer(exact | {"zxbcdt": exact["zxbcdt"][:1]}, headdim=case.headdim, ngroups=case.ngroups)[:, 0]
+
+
 def _whole_step(nheads: int, ngroups: int, dtype: torch.dtype, batch: int) -> Row:
     """In pools that rotate past L2."""
     case, rows = Case("step", batch, 1, nheads, ngroups), torch.randperm(batch, device="cuda")
     given, sizes = case.mixer_inputs(0), {"headdim": case.headdim, "ngroups": ngroups}
-    want = torch.from_numpy(
-        ssdnumba.reference.mixer(
-            **{name: t[:1].double().cpu() if name == "zxbcdt" else t.double().cpu() for name, t in given.items()},
-            **sizes,
-        )[0]
-    )
     zxbcdt, state = (
         given.pop("zxbcdt")[:, 0],
         torch.zeros(batch, nheads, case.headdim, case.dstate, device="cuda", dtype=dtype),
@@ -160,7 +162,7 @@ def _whole_step(nheads: int, ngroups: int, dtype: torch.dtype, batch: int) -> Ro
     conv_state = zxbcdt.new_zeros(batch, 3, len(given["conv_weight"])).mT
     step = partial(ssdnumba.mixer_step, zxbcdt=zxbcdt, **given, **sizes, state_indices=rows)
     calls = [partial(step, conv_state.clone(), state.clone()) for _ in range(max(2, STEP_BYTES // state.nbytes))]
-    oracle.require_close("the step", calls[0]()[:1], want[:, 0].cuda(), None, BOUNDS.outputs)
+    oracle.require_close("the step", calls[0]()[:1], first_token(case), None, BOUNDS.outputs)
     return {"batch": batch, "heads": f"{nheads} in {ngroups}, {dtype}", "mixer_step us": device_microseconds(calls)}
 
 
@@ -197,9 +199,4 @@ def parts(cases: list[Case]) -> list[Measurement]:
 
 
 def step(_: list[Case]) -> list[Measurement]:
-    heads = [(32, 1, torch.float32), (80, 1, torch.float32), (128, 8, torch.float32), (128, 8, torch.bfloat16)]
-    batches = 1, 4, 16, 64, 256
-    return [
-        *(partial(_step, batch) for batch in PEERS_STEPS),
-        *(partial(_whole_step, *each, batch) for each in heads for batch in batches),
-    ]
+    return [*(partial(_step, batch) for batch in PEERS_STEPS), *(partial(_whole_step, *sizes) for sizes in STEP_SIZES)]

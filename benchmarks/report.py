@@ -6,7 +6,7 @@ from typing import Any
 from rich.table import Table
 
 Row = dict[str, Any]
-Measurement = Callable[[], Row]
+Measurement = Callable[[], Row | list[Row]]
 
 
 def _cell(value: Any) -> str:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import ssdnumba
+from ssdnumba_adapters.torch import MixerPool
 
 VOCABULARY, WIDTH, LAYERS, HEADS, HEADDIM, DSTATE = 256, 128, 2, 4, 64, 64
 INNER, CHANNELS = HEADS * HEADDIM, HEADS * HEADDIM + 2 * DSTATE
@@ -59,13 +60,11 @@ class Request:
 
 
 class Server:
-    """The pools have a row for each running request, and then one for each cached prefix."""
+    """A layer's pool has a row for each running request, and then one for each cached prefix."""
 
     def __init__(self, model: Model) -> None:
-        self.model, rows = model, SLOTS + CACHED_PREFIXES
-        self.conv_states = torch.zeros(LAYERS, rows, CHANNELS, 3)
-        self.states = torch.zeros(LAYERS, rows, HEADS, HEADDIM, DSTATE)
-        self.buffers = [ssdnumba.step_buffer(pool, 1, torch.float32, STEP_TOKENS) for pool in self.states]
+        self.model = model
+        self.pools = [MixerPool(SLOTS + CACHED_PREFIXES, **mixer, max_tokens=STEP_TOKENS) for mixer in model.mixers]
         self.running: dict[int, Request] = {}
         self.prefixes: dict[tuple[int, ...], int] = {}
         self.reused_tokens = self.accepted_drafts = 0
@@ -81,18 +80,13 @@ class Server:
 
     def _step(self) -> None:
         """Drafts some tokens, runs them all, and counts how many the model agrees with."""
-
-        def mix(layer: int, projected: Tensor) -> Tensor:
-            return ssdnumba.mixer_step(
-                self.conv_states[layer], self.states[layer], projected, **self.model.mixers[layer],
-                state_indices=self.rows, buffer=self.buffers[layer], accepted=self.accepted,
-            )  # fmt: skip
-
         drafts = accumulate(range(STEP_TOKENS - 1), lambda token, _: self.model(token, None), initial=self.last_tokens)
         tokens = torch.stack(list(drafts), 1)
-        self.predicted.copy_(self.model(tokens, mix))
+        self.predicted.copy_(self.model(tokens, lambda layer, projected: self.pools[layer].step(projected, self.rows)))
         self.accepted.copy_(1 + (tokens[:, 1:] == self.predicted[:, :-1]).cumprod(1).sum(1))
         self.last_tokens.copy_(self.predicted.gather(1, self.accepted[:, None] - 1)[:, 0])
+        for pool in self.pools:
+            pool.accept(self.rows, self.accepted)
 
     def prefill(self, requests: list[Request]) -> None:
         """One packed call. A request starts from its cached prefix, or leaves a checkpoint for the next."""
@@ -106,14 +100,10 @@ class Server:
         offsets = [0, *accumulate(map(len, prompts))]
 
         def mix(layer: int, projected: Tensor) -> Tensor:
-            conv_states, states, weights = self.conv_states[layer], self.states[layer], self.model.mixers[layer]
-            ssdnumba.ssd_flush(states, self.buffers[layer], weights["A"], state_indices=slots)  # the last request's
-            return ssdnumba.mixer(
-                projected, **weights, cu_seqlens=offsets,
-                initial_conv_state=conv_states, initial_state=states, initial_state_indices=sources,
-                final_conv_state=conv_states, final_state=states, state_indices=slots,
-                checkpoint_offsets=[len(request.prefix) for request in requests], checkpoint_indices=checkpoints,
-            )[0]  # fmt: skip
+            return self.pools[layer].prefill(
+                projected, slots, cu_seqlens=offsets, from_rows=sources,
+                checkpoint_offsets=[len(request.prefix) for request in requests], checkpoint_rows=checkpoints,
+            )  # fmt: skip
 
         first_tokens = self.model(torch.tensor([[token for prompt in prompts for token in prompt]]), mix)[0]
         for slot, request, stop in zip(slots, requests, offsets[1:], strict=True):

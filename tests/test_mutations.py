@@ -176,7 +176,7 @@ FAULTS["cpu"] |= {
     "conv1d_step": Fault("ops/conv1d/cpu.py", ', "final_state": arrays["state"]})', "})", "steps", "ops/conv1d"),
     "rmsnorm": Fault("ops/rmsnorm/cpu.py", " + options.eps", "", "round_once", "ops/rmsnorm"),
     "ssd_flush": Fault("ops/decode/cpu.py", "not tokens or row.count", "row.count", *DRAFTS),
-    "step_buffer": Fault("ops/decode/cpu.py", '"buffer"][...] = 0', '"buffer"][...] = 1', "cleared", "ops/decode"),
+    "step_buffer": Fault("plan/copies.py", '"target"][...] = 0', '"target"][...] = 1', "cleared", "ops/decode"),
     # These have no kernel of their own, and the GPUs run the same plans.
     "ssd_chunked": Fault(
         "ops/scan/plan/forward.py", '"dt", "delta_a": "log_decay"', '"log_decay", "delta_a": "dt"', "example",
@@ -185,7 +185,7 @@ FAULTS["cpu"] |= {
     "mixer_backward": Fault(
         "ops/mixer/plan.py", 'dfinal_state="dfinal_conv_state",', "", "derivative", "ops/mixer/test_mixer.py"
     ),
-    "mixer_step": Fault("ops/mixer/plan.py", '"buffer", "accepted"))', '"buffer"))', *LIFE),
+    "mixer_step": Fault("ops/mixer/plan.py", '"buffer", "accepted"), are', '"buffer"), are', *LIFE),
     "mixer_flush": Fault("ops/mixer/plan.py", "CONV1D_DRAFTS.plan_into(builder, options, **rollback)", "", *LIFE),
 }  # fmt: skip
 APART, NO_GRADIENT = (
@@ -227,6 +227,25 @@ FAULTS["portable"] |= {
     "the step in a model": Fault(
         LAYER_STEP, "A), A)", "A), 0.0) * 0.0", "Bamba and float32 and greedy", "adapters/hf/test_layers.py"
     ),
+}
+ANY_ORDER, POOL = ("any_order", "ops/pool/test_any_order.py"), "ops/pool/plan.py"
+IN_TURNS, HEADERS = ("in_turns and float32-80", "ops/pool/test_pool.py"), "ops/decode/kernels/headers.py"
+FAULTS["cpu"] |= {
+    "a reused row": Fault(POOL, '"checkpoint_indices", dropped="state_indices")', '"checkpoint_indices")', *ANY_ORDER),
+    "the next turn": Fault(POOL, '"initial_state_indices", "checkpoint_indices"', '"checkpoint_indices"', *ANY_ORDER),
+    "a copy's target": Fault(POOL, '"initial_state_indices", "state_indices")', '"initial_state_indices")', *ANY_ORDER),
+    "a written row": Fault(POOL, '_empty_buffer(builder, operands, dropped="state_indices")', "", *ANY_ORDER),
+    "accept": Fault(POOL, "plan_acceptance(builder, operands)", "", *ANY_ORDER),
+}
+FAULTS["portable"] |= {
+    "leftovers": Fault(LAYER_STEP, "if leftovers > 0:", "if leftovers > 99:", *IN_TURNS),
+    "leftovers' ring": Fault("ops/decode/kernels/leftovers.py", "ring_start + slot", "slot", *IN_TURNS),
+    "leftovers twice": Fault(
+        LAYER_STEP, "kernel.has_buffer and row != NO_ROW", "kernel.has_buffer and row < -9", *IN_TURNS
+    ),
+    "a kept row dropped": Fault(HEADERS, "repeats += _row_at(args, earlier) == row", "repeats += 0", *ANY_ORDER),
+    "accept": Fault(HEADERS, "count_or_all(args.accepted, cuda.blockIdx.x, drafts)", "drafts", *ANY_ORDER),
+    "a copy of padding": Fault("ops/pool/kernels/copy_rows.py", "== NO_ROW):", "< NO_ROW):", *ANY_ORDER),
 }
 UNDER_ANOTHER_NAME = {"ssd": "mask", "ssd_backward": "dx", "ssd_step": "step"}
 

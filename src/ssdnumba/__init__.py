@@ -9,6 +9,7 @@ from ssdnumba.ops.cumsum.api import cumsum
 from ssdnumba.ops.decode.api import ssd_flush, ssd_step, step_buffer
 from ssdnumba.ops.mixer.api import mixer, mixer_backward, mixer_flush, mixer_step
 from ssdnumba.ops.mixer.spec import MixerGradients
+from ssdnumba.ops.pool.api import MixerPool
 from ssdnumba.ops.rmsnorm.api import add_rmsnorm, add_rmsnorm_backward, rmsnorm, rmsnorm_backward
 from ssdnumba.ops.rmsnorm.spec import AddRMSNormGradients, RMSNormGradients
 from ssdnumba.ops.scan.api import ssd, ssd_backward, ssd_chunked
@@ -24,6 +25,7 @@ __all__ = [
     "Conv1dGradients",
     "Gradients",
     "MixerGradients",
+    "MixerPool",
     "Plan",
     "PlatformError",
     "RMSNormGradients",

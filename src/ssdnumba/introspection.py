@@ -11,8 +11,9 @@ from typing import Any
 from ssdnumba.dsl.language import Kernel
 from ssdnumba.dtypes import GPU_FLOATS
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
+from ssdnumba.ops.pool.api import MixerPool, explain_method
 from ssdnumba.ops.scan.api import ssd
-from ssdnumba.plan.catalogue import OPERATIONS, Model, kernels_for
+from ssdnumba.plan.catalogue import OPERATIONS, Model, kernels_for, kernels_of
 from ssdnumba.runtime import cache
 from ssdnumba.runtime.call import plan_call
 from ssdnumba.runtime.driver import OLDEST_CAPABILITY, current_device, gpu_at
@@ -24,8 +25,10 @@ from ssdnumba.spec.options import read_dtype
 def explain(*arguments: Any, **keywords: Any) -> Plan:
     """What `ssd` would do with these arguments. Nothing is compiled, allocated or run.
 
-    For another function, pass that first: `explain(ssd_step, state, x, ...)`.
+    For another function, or a method of a pool, pass that first: `explain(ssd_step, state, x, ...)`.
     """
+    if arguments and inspect.ismethod(arguments[0]) and isinstance(arguments[0].__self__, MixerPool):
+        return explain_method(*arguments, **keywords)
     function: Any = ssd
     if arguments and inspect.isfunction(arguments[0]):
         function, arguments = arguments[0], arguments[1:]
@@ -67,6 +70,12 @@ def kernels_of_models(
     return list(dict.fromkeys(k for model in models for k in kernels_for(Model(*model), capability)))
 
 
+def kernels_like(plans: Any) -> list[Kernel]:
+    if not all(isinstance(plan, Plan) for plan in _each(plans)):
+        raise ArgumentTypeError(f"like is {plans!r}; plans from explain() are needed")
+    return kernels_of(_each(plans))
+
+
 def _default_device() -> int:
     """Torch's current device has no context until it is used."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
@@ -85,6 +94,7 @@ def precompile(
     arch: str | None = None,
     device: int | None = None,
     jobs: int | None = None,
+    like: Sequence[Plan] | None = None,
 ) -> int:
     """Build every kernel that calls of these sizes can need, in parallel. Returns how many there are.
 
@@ -99,13 +109,18 @@ def precompile(
             `device` and loaded onto it, so that no later call waits for that either.
         device: by default the current one.
         jobs: processes. By default, one for each core.
+        like: plans from `explain`, in place of the sizes. It then builds only what those calls need. For `ssd`,
+            `conv1d`, `rmsnorm` and `mixer` that covers any other length and number of sequences.
     """
     if arch is None:
         device = _default_device() if device is None else device
         capability = gpu_at(device).capability
     else:
         device, capability = None, read_architecture(arch)
-    kernels = kernels_of_models(headdim, dstate, dtype, backward, chunked, capability, width)
+    if like is None:
+        kernels = kernels_of_models(headdim, dstate, dtype, backward, chunked, capability, width)
+    else:
+        kernels = kernels_like(like)
     if arch is not None:
         cache.check_writable()
     for _ in cache.cubins_for(kernels, capability, jobs, logging.INFO):

@@ -52,6 +52,9 @@ def make_every_call(device):
         function(**arguments, out=y[0] if isinstance(y, tuple) else y)
     for name in ("ssd_step", "conv1d_step", "mixer_step", "ssd_flush", "mixer_flush"):
         getattr(adapter, name)(**call_of(getattr(ssdnumba, name), device))
+    weights, rows = call_of(ssdnumba.mixer, device), torch.tensor([2, 0], device=device)
+    zxbcdt, pool = weights.pop("zxbcdt"), adapter.MixerPool(3, **weights, max_tokens=2)
+    pool.prefill(zxbcdt, rows), pool.step(zxbcdt[:, :2], rows), pool.accept(rows, rows)
     scan = call_of(ssdnumba.ssd, device)
     row = tree_map_only(torch.Tensor, lambda t: t[:1] if t.ndim > 1 else t, scan)
     train(adapter.ssd_snapshots, row | {"snapshot_offsets": torch.tensor([0, 30, 70], device=device)})

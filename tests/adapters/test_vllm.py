@@ -23,26 +23,25 @@ def test_it_imports_nothing_unless_it_is_asked_for(value, monkeypatch, caplog):
 
 
 class ChangedLayer:
-    def conv_ssm_forward(self):
-        """Not what vLLM has."""
+    """Not what vLLM has."""
 
 
 @pytest.mark.parametrize(
     ("version", "replaced", "reason"),
     [
-        ("0.99.1", {}, "and this is 0.99.1"),
-        ("0.33.0", {}, "conv_ssm_forward is not that of vLLM 0.33"),
+        ("0.32.1", {}, "it needs vLLM 0.33 or later, and this is 0.32.1"),
+        ("1.0.0rc1", {}, "it does not fit vLLM 1.0.0rc1: ModuleNotFoundError"),
         ("0.33.0", {"MambaMixer2": ChangedLayer}, "test_vllm has already replaced"),
     ],
 )
-def test_on_a_vllm_that_it_does_not_know_it_says_so(version, replaced, reason, monkeypatch, caplog):
+def test_on_a_vllm_that_it_does_not_fit_it_says_so(version, replaced, reason, monkeypatch, caplog):
     registry = dict(replaced)
     for name, members in {
         "vllm": {"__version__": version},
         "vllm.model_executor.custom_op": {"op_registry_oot": registry},
-        "vllm.model_executor.layers.mamba.mamba_mixer2": {"MambaMixer2": ChangedLayer},
     }.items():
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(**members))
+    monkeypatch.setitem(sys.modules, "ssdnumba_adapters.vllm.layer", None)  # importing it raises
     monkeypatch.setenv("SSDNUMBA_VLLM", "1")
     monkeypatch.setattr(plugin.logger, "handlers", [caplog.handler])
     plugin.register()

@@ -1,139 +1,180 @@
-"""The plug-in under vLLM's own loader, layer, metadata builder and paged states, on the CPU: `make test-vllm`."""
+"""When the plug-in takes a layer, and when it steps aside: `make test-vllm`.
 
-import math
+These have vLLM's own loader, layer and metadata builder, and its kernels under Triton's interpreter, on the CPU.
+"""
+
+import functools
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+import ssdnumba
 from ssdnumba import reference
 from tests.torch_inputs import assert_near
 
-with mock.patch.dict(os.environ, VLLM_TARGET_DEVICE="cpu"):
+with mock.patch.dict(os.environ, VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES=""):
     pytest.importorskip("vllm")
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.interpreter import InterpretedFunction
     from vllm import config, distributed, forward_context, plugins
-    from vllm.model_executor.layers.mamba import mamba_mixer2, mamba_utils
-    from vllm.v1.attention.backend import CommonAttentionMetadata
-    from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadataBuilder
-    from vllm.v1.kv_cache_interface import MambaSpec
+    from vllm.platforms import current_platform
 
-HEADS, HEADDIM, GROUPS, DSTATE, BLOCK, BLOCKS = 4, 16, 2, 8, 32, 12
-INNER = HEADS * HEADDIM
+    with mock.patch.object(type(current_platform), "is_cpu", return_value=False):  # or it swaps its kernels
+        from vllm.model_executor.layers.mamba.ops import causal_conv1d, ssd_combined  # noqa: F401
+    from vllm.model_executor.layers.mamba import mamba_mixer2
+
+    from ssdnumba_adapters.vllm import layer as plugin
+    from ssdnumba_adapters.vllm import prefill, self_check
+
+HEADS, HEADDIM, GROUPS, DSTATE, HIDDEN = 2, 16, 2, 16, 24
+INNER, THEIRS = HEADS * HEADDIM, mamba_mixer2.MambaMixer2
+
+
+def launch(kernel, grid):
+    """The convolution's grid writes into its arguments, which the interpreter would pass on."""
+    apart = (lambda arguments: grid(dict(arguments))) if callable(grid) else grid
+    return functools.partial(kernel.run, grid=apart, warmup=False)
 
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
-    with mock.patch.dict(os.environ, SSDNUMBA_VLLM="1", VLLM_PLUGINS="ssdnumba", GLOO_SOCKET_IFNAME="lo"):
+    with (
+        mock.patch.dict(os.environ, SSDNUMBA_VLLM="1", VLLM_PLUGINS="ssdnumba", GLOO_SOCKET_IFNAME="lo"),
+        mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
+        mock.patch.object(Autotuner, "prune_configs", lambda self, _: self.configs[:1]),
+        mock.patch.object(InterpretedFunction, "__getitem__", launch),
+        mock.patch.object(Autotuner, "_bench", return_value=[1.0]),
+        mock.patch.object(torch.accelerator, "device_index"),
+        mock.patch.object(THEIRS, "_warmup_ssd_kernels"),
+    ):
         plugins.load_general_plugins()
         settings = config.VllmConfig(device_config=config.DeviceConfig("cpu"))
         with config.set_current_vllm_config(settings):
             store = f"file://{tmp_path_factory.mktemp('vllm')}/store"
             distributed.init_distributed_environment(1, 0, store, 0, "gloo")
             distributed.initialize_model_parallel(1)
-            cache = settings.cache_config
-            cache.mamba_cache_mode, cache.hash_block_size, cache.cache_hit_alignment_tokens = "align", BLOCK, BLOCK
-            settings.model_config = SimpleNamespace(get_mamba_chunk_size=lambda: 16, max_model_len=256)
+            settings.model_config = SimpleNamespace(get_mamba_chunk_size=lambda: 16, dtype=torch.float32)
             yield settings
 
 
-@pytest.fixture(params=[0, 2], ids=["no drafts", "room for drafts"])
-def layer(request, settings):
-    torch.manual_seed(0)
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(plugin.logger, "handlers", [caplog.handler])
+    plugin._log_once.cache_clear()
+    return caplog
+
+
+def new_layer(settings, **options):
+    settings.compilation_config.static_forward_context.clear()
+    sizes = HIDDEN, DSTATE, 4, INNER, True, False, GROUPS, HEADS, HEADDIM
     with mock.patch.object(settings, "model_config", None):
-        layer = mamba_mixer2.MambaMixer2(
-            24,
-            DSTATE,
-            4,
-            INNER,
-            True,
-            False,
-            GROUPS,
-            HEADS,
-            HEADDIM,
-            cache_config=settings.cache_config,
-            prefix=request.node.name,
-        )
+        layer = THEIRS(*sizes, cache_config=settings.cache_config, prefix="mixer", **options)
+    layer.model_config = settings.model_config
     for parameter in layer.requires_grad_(False).parameters():
         parameter.normal_(0, 0.3)
-    layer.in_proj.cpu_linear = layer.out_proj.cpu_linear = torch.nn.functional.linear  # as loading would set them
     layer.A.uniform_(-0.1, -0.01)
-    layer.num_spec = request.param
-    conv_shape, shape = layer.get_state_shape()
-    layer.pages = torch.full((BLOCKS, math.prod(conv_shape) + math.prod(shape) + 64), math.nan)
-    conv_states, states, _ = layer.pages.split([math.prod(conv_shape), math.prod(shape), 64], 1)
-    layer.kv_cache = conv_states.unflatten(1, conv_shape), states.unflatten(1, shape)
+    layer.in_proj.cpu_linear = layer.out_proj.cpu_linear = torch.nn.functional.linear  # as loading would set them
     return layer
 
 
-def forward(layer, settings, hidden, lengths, totals, block_table):
-    """`lengths` are the requests' tokens in this step, and `totals` count their earlier ones too."""
-    spec = MambaSpec(
-        block_size=BLOCK, shapes=layer.get_state_shape(), dtypes=(torch.float32,) * 2, mamba_cache_mode="align",
-        num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=1,
-    )  # fmt: skip
-    offsets, totals = torch.tensor([0, *lengths]).cumsum(0).int(), torch.tensor(totals, dtype=torch.int32)
-    common = CommonAttentionMetadata(
-        offsets, offsets, totals, len(lengths), sum(lengths), max(lengths), int(totals.max()),
-        torch.tensor(block_table, dtype=torch.int32), torch.zeros(sum(lengths), dtype=torch.int64),
-        is_prefilling=torch.tensor(lengths) > 1, seq_lens_cpu_upper_bound=totals,
-    )  # fmt: skip
-    metadata = Mamba2AttentionMetadataBuilder(spec, [layer.prefix], settings, torch.device("cpu")).build(0, common)
-    context = forward_context.create_forward_context({layer.prefix: metadata}, settings)
+def call(function, settings, metadata, *arguments):
+    context = forward_context.create_forward_context(metadata and {"mixer": metadata}, settings)
     with forward_context.override_forward_context(context), torch.inference_mode():
-        return layer(hidden)
+        return function(*arguments)
 
 
-def expected(layer, hidden):
-    y, conv_state, state = reference.mixer(
+def started(layer, settings):
+    """After the engine's first run."""
+    call(layer, settings, None, torch.randn(3, HIDDEN))
+    return layer
+
+
+@pytest.mark.parametrize("use_replayssm", [False, True])
+def test_it_takes_a_layer_and_computes_the_mixer(settings, log, use_replayssm, monkeypatch):
+    monkeypatch.setattr(settings.cache_config, "use_replayssm", use_replayssm)
+    layer = started(new_layer(settings), settings)
+    assert layer.takes_prefills, log.text
+    assert settings.additional_config["ssdnumba"] == "norm"
+    metadata = replace(self_check._metadata(layer, settings), num_decode_tokens=0)
+    shapes = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
+    layer.kv_cache = [torch.zeros(self_check.PAGES, *shape, dtype=dtype) for shape, dtype in shapes]
+    if "_replayssm_ring_start" in vars(layer):
+        layer._replayssm_ring_start = torch.zeros(self_check.PAGES, dtype=torch.int32)
+    hidden = torch.randn(metadata.num_prefill_tokens, HIDDEN)
+    with mock.patch.object(THEIRS, "conv_ssm_forward"), mock.patch.object(ssdnumba, "rmsnorm", wraps=ssdnumba.rmsnorm):
+        y = call(layer, settings, metadata, hidden)
+        assert ssdnumba.rmsnorm.called
+    want = reference.mixer(
         hidden[None] @ layer.in_proj.weight.T, layer.conv_weights, layer.conv1d.bias, layer.A, headdim=HEADDIM,
         ngroups=GROUPS, D=layer.D, dt_bias=layer.dt_bias, norm_weight=layer.norm.weight,
-    )  # fmt: skip
-    return (
-        torch.from_numpy(y[0]) @ layer.out_proj.weight.T.double(),
-        torch.from_numpy(conv_state[0]),
-        torch.from_numpy(state[0]),
+        cu_seqlens=metadata.query_start_loc_p,
+    )[0]  # fmt: skip
+    assert_near(y, torch.from_numpy(want[0]) @ layer.out_proj.weight.T.double(), torch.float32, "outputs")
+
+
+def test_a_steps_indices_are_made_once(settings):
+    layer = started(new_layer(settings), settings)
+    with mock.patch.object(prefill, "run_prefills"), mock.patch.object(prefill, "sequences_of") as sequences_of:
+        metadata = self_check._metadata(layer, settings)
+        for _ in range(2):
+            call(lambda: [layer.conv_ssm_forward(None, None) for _ in range(5)], settings, metadata)
+    assert sequences_of.call_count == 2
+
+
+def with_a_limit_on_dt(scan):
+    return lambda *arguments, **keywords: scan(*arguments, **keywords | {"dt_limit": (0.0, 0.1)})
+
+
+def with_one_more_write(forward):
+    return lambda layer, *arguments, **keywords: (
+        forward(layer, *arguments, **keywords),
+        layer.kv_cache[1][-1:].zero_(),
     )
 
 
-def assert_block_holds(layer, block, hidden):
-    conv_state = layer.kv_cache[0][block] if mamba_utils.is_conv_state_dim_first() else layer.kv_cache[0][block].T
-    _, want_conv_state, want_state = expected(layer, hidden)
-    assert_near(conv_state[:, :3], want_conv_state, torch.float32, "outputs")
-    assert conv_state[:, 3:].isnan().all()
-    assert_near(layer.kv_cache[1][block], want_state, torch.float32, "outputs")
+CHANGES = {  # that a later release might make
+    "differ in the state, the output": (mamba_mixer2, "mamba_chunk_scan_combined_varlen", with_a_limit_on_dt),
+    "differ in the state\n": (THEIRS, "conv_ssm_forward", with_one_more_write),
+    "failed with ZeroDivisionError": (self_check, "CommonAttentionMetadata", lambda _: lambda **_: 1 / 0),
+    "its state has 8 bits": (THEIRS, "get_state_dtype", lambda _: lambda _: (torch.float32, torch.int8)),
+}
 
 
-def test_prefills_checkpoints_and_a_hit_in_the_prefix_cache(layer, settings):
-    first, second, padding = torch.randn(75, 24), torch.randn(9, 24), torch.full((2, 24), math.nan)
-    table = [[0, 5, 3], [7, 0, 0], [0, 0, 0]]  # the last request has the null block
-    y = forward(layer, settings, torch.cat([first, second, padding]), [75, 9, 2], [75, 9, 2], table)
-    assert_near(y[:84], torch.cat([expected(layer, each)[0] for each in (first, second)]), torch.float32, "outputs")
-    for block, hidden in [(3, first), (5, first[:64]), (7, second)]:
-        assert_block_holds(layer, block, hidden)
-    assert layer.pages[[0, 1, 2, 4, 6, 8]].isnan().all() and layer.pages[:, -64:].isnan().all()
-
-    layer.pages[9], third = (
-        layer.pages[5],
-        torch.cat([first[:64], torch.randn(11, 24)]),
-    )  # as vLLM copies a cached block
-    y = forward(layer, settings, third[64:], [11], [75], [[0, 5, 9]])
-    assert_near(y, expected(layer, third)[0][64:], torch.float32, "outputs")
-    assert_block_holds(layer, 9, third)
-    assert_block_holds(layer, 5, first[:64])
+@pytest.mark.parametrize("reason", CHANGES)
+def test_it_steps_aside_and_says_why(settings, log, reason, monkeypatch):
+    owner, name, change = CHANGES[reason]
+    monkeypatch.setattr(owner, name, change(getattr(owner, name)))
+    layer = started(new_layer(settings), settings)
+    assert layer.takes_prefills is False and reason in log.text
+    with mock.patch.object(THEIRS, "conv_ssm_forward") as theirs:
+        call(layer, settings, SimpleNamespace(num_prefills=1), torch.randn(3, HIDDEN))
+    assert theirs.called
 
 
-def test_the_decodes_of_a_mixed_batch_go_to_vllms_kernels(layer, settings):
-    """Those need a GPU, so here they only record what they get."""
-    hidden, layer.num_spec = torch.randn(12, 24), 0
-    with (
-        mock.patch.object(mamba_mixer2, "causal_conv1d_update", side_effect=lambda x, *_, **__: x) as convolve,
-        mock.patch.object(mamba_mixer2, "selective_state_update") as step,
-        mock.patch.object(mamba_mixer2, "mamba_chunk_scan_combined_varlen") as their_prefill,
-    ):
-        y = forward(layer, settings, hidden, [1, 1, 10], [5, 8, 10], [[2], [4], [6]])
-    assert_near(y[2:], expected(layer, hidden[2:])[0], torch.float32, "outputs")
-    torch.testing.assert_close(convolve.call_args.args[0], (hidden[:2] @ layer.in_proj.weight.T)[:, INNER:-HEADS])
-    assert step.call_args.kwargs["state_batch_indices"].tolist() == [[2], [4]]
-    assert not their_prefill.called
+def test_so_it_does_for_a_projection_without_z(settings, log):
+    layer = new_layer(settings)
+    with mock.patch.object(THEIRS, "conv_ssm_forward"):
+        call(layer.conv_ssm_forward, settings, None, torch.ones(3, layer.tped_conv_size + HEADS), torch.ones(3, INNER))
+    assert layer.takes_prefills is False and "its input projection is split" in log.text
+
+
+def test_and_for_a_ring_that_it_would_not_empty(settings, log, monkeypatch):
+    monkeypatch.setattr(settings.cache_config, "use_replayssm", True)
+    monkeypatch.setattr(prefill, "empty_rings", lambda *_: None)
+    layer = started(new_layer(settings), settings)
+    assert layer.takes_prefills is not hasattr(layer, "_plans_replayssm_decode")  # 0.33 counts on the host
+
+
+@pytest.mark.parametrize("reason", ["it is only a gate", "it and ssdnumba differ", "quantisation"])
+def test_a_norm_that_is_not_ours_stays(settings, log, reason, monkeypatch):
+    norm = mamba_mixer2.Mixer2RMSNormGated
+    if reason == "quantisation":
+        monkeypatch.setattr(settings, "quant_config", object())
+    elif "differ" in reason:  # one group in place of two
+        monkeypatch.setattr(norm, "forward_native", lambda self, x, gate: ssdnumba.rmsnorm(x, self.weight, z=gate))
+    assert type(new_layer(settings, use_rms_norm="gate" not in reason).norm) is norm
+    assert reason in log.text

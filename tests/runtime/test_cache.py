@@ -1,4 +1,5 @@
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -148,8 +149,8 @@ def test_precompile_from_a_program():
         count = precompile([64, 80], 128, torch.bfloat16, backward=True, arch="sm_90")
         assert count == precompile([64, 80], dtype=np.dtype(BFLOAT16), backward=True, arch="sm_90a")
         assert len(cache.entries()) == count > precompile(backward=True, arch="sm_90")
-    for wrong in ({"dtype": "int8"}, {"headdim": 0}, {"arch": "sm_70"}):
-        with pytest.raises(SSDError, match=repr(*wrong.values())):
+    for wrong in ({"dtype": "int8"}, {"headdim": 0}, {"arch": "sm_70"}, {"like": ["ssd"]}):
+        with pytest.raises(SSDError, match=re.escape(repr(*wrong.values()))):
             precompile(**{"arch": "sm_90"} | wrong)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ssdnumba import (
+    MixerPool,
     add_rmsnorm,
     add_rmsnorm_backward,
     cumsum,
@@ -77,6 +78,24 @@ def serving():
             mixer_step(conv_state, state, **inputs, headdim=headdim, buffer=buffer, **rows)
         mixer_flush(conv_state, state, buffer, inputs["A"], **rows)
         assert np.isfinite(to_numpy(state).astype(FLOAT32)).all()
+
+
+def pools():
+    for dtype, nheads, headdim, dstate in ((BFLOAT16, 6, 80, 200), (FLOAT32, 2, 7, 13)):
+        weights = mixer_inputs(3, 5, nheads, headdim, 2, dstate, dtype)
+        drafts, tokens = to_gpu(weights["zxbcdt"]), to_gpu(weights.pop("zxbcdt")[:, 0].copy())
+        pool = MixerPool(
+            4, **{name: to_gpu(a) for name, a in weights.items()}, headdim=headdim, ngroups=2, max_tokens=5
+        )
+        rows, wild = (to_gpu(np.array(each)) for each in ([3, -1, 0], [2**40, 1, -9]))
+        pool.prefill(drafts, rows, from_rows=wild)
+        for counts in (rows, wild):
+            pool.step(drafts, rows)
+            pool.accept(rows, counts)
+            pool.step(tokens, rows)
+        pool.copy(rows, wild)
+        pool.write(wild, *pool.read(rows))
+        assert np.isfinite(to_numpy(pool.read(wild)[1])).all()
 
 
 def portable():
@@ -171,6 +190,7 @@ FAMILIES = (
     hopper_backward,
     mixed_heads,
     serving,
+    pools,
     portable,
     chunked_and_repack,
     step_and_cumsum,

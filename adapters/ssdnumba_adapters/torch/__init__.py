@@ -10,8 +10,10 @@ import ssdnumba
 from ssdnumba.ops.scan.plan import SSD_SNAPSHOTS, STATE_GRADIENT, STATES
 from ssdnumba_adapters.torch.eager import Entry, for_torch
 from ssdnumba_adapters.torch.operators import Operator
+from ssdnumba_adapters.torch.pool import MixerPool
 
 __all__ = [
+    "MixerPool",
     "add_rmsnorm",
     "conv1d",
     "conv1d_step",

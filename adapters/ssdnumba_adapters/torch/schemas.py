@@ -105,4 +105,15 @@ SCHEMAS = (
     " int headdim, int ngroups, float dt_min, float dt_max, str? activation, float eps, int? group_size,"
     " bool norm_before_gate, str? backend, bool batch_invariant, bool return_final_state, Tensor(z!)? buffer=None,"
     " Tensor? accepted=None, bool A_is_log=False) -> ()",
+    "pool_accept(Tensor(a!) conv_states, Tensor(b!) states, Tensor(c!) buffer, Tensor state_indices, Tensor accepted,"
+    " str? backend) -> ()",
+    "pool_prefill(Tensor(a!) conv_states, Tensor(b!) states, Tensor(c!) buffer, Tensor(d!) out, Tensor zxbcdt,"
+    " Tensor conv_weight, Tensor? conv_bias, Tensor A, Tensor? D, Tensor? dt_bias, Tensor? norm_weight,"
+    " Tensor? cu_seqlens, Tensor state_indices, Tensor? initial_state_indices, Tensor? checkpoint_offsets,"
+    " Tensor? checkpoint_indices, int headdim, int ngroups, float dt_min, float dt_max, str? activation, float eps,"
+    " int? group_size, bool norm_before_gate, str? backend, bool batch_invariant, bool A_is_log) -> ()",
+    "pool_step(Tensor(a!) conv_states, Tensor(b!) states, Tensor(c!) buffer, Tensor(d!) out, Tensor zxbcdt,"
+    " Tensor conv_weight, Tensor? conv_bias, Tensor A, Tensor? D, Tensor? dt_bias, Tensor? norm_weight,"
+    " Tensor state_indices, int headdim, int ngroups, float dt_min, float dt_max, str? activation, float eps,"
+    " int? group_size, bool norm_before_gate, str? backend, bool batch_invariant, bool A_is_log) -> ()",
 )

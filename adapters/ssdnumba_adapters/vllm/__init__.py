@@ -1,30 +1,29 @@
 """A vLLM plug-in that runs the prefill of `MambaMixer2` on ssdnumba. It does nothing unless `SSDNUMBA_VLLM=1`."""
 
-import hashlib
-import inspect
+import importlib
 import logging
 import os
+import re
 
 logger = logging.getLogger("vllm.ssdnumba")  # vLLM shows only its own loggers
 
-# The series whose layer was read and tested, with a digest of the method that the plug-in replaces.
-KNOWN = {"0.33": "1781d122abea2ca1"}
+OLDEST = (0, 33)
 
 
 def obstacle() -> str | None:
-    """Why the plug-in would change nothing, if so."""
+    """Why the plug-in would change nothing, as far as that is known before a model starts."""
     import vllm
 
-    series = ".".join(vllm.__version__.split(".")[:2])
-    if series not in KNOWN:
-        return f"it knows vLLM {', '.join(KNOWN)}, and this is {vllm.__version__}"
-    from vllm.model_executor.custom_op import op_registry_oot
-    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+    if tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2])) < OLDEST:
+        return f"it needs vLLM {'.'.join(map(str, OLDEST))} or later, and this is {vllm.__version__}"
+    try:
+        from vllm.model_executor.custom_op import op_registry_oot
 
-    if "MambaMixer2" in op_registry_oot:
-        return f"{op_registry_oot['MambaMixer2'].__module__} has already replaced MambaMixer2"
-    if hashlib.sha256(inspect.getsource(MambaMixer2.conv_ssm_forward).encode()).hexdigest()[:16] != KNOWN[series]:
-        return f"MambaMixer2.conv_ssm_forward is not that of vLLM {series}"
+        if "MambaMixer2" in op_registry_oot:
+            return f"{op_registry_oot['MambaMixer2'].__module__} has already replaced MambaMixer2"
+        importlib.import_module("ssdnumba_adapters.vllm.layer")
+    except Exception as error:  # a later release may have changed anything
+        return f"it does not fit vLLM {vllm.__version__}: {error!r}"
     return None
 
 
@@ -38,4 +37,3 @@ def register() -> None:
     from ssdnumba_adapters.vllm.layer import MambaMixer2, PrefillOnSsdnumba
 
     MambaMixer2.register_oot(PrefillOnSsdnumba)
-    logger.info("MambaMixer2 runs its prefill on ssdnumba")

@@ -1,74 +1,75 @@
-"""vLLM's `MambaMixer2`, with the convolution and the scan of its prefills on our kernels. Its decode stays vLLM's."""
+"""vLLM's `MambaMixer2`, with its prefills and its norm on our kernels. The rest of its decode stays vLLM's."""
 
 import functools
+import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context, override_forward_context
-from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
-from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
-import ssdnumba
+from ssdnumba_adapters.vllm import logger, norm, prefill, self_check
 
 __all__ = ["MambaMixer2", "PrefillOnSsdnumba"]
 
-_precompile = functools.cache(ssdnumba.precompile)
+_log_once = functools.cache(logger.log)
 
 
-def _sequences_of(metadata: Any) -> dict[str, Any]:
-    """vLLM points padding at its null block, which may hold NaN. We take a negative row for that."""
-    blocks, checkpoints = metadata.state_indices_tensor_p, metadata.checkpoint_meta
-    rows = torch.where(blocks == NULL_BLOCK_ID, -1, blocks)
-    continues = metadata.has_initial_states_p
-    sequences = {
-        "cu_seqlens": metadata.query_start_loc_p,
-        "state_indices": rows,
-        "initial_state_indices": torch.full_like(rows, -1) if continues is None else torch.where(continues, rows, -1),
-    }
-    if checkpoints is not None:
-        sequences["checkpoint_offsets"] = checkpoints.checkpoint_offsets
-        sequences["checkpoint_indices"] = torch.where(checkpoints.checkpoint_offsets > 0, checkpoints.state_indices, -1)
-    return sequences
+def _passes(part: str, find_obstacle: Callable[..., str | None], *arguments: Any) -> bool:
+    try:
+        reason = find_obstacle(*arguments)
+    except Exception as error:  # a later release may have changed anything
+        logger.debug("The check of the %s failed", part, exc_info=True)
+        reason = f"its check failed with {error!r}"
+    if reason:
+        _log_once(logging.WARNING, "ssdnumba leaves MambaMixer2's %s to vLLM: %s", part, reason)
+    else:
+        _log_once(logging.INFO, "MambaMixer2 runs its %s on ssdnumba", part)
+    return not reason
 
 
 class PrefillOnSsdnumba(MambaMixer2):
-    def _warmup_ssd_kernels(self, projected_states: Tensor) -> None:
-        if self.use_replayssm:
-            init_logger("vllm.ssdnumba").warning_once("With ReplaySSM the prefill stays vLLM's, which resets its ring")
-            super()._warmup_ssd_kernels(projected_states)
-        elif projected_states.is_cuda:
-            sizes = self.head_dim, self.ssm_state_size, projected_states.dtype
-            _precompile(*sizes, width=self.conv_kernel_size, device=projected_states.get_device())
+    takes_prefills: bool | None = None  # until its check
 
-    def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> Any:
-        context = get_forward_context()
-        metadata = (context.attn_metadata or {}).get(self.prefix)
-        if metadata is None or not metadata.num_prefills or self.use_replayssm:
-            return super().conv_ssm_forward(projected_states, output)
-        tokens = slice(metadata.num_decode_tokens, metadata.num_decode_tokens + metadata.num_prefill_tokens)
-        self._prefill(projected_states[None, tokens], output[None, tokens], _sequences_of(metadata))
-        if metadata.num_decodes:  # their tokens come first
-            decodes = replace(metadata, num_prefills=0, num_prefill_tokens=0)
-            with override_forward_context(replace(context, attn_metadata={self.prefix: decodes})):
-                super().conv_ssm_forward(projected_states, output)
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._engine_config = get_current_vllm_config()
+        _passes("norm", self._take_norm)
+
+    def _take_norm(self) -> str | None:
+        """Before the model is compiled."""
+        if reason := norm.obstacle(self, self._engine_config):
+            return reason
+        self._engine_config.additional_config["ssdnumba"] = "norm"  # a part of the key of vLLM's compiled graphs
+        self.norm.__class__ = norm.NormOnSsdnumba
         return None
 
-    def _prefill(self, projected: Tensor, output: Tensor, sequences: dict[str, Any]) -> None:
-        _, xBC, dt = projected.split([self.tped_intermediate_size, self.tped_conv_size, self.tped_dt_size], -1)
-        conv_pool, pool = self.kv_cache[0] if is_conv_state_dim_first() else self.kv_cache[0].mT, self.kv_cache[1]
-        conv_pool = conv_pool[..., : self.conv_kernel_size - 1]  # the rest is room for vLLM's drafts
-        convolved, _ = ssdnumba.conv1d(
-            xBC, self.conv_weights, self.conv1d.bias, activation=self.activation,
-            initial_state=conv_pool, final_state=conv_pool, **sequences,
-        )  # fmt: skip
-        x, B, C = self.split_hidden_states_B_C_fn(convolved)
-        by_head, by_group = (-1, self.head_dim), (-1, self.ssm_state_size)
-        ssdnumba.ssd(
-            x.unflatten(2, by_head), dt, self.A, B.unflatten(2, by_group), C.unflatten(2, by_group),
-            D=self.D, dt_bias=self.dt_bias, dt_softplus=True,
-            out=output.unflatten(2, by_head), initial_state=pool, final_state=pool, **sequences,
-        )  # fmt: skip
+    def conv_ssm_forward(self, *arguments: Any, **keywords: Any) -> Any:
+        context = get_forward_context()
+        metadata = context.attn_metadata.get(self.prefix) if self.takes_prefills and context.attn_metadata else None
+        if metadata is not None and metadata.num_prefills:
+            return self._prefill_and_decode(context, metadata, *arguments, **keywords)
+        result = super().conv_ssm_forward(*arguments, **keywords)
+        if self.takes_prefills is None:  # the engine's first run, in which vLLM has just tuned its own kernels
+            self.takes_prefills = _passes("prefill", lambda: self._obstacle(*arguments, **keywords))
+        return result
+
+    def _obstacle(self, projected_states: Tensor, output: Tensor) -> str | None:
+        if self.get_state_dtype()[1].itemsize == 1:
+            return "its state has 8 bits"
+        if projected_states.shape[1] != self.tped_intermediate_size + self.tped_conv_size + self.tped_dt_size:
+            return "its input projection is split"
+        return self_check.difference(self, self._engine_config, projected_states.dtype)
+
+    def _prefill_and_decode(self, context: Any, metadata: Any, projected_states: Tensor, output: Tensor) -> None:
+        of_this_step = vars(context).setdefault("ssdnumba", {})
+        if id(metadata) not in of_this_step:
+            of_this_step[id(metadata)] = prefill.Prefills.of(metadata)
+        prefills = of_this_step[id(metadata)]
+        prefill.run_prefills(self, projected_states, output, prefills)
+        if prefills.decodes:
+            with override_forward_context(replace(context, attn_metadata={self.prefix: prefills.decodes})):
+                super().conv_ssm_forward(projected_states, output)

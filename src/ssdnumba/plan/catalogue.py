@@ -10,6 +10,7 @@ from ssdnumba.layout import Layout, Layouts, dense_strides
 from ssdnumba.plan.kernels.config import Repack
 from ssdnumba.plan.operation import Operation
 from ssdnumba.runtime.driver import Gpu
+from ssdnumba.runtime.plan import Plan
 from ssdnumba.spec.op_spec import Sizes
 
 
@@ -47,6 +48,12 @@ def public(operation: Operation, examples: Examples | None = None) -> Callable[[
     return register
 
 
+def precompiled(examples: Examples) -> Callable[[Function], Function]:
+    """For a class, whose methods are no functions of `OPERATIONS`."""
+    _EXAMPLES.append(examples)
+    return lambda unchanged: unchanged
+
+
 def example(
     operation: Operation, sizes: Sizes, dtype: DType, dtypes: Mapping[str, DType] | None = None, **options: Any
 ) -> Example:
@@ -74,11 +81,15 @@ def time_fastest(call: Example, *names: str) -> Example:
     return call._replace(layouts=layouts)
 
 
+def kernels_of(plans: Iterable[Plan]) -> list[Kernel]:
+    """With those that their calls may pick at other lengths."""
+    return list(dict.fromkeys(kernel for plan in plans for kernel in (*plan.kernels, *plan.alternatives)))
+
+
 def kernels_for(model: Model, capability: tuple[int, int]) -> list[Kernel]:
     gpu = Gpu("any", capability, multiprocessors=132)
     calls = (call for examples in _EXAMPLES for call in examples(model))
-    plans = (call.operation.plan(call.layouts, call.options, gpu) for call in calls)
-    kernels = [kernel for plan in plans for kernel in (*plan.kernels, *plan.alternatives)]
+    kernels = kernels_of(call.operation.plan(call.layouts, call.options, gpu) for call in calls)
     # Any planner may copy a tensor or a float32 sum, depending on strides that no example need foresee.
     copies = itertools.starmap(Repack, itertools.product((ELEMENTS[model.dtype], F32), repeat=2))
     return list(dict.fromkeys([*kernels, *copies]))

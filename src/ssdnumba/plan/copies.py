@@ -1,4 +1,4 @@
-"""Plans the repacks that give a kernel the strides and the dtype it needs."""
+"""Plans the repacks that give a kernel the strides and the dtype it needs, and fills with zeros."""
 
 import math
 from dataclasses import replace
@@ -11,6 +11,7 @@ from ssdnumba.numerics import Arrays
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.kernels.config import Plane, Repack, RepackArguments
 from ssdnumba.plan.operand import Operand, tensor_of
+from ssdnumba.runtime.launches import Clear
 
 RANK = 5
 
@@ -52,6 +53,17 @@ def copy(builder: Builder, purpose: str, source: Operand, target: Operand) -> No
     )
     blocks = math.prod(size if axis in outer else ceil_div(size, TILE) for axis, size in enumerate(source.shape))
     builder.launch(purpose, Repack(ELEMENTS[source.dtype], ELEMENTS[target.dtype]), blocks, arguments)
+
+
+def _clear_on_cpu(arrays: Arrays) -> None:
+    arrays["target"][...] = 0
+
+
+def clear(builder: Builder, purpose: str, dense: Operand) -> None:
+    if builder.on_cpu:
+        builder.call_on_host(_clear_on_cpu, {"target": dense})
+    elif dense.size:
+        builder.launches.append(Clear(purpose, dense.address, dense.size * dense.dtype.itemsize))
 
 
 def scratch_along(builder: Builder, shape: tuple[int, ...], dtype: DType, axis: int) -> Operand:

@@ -148,6 +148,22 @@ def run_call(operation: Plannable, arguments: Tensors) -> Any:
     return untraced(_run)(operation, arguments)
 
 
+def run_for_own_use(operation: Plannable, arguments: Tensors) -> Tensors:
+    """Its results stay as they were allocated, since a framework such as JAX would make them read-only."""
+    framework = _framework_of(operation.spec.leader, arguments)
+    framework.hands_over = False
+    return run_in(framework, operation, arguments, operation.spec.read_options(arguments))
+
+
+def is_captured(operation: Plannable, arguments: Tensors) -> bool:
+    """Whether the call goes into a CUDA graph."""
+    framework = _framework_of(operation.spec.leader, arguments)
+    if framework.device < 0:
+        return False
+    with on_device(framework.device):
+        return is_capturing(framework.stream)
+
+
 def run_in(
     framework: Framework, operation: Plannable, tensors: Tensors, options: Any, expects_backward: bool = False
 ) -> Tensors:
@@ -188,7 +204,7 @@ def _execute(framework: Framework, prepared: _Prepared, tensors: Tensors, pointe
                 keep_until_done(framework.owners, framework.device, framework.stream)
     elif framework.device == HOST:
         _run_on_cpu(plan, pointers)
-    return framework.hand_over(results)
+    return framework.hand_over(results) if framework.hands_over else results
 
 
 def _run_on_cpu(plan: Plan, pointers: Pointers) -> None:

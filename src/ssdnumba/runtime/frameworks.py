@@ -31,6 +31,8 @@ def stream_handle(stream: Any) -> int:
 class Framework:
     """NumPy, and the base of the others."""
 
+    hands_over = True  # its results, to the caller
+
     def __init__(self, device: int, stream: int) -> None:
         self.device, self.stream = device, stream
         self.owners: list[object] = []  # of the memory that this call reads

@@ -19,7 +19,7 @@ class Plan:
     results: Results = field(default_factory=dict)  # the tensors that the call allocates
     problem: Any = None  # the operation's sizes and options
     host_calls: tuple[HostCall, ...] = ()  # in place of the launches, for tensors on the CPU
-    alternatives: tuple[Kernel, ...] = ()  # the variants that the planner chose among by estimated time
+    alternatives: tuple[Kernel, ...] = ()  # what the planner may pick at other lengths
 
     @property
     def kernels(self) -> list[Kernel]:

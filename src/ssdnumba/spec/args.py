@@ -38,6 +38,14 @@ class Offsets(Indices):
 
 
 @dataclass(frozen=True)
+class Sources(Indices):
+    """The rows that are read of the tensor `pool`. They may repeat."""
+
+    pool: str = ""
+    in_place: bool = False  # whether they are read while other rows are written
+
+
+@dataclass(frozen=True)
 class Labels(Indices):
     """An integer for each token."""
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ssdnumba.dtypes import INT64
 from ssdnumba.errors import ArgumentError
 from ssdnumba.layout import Layouts
-from ssdnumba.spec.args import Offsets, Output
+from ssdnumba.spec.args import Offsets, Output, Sources
 from ssdnumba.spec.op_spec import OpSpec
 
 Integers = NDArray[Any]
@@ -50,6 +50,15 @@ def _check_in_place(name: str, read: Integers, written: Integers, is_live: Any) 
         raise ArgumentError(f"{name} reads row {read[clashes][0]}, which another sequence writes in the same pool")
 
 
+def _check_sources(values: dict[str, Integers], read: str, rows: str | None) -> None:
+    """For a pool that a call both reads and writes."""
+    if read != rows and (rows is None or rows in values):
+        written = np.arange(len(values[read])) if rows is None else values[rows]
+        _check_in_place(read, values[read], written, written >= 0)
+    if "checkpoint_indices" in values:
+        _check_in_place(read, values[read], values["checkpoint_indices"], values.get("state_indices", 0) >= 0)
+
+
 def _check_checkpoint_offsets(values: dict[str, Integers], seqlen: int) -> None:
     offsets = values["checkpoint_offsets"]
     lengths = np.diff(values["cu_seqlens"]) if "cu_seqlens" in values else np.full(len(offsets), seqlen)
@@ -77,6 +86,10 @@ def check_indices(spec: OpSpec, values: dict[str, Integers], layouts: Layouts, a
         arg = spec.args[name]
         if isinstance(arg, Offsets) and name in values:
             _check_offsets(name, values[name], spec.leader, layouts[spec.leader].shape[1])
+        if isinstance(arg, Sources) and name in values:
+            _check_rows(name, values[name], arg.pool, layouts[arg.pool].shape[0], is_written=False)
+            if arg.in_place:
+                _check_sources(values, name, spec.rows_of(arg.pool, layouts))
         if not arg.rows:
             continue
         if (rows := spec.rows_of(name, layouts)) in values:
@@ -85,11 +98,8 @@ def check_indices(spec: OpSpec, values: dict[str, Integers], layouts: Layouts, a
             _check_checkpoint_rows(values, name, layout.shape[0])
         if isinstance(arg, Output) and addresses[name] == addresses.get(arg.may_be):
             read = spec.rows_of(arg.may_be, layouts)
-            if read in values and read != rows and (rows is None or rows in values):
-                written = np.arange(len(values[read])) if rows is None else values[rows]
-                _check_in_place(read, values[read], written, written >= 0)
-            if read in values and "checkpoint_indices" in values:
-                _check_in_place(read, values[read], values["checkpoint_indices"], values.get("state_indices", 0) >= 0)
+            if read is not None and read in values:
+                _check_sources(values, read, rows)
     if "checkpoint_offsets" in values:
         _check_checkpoint_offsets(values, layouts[spec.leader].shape[1])
     if "accepted" in values:

@@ -1,84 +1,30 @@
 """A server's pools through random prefills, checkpoints, steps, drafts, flushes and reuse, beside the reference."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import initialize, precondition, rule, run_state_machine_as_test
 
-from ssdnumba import mixer, mixer_flush, mixer_step, reference, step_buffer
-from ssdnumba.accuracy import OUTPUT_ROUNDINGS, element_bounds, output_bounds, worst_share
+from ssdnumba import mixer, mixer_flush, mixer_step, step_buffer
 from ssdnumba.dtypes import FLOAT32
-from ssdnumba.samples import mixer_inputs
 from tests.harness import assert_same_bits, every_backend, run
-from tests.ops.scan.strategies import float_types
-
-ROWS, NHEADS, NGROUPS, DSTATE, PADDING = 6, 4, 2, 16, -1
-CONVOLUTION_ERROR = 1e-5  # its float32 sum may cancel, so this part is not relative
+from tests.ops.mixer.requests import NGROUPS, PADDING, ROWS, Requests
 
 
-class Request(NamedTuple):
-    """What the reference knows of a row."""
+class Server(Requests):
+    """Whatever must not be read is NaN."""
 
-    conv_state: np.ndarray
-    state: np.ndarray
-    absolute_state: np.ndarray  # M of the accuracy contract
-
-
-def assert_within(got, want, scan_bound):
-    """The convolution rounds x, B and C, which adds three roundings to the scan's four."""
-    assert (share := worst_share(got, want, 2 * scan_bound + CONVOLUTION_ERROR)) <= 1, f"{share:.2f} times a bound"
-
-
-class Server(RuleBasedStateMachine):
-    """It has no norm, so that the bound for each element applies. Whatever must not be read is NaN."""
-
-    def __init__(self, backend):
-        super().__init__()
-        self.backend = backend
-        self.requests, self.accepted = {}, {}  # by row. The second has the rows with tokens in the buffer
-
-    @initialize(data=st.data(), seed=st.integers(0, 2**16), width=st.integers(2, 4), max_tokens=st.integers(1, 8))
-    def start(self, data, seed, width, max_tokens):
-        self.dtype = data.draw(st.sampled_from(float_types(self.backend)[:3]))
-        self.headdim, length = data.draw(st.sampled_from([16, 64, 80])), width + data.draw(st.integers(-1, 2))
-        self.random, self.max_tokens = np.random.default_rng(seed), max_tokens
-        self.weights = mixer_inputs(0, 0, NHEADS, self.headdim, NGROUPS, DSTATE, self.dtype, width, seed)
-        self.row_length = self.weights.pop("zxbcdt").shape[2]
-        del self.weights["norm_weight"], self.weights["D"]  # the skip would hide a wrong state
-        self.weights["A"] /= 20
-        state = np.full((ROWS, NHEADS, self.headdim, DSTATE), np.nan, FLOAT32)
+    @initialize(data=st.data(), width=st.integers(2, 4), spare=st.integers(0, 3), max_tokens=st.integers(1, 8))
+    def start(self, data, width, spare, max_tokens):
+        self.draw_layer(data, width, width - 1 + spare)
+        self.max_tokens, self.accepted = max_tokens, {}  # by the rows with tokens in the buffer
+        state = np.full((ROWS, *self.new.state.shape), np.nan, FLOAT32)
         self.pools = {
-            "conv_state": np.full((ROWS, len(self.weights["conv_weight"]), length), np.nan, self.dtype),
+            "conv_state": np.full((ROWS, *self.new.conv_state.shape), np.nan, self.dtype),
             "state": state,
             "buffer": step_buffer(state, NGROUPS, self.dtype, max_tokens),
         }
-        self.new = Request(np.zeros_like(self.pools["conv_state"][0]), *np.zeros((2, *state.shape[1:])))
-
-    def tokens(self, count):
-        return self.random.standard_normal((count, self.row_length)).astype(self.dtype)
-
-    def nans(self, count):
-        return np.full((count, self.row_length), np.nan, self.dtype)
-
-    def advanced(self, request, tokens, y=None):
-        """The request after these tokens. `y` is checked, if it is given."""
-        inner, weights = NHEADS * self.headdim, self.weights
-        z, xBC, dt = np.split(tokens[None], [inner, -NHEADS], -1)
-        convolution = weights["conv_weight"], weights["conv_bias"]
-        convolved = reference.conv1d(xBC, *convolution, activation="silu", initial_state=request.conv_state[None])[0]
-        x, B, C = np.split(convolved, [inner, -NGROUPS * DSTATE], -1)
-        x, z = (each.reshape(1, -1, NHEADS, self.headdim) for each in (x, z))
-        B, C = (each.reshape(1, -1, NGROUPS, DSTATE) for each in (B, C))
-        scan = reference.Scan.of(x, dt, weights["A"], B, C, z=z, dt_bias=weights["dt_bias"], dt_softplus=True)
-        want, state = scan._replace(initial_state=request.state[None]).run()
-        absolute = scan._replace(initial_state=request.absolute_state[None])
-        if y is not None:
-            assert_within(y.reshape(want.shape), want, output_bounds(absolute, self.dtype)[0])
-        conv_state = np.concatenate([request.conv_state, xBC[0].T], 1)[:, len(tokens) :]
-        return Request(conv_state, state[0], absolute.absolute().run()[1][0])
 
     def call(self, function, tensors, indices, written, **options):
         """Only the `written` rows may change."""
@@ -92,10 +38,7 @@ class Server(RuleBasedStateMachine):
 
     def check_states(self, rows):
         for row in set(rows) - {PADDING}:
-            request = self.requests[row]
-            assert_same_bits(self.pools["conv_state"][row], request.conv_state)
-            bound = element_bounds(self.dtype, FLOAT32, OUTPUT_ROUNDINGS, DSTATE, request.absolute_state, 1)
-            assert_within(self.pools["state"][row], request.state, bound)
+            self.assert_holds(self.requests[row], self.pools["conv_state"][row], self.pools["state"][row])
 
     def flush(self, rows):
         indices = {"state_indices": rows, "accepted": [self.accepted.pop(row, 0) for row in rows]}
@@ -109,10 +52,6 @@ class Server(RuleBasedStateMachine):
     def some_rows(self, data):
         """Of requests, in any order and perhaps with padding."""
         return data.draw(st.lists(st.sampled_from([*self.requests, PADDING]), min_size=1, unique=True))
-
-    @property
-    def sizes(self):
-        return {"headdim": self.headdim, "ngroups": NGROUPS}
 
     @rule(data=st.data(), order=st.permutations(range(ROWS)), count=st.integers(1, 2), tail=st.sampled_from([0, 5]))
     def prefill(self, data, order, count, tail):
@@ -135,26 +74,9 @@ class Server(RuleBasedStateMachine):
         saved = [checkpoint for row, checkpoint in zip(rows, checkpoints, strict=True) if row != PADDING]
         y = self.call(mixer, tensors, indices, rows + saved, **self.sizes)[0][0]
 
-        *outputs, after_the_last = np.split(y, np.cumsum(lengths))
-        assert not after_the_last.any()
         starts = [self.requests.get(source, self.new) for source in sources]
-        for row, start, prompt, output, checkpoint, offset in zip(
-            rows, starts, prompts, outputs, checkpoints, offsets, strict=True
-        ):
-            if row == PADDING:
-                assert not output.any()
-                continue
-            self.requests[row] = self.advanced(start, prompt, output)
-            if checkpoint >= 0:
-                self.requests[checkpoint] = self.advanced(start, prompt[:offset])
+        self.check_prefill(y, prompts, rows, starts, checkpoints, offsets)
         self.check_states(rows + saved)
-
-    def check_step(self, rows, accepted_tokens, y):
-        for row, tokens, output in zip(rows, accepted_tokens, y, strict=True):
-            if row == PADDING:
-                assert not output.any()
-            else:
-                self.requests[row] = self.advanced(self.requests[row], tokens, output[: len(tokens)])
 
     @precondition(lambda self: self.requests)
     @rule(data=st.data())

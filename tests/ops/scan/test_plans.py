@@ -13,7 +13,7 @@ from ssdnumba.layout import Layout, dense_strides
 from ssdnumba.ops.scan.kernels.config import Combine
 from ssdnumba.ops.scan.plan import SSD, SSD_BACKWARD, SSD_CHUNKED, STATES
 from ssdnumba.ops.scan.spec import ForwardOptions
-from ssdnumba.plan.catalogue import Model, kernels_for
+from ssdnumba.plan.catalogue import Model, kernels_for, kernels_of
 from ssdnumba.plan.kernels.config import Repack
 from ssdnumba.runtime.driver import Gpu
 from tests.torch_inputs import SCHEDULES
@@ -258,3 +258,16 @@ def test_saving_states_leaves_the_summaries_and_so_the_bits_of_y(gpu, packing):
     assert any(plain)
     assert not all(plain)
     assert [summaries(SSD.saving, tensors) for tensors in calls] == plain
+
+
+@settings(max_examples=200)
+@given(st.sampled_from([H100, A100]), st.sampled_from([(80, 64), (6, 64), (128, 80)]), st.data())
+def test_the_kernels_like_one_plan_serve_any_length_and_number_of_sequences(gpu, heads, data):
+    def plan(seqlen, nseqs):
+        tensors = layouts(1, seqlen, heads[0], headdim=heads[1]) | {"cu_seqlens": layout(nseqs + 1, dtype=INT32)}
+        return SSD.plan(tensors | pool_with_checkpoints(tensors), ForwardOptions(), gpu)
+
+    sizes = st.tuples(st.integers(1, 130) | st.integers(1, 300_000), st.integers(1, 9) | st.integers(1, 300))
+    known, other = plan(*data.draw(sizes)), plan(*data.draw(sizes))
+    assert set(other.kernels) <= set(kernels_of([known]))
+    assert len(kernels_of([known])) <= 7

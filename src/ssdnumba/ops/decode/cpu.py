@@ -88,7 +88,7 @@ def check_counts(max_tokens: int, arrays: Arrays) -> None:
             )
 
 
-def buffered_step(options: Any, arrays: Arrays) -> None:
+def buffered_step(options: Any, are_drafts: bool, arrays: Arrays) -> None:
     """Without x it flushes."""
     rows, tokens = (
         arrays.get("state_indices", np.arange(len(arrays["state"]))),
@@ -108,8 +108,21 @@ def buffered_step(options: Any, arrays: Arrays) -> None:
             row.append(x, dt[index, token], arrays["B"][index, token])
             y = (row.true_state() @ C.repeat(len(x) // len(C), 0)[..., None])[..., 0]
             arrays["out"][index, token] = _skip_and_gate(arrays, (index, token), y, x)
-        row.header[..., :3] = row.count, tokens, row.ring_start if tokens else 0
+        row.header[..., :3] = row.count, tokens * are_drafts, row.ring_start if tokens else 0
 
 
-def clear(arrays: Arrays) -> None:
-    arrays["buffer"][...] = 0
+def empty_rows(arrays: Arrays) -> None:
+    header, to_fold = arrays["header"], arrays["to_fold"]
+    kept = np.concatenate([to_fold[:0], *(arrays[name] for name in arrays if name.startswith("kept"))])
+    is_first = np.isin(np.arange(len(kept)), np.unique(kept, return_index=True)[1])
+    to_fold[...] = np.where(is_first & (kept >= 0), kept, -1)
+    dropped = np.setdiff1d(arrays.get("dropped", to_fold[:0]), kept)
+    header[dropped[dropped >= 0]] = 0
+
+
+def accept_drafts(arrays: Arrays) -> None:
+    rows, header = arrays["state_indices"], arrays["header"]
+    accepted = accepted_counts(arrays["accepted"], header[:, 0, 1], rows)
+    for row, count in zip(rows[rows >= 0], accepted[rows >= 0], strict=True):
+        header[row, :, 0] += count - header[row, :, 1]
+        header[row, :, 1] = 0

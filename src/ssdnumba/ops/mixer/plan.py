@@ -33,7 +33,8 @@ def _rates(builder: Builder, A_log: Operand, out: Operand, **factor: Operand) ->
     builder.launch(purpose, Rates(can_start_early(builder)), ceil_div(A_log.size, Rates.threads), arguments)
 
 
-def _with_A(builder: Builder, call: Call) -> Operands:
+def with_A(builder: Builder, call: Call) -> Operands:
+    """In place of `A_log`."""
     if not call.options.A_is_log:
         return call.operands
     A_log = call.operands["A"]
@@ -57,7 +58,7 @@ class _Mixer:
 
     def __init__(self, builder: Builder, call: Call) -> None:
         self.builder, self.sizes = builder, call.sizes
-        self.operands = with_marks(builder, _with_A(builder, _with_two_axes(call, "conv_weight", "dconv_weight")))
+        self.operands = with_marks(builder, with_A(builder, _with_two_axes(call, "conv_weight", "dconv_weight")))
         self.z, self.xBC, self.dt = _parts_of(call.operands["zxbcdt"], call.sizes)
         group_size = call.options.group_size or call.sizes["inner"] // call.sizes["ngroups"]
         self.options = call.options._asdict() | {"dt_softplus": True, "group_size": group_size}
@@ -102,14 +103,14 @@ class _Mixer:
         )
         return given | self.xBC_of(self.convolved) | {"dt": self.dt}
 
-    def scan_and_normalise(self, scan: Operation, states: Given) -> Verdict:
+    def scan_and_normalise(self, scan: Operation, states: Given, *more: Any) -> Verdict:
         out, weight = self.operands["out"], self.operands.get("norm_weight")
         if weight is None:
             return scan.plan_into(
-                self.builder, self.options, **self.scan | states, z=self.by_head(self.z), out=self.by_head(out)
+                self.builder, self.options, *more, **self.scan | states, z=self.by_head(self.z), out=self.by_head(out)
             )
         y = self.saved_y or self.like(out)
-        verdict = scan.plan_into(self.builder, self.options, **self.scan | states, out=self.by_head(y))
+        verdict = scan.plan_into(self.builder, self.options, *more, **self.scan | states, out=self.by_head(y))
         RMSNORM.plan_into(self.builder, self.options, x=y, z=self.z, weight=weight, live=self.live, out=out)
         return verdict
 
@@ -121,12 +122,6 @@ def _check_pools(operands: Operands, first: str, second: str) -> None:
         raise ArgumentError(f"{first} has {pools[0]} rows and {second} has {pools[1]}; pools of one size are needed")
 
 
-def _rollback(builder: Builder, operands: Operands, ngroups: int | None = None) -> Given:
-    """For the convolution. It must come before the scan, which changes the buffer's count."""
-    given: Given = {name: operands.get(name) for name in ("state_indices", "accepted")}
-    return given | {"state": operands["conv_state"]} | rollback_of(builder, operands, ngroups)
-
-
 def plan_forward(builder: Builder, call: Call) -> Verdict:
     mixer = _Mixer(builder, call)
     _check_pools(call.operands, "final_conv_state", "final_state")
@@ -136,32 +131,34 @@ def plan_forward(builder: Builder, call: Call) -> Verdict:
     return mixer.scan_and_normalise(SSD, rows | mixer.named("final_state"))
 
 
-def plan_step(builder: Builder, call: Call) -> Verdict:
+def plan_step(builder: Builder, call: Call, are_drafts: bool = True) -> Verdict:
+    """With a buffer, the next call may take drafts back. One token that is no draft may go past the buffer."""
     _check_pools(call.operands, "conv_state", "state")
-    if "buffer" not in call.operands:
-        if call.sizes.get("tokens", 1) != 1:
-            raise ArgumentError(f"zxbcdt has {call.sizes['tokens']} tokens in each row, so buffer is needed")
+    if "buffer" not in call.operands and call.sizes.get("tokens", 1) != 1:
+        raise ArgumentError(f"zxbcdt has {call.sizes['tokens']} tokens in each row, so buffer is needed")
+    may_be_plain = "buffer" not in call.operands or not (are_drafts or call.options.batch_invariant)
+    if may_be_plain:
         call = _with_two_axes(call, "zxbcdt", "out", "conv_weight")
-    if fits_one_launch(builder, call):
+    if may_be_plain and fits_one_launch(builder, call):
         return plan_layer_step(builder, call, *_parts_of(call.operands["zxbcdt"], call.sizes))
     mixer = _Mixer(builder, call)
     by_token = {"x": mixer.xBC, "out": mixer.convolved, "live": mixer.live}
     if "buffer" in call.operands:
         if "tokens" not in call.sizes:
             by_token = {name: operand and operand.with_token_axis() for name, operand in by_token.items()}
-        rollback = _rollback(builder, call.operands, call.sizes["ngroups"])
+        rollback = rollback_of(builder, call.operands, call.sizes["ngroups"])
         CONV1D_DRAFTS.plan_into(builder, mixer.options, **mixer.convolution | by_token | rollback)
     else:
         given = mixer.convolution | by_token | mixer.named("state_indices", state="conv_state")
         CONV1D_STEP.plan_into(builder, mixer.options, **given)
-    return mixer.scan_and_normalise(SSD_STEP, mixer.named("state", "state_indices", "buffer", "accepted"))
+    return mixer.scan_and_normalise(SSD_STEP, mixer.named("state", "state_indices", "buffer", "accepted"), are_drafts)
 
 
 def plan_flush(builder: Builder, call: Call) -> Verdict:
-    operands, options = _with_A(builder, call), call.options._asdict()
+    operands, options = with_A(builder, call), call.options._asdict()
     _, nheads, headdim, dstate = operands["state"].shape
     _check_pools(operands, "conv_state", "state")
-    rollback, channels = _rollback(builder, operands), nheads * headdim + 2 * operands["buffer"].shape[1] * dstate
+    rollback, channels = rollback_of(builder, operands), nheads * headdim + 2 * operands["buffer"].shape[1] * dstate
     if call.sizes["channels"] != channels:
         raise ArgumentError(
             f"conv_state has {call.sizes['channels']} channels, but buffer was made for {channels}; check its ngroups"

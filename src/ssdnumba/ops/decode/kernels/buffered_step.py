@@ -305,4 +305,4 @@ def _write_header(kernel: BufferedStep, args: BufferedStepArguments, place: Plac
     if cuda.laneid == 0:
         ring_start = _in_ring(args, fill, fill.old - fill.kept) if args.tokens else 0
         address = args.stored.header.at(place.row, place.head, place.channel // TILE, 0)
-        set_global_quad(address, (fill.kept + args.tokens, args.tokens, ring_start, 0))
+        set_global_quad(address, (fill.kept + args.tokens, args.drafts, ring_start, 0))

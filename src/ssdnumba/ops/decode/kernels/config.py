@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.dsl.language import F32, Count, Element, Kernel
+from ssdnumba.dsl.language import F32, Count, Element, Kernel, Pointer
 from ssdnumba.dsl.tiles.sizes import TILE, WARP, WARPGROUP
 from ssdnumba.dsl.tiles.tensor import DtParams, Tensor
 from ssdnumba.ops.decode.spec import CAPACITY, MAX_TOKENS
@@ -69,6 +69,7 @@ class LayerStep(Decode):
     element: Element = F32  # of all but the state and what each head has one of
     taps: int = 4
     passes: int = 1
+    has_buffer: bool = False  # whose tokens it first folds into the state
 
     entry = "ssdnumba.ops.decode.kernels.layer_step:layer_step"
     threads = 2 * PASS_COLUMNS  # one for each column of B and of C
@@ -97,6 +98,16 @@ class Convolution(NamedTuple):
     length: int  # of the state
 
 
+class Stored(NamedTuple):
+    """The parts of a step buffer."""
+
+    header: Tensor
+    dt: Tensor
+    x: Tensor
+    B: Tensor
+    max_tokens: int
+
+
 class LayerStepArguments(NamedTuple):
     states: States
     convolution: Convolution
@@ -117,6 +128,7 @@ class LayerStepArguments(NamedTuple):
     workers_per_group: int
     groups_per_team: int
     teams_per_row: int
+    stored: Stored
 
 
 @dataclass(frozen=True)
@@ -179,16 +191,6 @@ class BufferedStep(Kernel):
         return (7 if self.packs_state else 4) - (self.C.size == 4)
 
 
-class Stored(NamedTuple):
-    """The parts of a step buffer."""
-
-    header: Tensor
-    dt: Tensor
-    x: Tensor
-    B: Tensor
-    max_tokens: int
-
-
 class BufferedStepArguments(NamedTuple):
     state: Tensor
     stored: Stored
@@ -207,3 +209,38 @@ class BufferedStepArguments(NamedTuple):
     heads_per_group: int
     headdim: int
     dstate: int
+    drafts: int  # the tokens that a later call may take back: all or none
+
+
+@dataclass(frozen=True)
+class EmptyRows(Kernel):
+    starts_early: bool = False
+
+    entry = "ssdnumba.ops.decode.kernels.headers:empty_rows"
+    threads = WARP
+
+
+class EmptyRowsArguments(NamedTuple):
+    headers: Tensor  # (row, head tile)
+    lists: tuple[Tensor, Tensor, Tensor]  # of rows. A block takes one entry of them
+    to_fold: Pointer  # int32, one for each of the first `kept` entries
+    length: int  # of a list
+    kept: int
+    pool: int
+    head_tiles: int
+
+
+@dataclass(frozen=True)
+class AcceptDrafts(Kernel):
+    starts_early: bool = False
+
+    entry = "ssdnumba.ops.decode.kernels.headers:accept_drafts"
+    threads = WARPGROUP
+
+
+class AcceptDraftsArguments(NamedTuple):
+    headers: Tensor
+    indices: Tensor
+    accepted: Tensor
+    pool: int
+    head_tiles: int

@@ -13,7 +13,7 @@ from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import Count, Pointer, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import exp2, rsqrt
 from ssdnumba.dsl.ptx.letters import has_arrived, look_for_letter, post_letter, wipe_letter
-from ssdnumba.dsl.ptx.memory import prefetch, set_shared_float, shared_float_quad, shared_memory
+from ssdnumba.dsl.ptx.memory import prefetch, set_global_quad, set_shared_float, shared_float_quad, shared_memory
 from ssdnumba.dsl.ptx.registers import Floats, floats
 from ssdnumba.dsl.ptx.threads import let_next_kernel_start, wait_for_earlier_kernels
 from ssdnumba.dsl.tiles.activations import LOG2E, activate_dt, rate_from_log, silu
@@ -22,8 +22,10 @@ from ssdnumba.dsl.tiles.elements import load_or_zero, rounded_to, store_element
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
 from ssdnumba.dsl.tiles.sequences import NO_ROW, pool_row
+from ssdnumba.dsl.tiles.sizes import TILE, ceil_div
 from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, Convolution, LayerStep, LayerStepArguments
+from ssdnumba.ops.decode.kernels.leftovers import Corner, count_leftovers, fold_leftovers
 from ssdnumba.ops.decode.kernels.rows import (
     ROW_WORDS,
     ROWS,
@@ -79,6 +81,7 @@ def _work(kernel: LayerStep, args: LayerStepArguments, team: Team, member: int) 
     raw, sums = floats(ROW_WORDS), floats(ROWS)
     window, bc_window = floats(kernel.window), floats(kernel.window)
     B, C = floats(kernel.width), floats(kernel.width)
+    leftovers = count_leftovers(args.stored, row, head, exists) if kernel.has_buffer else 0
 
     clear(sums)
     skipped, z, weight = 0.0, 0.0, 0.0
@@ -97,9 +100,13 @@ def _work(kernel: LayerStep, args: LayerStepArguments, team: Team, member: int) 
         bc_value = _convolved(kernel, bc_window, convolution, bc)
         x = _convolved(kernel, window, convolution, channel)
         dt, skipped = activate_dt(dt_params, raw_dt), skip * x
-        decay = exp2(dt * cuda.selp(args.A_is_log, rate_from_log(A), A) * LOG2E)
+        A = cuda.selp(args.A_is_log, rate_from_log(A), A)
+        decay = exp2(dt * A * LOG2E)
         set_shared_float(_shared_bc(kernel, which, bc_column), bc_value)
         cuda.syncthreads()
+        if leftovers > 0:
+            fold_leftovers(kernel, args.stored, state, Corner(row, head, group, first), column, leftovers, A)
+            fetch_rows(raw, kernel, state, column)
         for quad in unrolled(width // 4):
             set_quad(B, quad, shared_float_quad(_shared_bc(kernel, 0, column + 4 * quad)))
             set_quad(C, quad, shared_float_quad(_shared_bc(kernel, 1, column + 4 * quad)))
@@ -148,6 +155,16 @@ def _finish(kernel: LayerStep, args: LayerStepArguments, team: Team) -> None:
         if index >= kernel.threads:
             fetch_window(window, convolution, bc)
         push_window(window, convolution, bc)
+    if kernel.has_buffer and row != NO_ROW:
+        _empty_buffer(kernel, args, row, first // args.states.headdim, channels // args.states.headdim)
+
+
+@device
+def _empty_buffer(kernel: LayerStep, args: LayerStepArguments, row: int, first_head: int, heads: int) -> None:
+    """The workers have folded its tokens."""
+    for head in range(first_head + cuda.threadIdx.x, first_head + heads, kernel.threads):
+        for head_tile in range(ceil_div(args.states.headdim, TILE)):
+            set_global_quad(args.stored.header.at(row, head, head_tile, 0), (0, 0, 0, 0))
 
 
 @device
@@ -186,6 +203,8 @@ def _prefetch_for_workers(kernel: LayerStep, args: LayerStepArguments, team: Tea
     _prefetch_at(args.dt_params.A, head, 0, is_ours)
     _prefetch_at(args.dt_params.bias, head, 0, is_ours)
     _prefetch_at(args.D, head, 0, is_ours)
+    if kernel.has_buffer:
+        _prefetch_at(args.stored.header, row, head, is_ours & (row != NO_ROW))
 
 
 @device

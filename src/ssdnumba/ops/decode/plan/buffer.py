@@ -2,7 +2,7 @@
 
 | Part | For each | Holds |
 |---|---|---|
-| header | head tile | the tokens in the buffer, how many of them the last step added, and where B's ring starts |
+| header | head tile | the tokens in the buffer, how many of the last are drafts, and where B's ring starts |
 | dt, x | head tile | the tokens' values, dt after its softplus |
 | B | group | a ring, so that one head may append while the others still fold the old tokens |
 | undo | channel | for the mixer: the inputs that the last step pushed out of the convolution's state |
@@ -18,9 +18,10 @@ from ssdnumba.dtypes import INT32, DType, accumulation_dtype
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.layout import dense_strides
 from ssdnumba.ops.decode import cpu
+from ssdnumba.ops.decode.kernels.config import Stored
 from ssdnumba.ops.decode.spec import CAPACITY, MAX_TOKENS
 from ssdnumba.plan.builder import Builder
-from ssdnumba.plan.operand import Operand, Operands
+from ssdnumba.plan.operand import Operand, Operands, tensor_of
 from ssdnumba.spec.op_spec import Shape
 
 _Parts = dict[str, tuple[Shape, DType]]
@@ -77,8 +78,13 @@ def parts_of(builder: Builder, operands: Operands, ngroups: int | None = None) -
     return parts
 
 
-def rollback_of(builder: Builder, operands: Operands, ngroups: int | None) -> Operands:
-    """The part of a buffer with which the mixer's convolution takes tokens back."""
+def stored_of(parts: Operands) -> Stored:
+    header, dt, x, B = (tensor_of(parts[name]) for name in ("header", "dt", "x", "B"))
+    return Stored(header, dt, x, B, max_tokens=parts["undo"].shape[1])
+
+
+def rollback_of(builder: Builder, operands: Operands, ngroups: int | None = None) -> Operands:
+    """With which the mixer's convolution takes tokens back. It must come before what changes the buffer's counts."""
     parts, buffer, conv_state = parts_of(builder, operands, ngroups), operands["buffer"], operands["conv_state"]
     header, undo = parts["header"], parts["undo"]
     if conv_state.dtype.itemsize > undo.dtype.itemsize:
@@ -86,7 +92,8 @@ def rollback_of(builder: Builder, operands: Operands, ngroups: int | None) -> Op
             f"conv_state has dtype {conv_state.dtype}, which a buffer of {buffer.dtype} would round"
         )
     strides = undo.byte_strides[0] // conv_state.dtype.itemsize, *undo.strides[1:]
-    return {
+    return {name: operands[name] for name in ("state_indices", "accepted") if name in operands} | {
+        "state": conv_state,
         "pending": Operand(header.address.moved(INT32.itemsize), header.shape[:1], header.strides[:1], INT32),
         "undo": replace(undo, strides=strides, dtype=conv_state.dtype),
     }

@@ -10,16 +10,15 @@ from ssdnumba.dtypes import FLOAT32, GPU_FLOATS, DType
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.layout import ALIGNMENT
 from ssdnumba.ops.decode import cpu
-from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, BufferedStep, BufferedStepArguments, Stored
-from ssdnumba.ops.decode.plan.buffer import buffer_shape, parts_of
+from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, BufferedStep, BufferedStepArguments
+from ssdnumba.ops.decode.plan.buffer import buffer_shape, parts_of, stored_of
 from ssdnumba.ops.decode.spec import StepOptions
 from ssdnumba.ops.scan.plan import dt_params_of
 from ssdnumba.plan.builder import Builder
-from ssdnumba.plan.copies import repacked
+from ssdnumba.plan.copies import clear, repacked
 from ssdnumba.plan.operand import Operand, Operands, tensor_of
 from ssdnumba.plan.operation import Call, Verdict, can_start_early, on_any_gpu
 from ssdnumba.runtime.driver import Gpu
-from ssdnumba.runtime.launches import Clear
 from ssdnumba.spec.op_spec import Results, Sizes
 from ssdnumba.spec.options import read_dtype
 
@@ -52,8 +51,8 @@ def _check_tokens(operands: Operands) -> None:
             raise ArgumentTypeError(f"{name} has dtype {dtype}, which a buffer of {buffer.dtype} would round")
 
 
-def plan_buffered(builder: Builder, call: Call) -> Verdict:
-    """Without x it flushes."""
+def plan_buffered(builder: Builder, call: Call, are_drafts: bool = True) -> Verdict:
+    """Without x it flushes. A later call may take drafts back."""
     operands, sizes, state = _with_tokens(call.operands, call.sizes), call.sizes, call.operands["state"]
     parts, buffer = parts_of(builder, operands, sizes.get("ngroups")), operands["buffer"]
     options = call.options if "x" in operands else StepOptions()
@@ -61,7 +60,7 @@ def plan_buffered(builder: Builder, call: Call) -> Verdict:
         _check_tokens(operands)
     if builder.on_cpu:
         stored = {f"stored_{name}": parts[name] for name in ("dt", "x", "B")} | {"header": parts["header"]}
-        builder.call_on_host(cpu.buffered_step, operands | stored, options)
+        builder.call_on_host(cpu.buffered_step, operands | stored, options, are_drafts)
         return on_any_gpu(builder, call)
     (pool, nheads, headdim, dstate), tokens = state.shape, operands["x"].shape[1] if "x" in operands else 0
     C_dtype = buffer.dtype if operands.get("C", buffer).dtype == buffer.dtype else FLOAT32
@@ -77,11 +76,10 @@ def plan_buffered(builder: Builder, call: Call) -> Verdict:
         dstate > PASS_COLUMNS,
         can_start_early(builder),
     )
-    header, dt, x, B = (tensor_of(parts[name]) for name in ("header", "dt", "x", "B"))
     tensors = (tensor_of(operands.get(name)) for name in ("x", "B", "C", "D", "z", "out", "state_indices", "accepted"))
     arguments = BufferedStepArguments._make((
-        tensor_of(state), Stored(header, dt, x, B, buffer.shape[2]), *tensors, dt_params_of(operands, options),
-        tokens, pool, nheads, nheads // buffer.shape[1], headdim, dstate,
+        tensor_of(state), stored_of(parts), *tensors, dt_params_of(operands, options),
+        tokens, pool, nheads, nheads // buffer.shape[1], headdim, dstate, tokens * are_drafts,
     ))  # fmt: skip
     purpose = f"{tokens} tokens into the buffer" if tokens else "the buffer into the state"
     builder.launch(
@@ -97,9 +95,5 @@ def new_buffer(gpu: Gpu | None, sizes: Sizes, dtypes: Mapping[str, DType], optio
 
 
 def plan_new_buffer(builder: Builder, call: Call) -> Verdict:
-    buffer = call.operands["buffer"]
-    if builder.on_cpu:
-        builder.call_on_host(cpu.clear, {"buffer": buffer})
-    elif buffer.size:
-        builder.launches.append(Clear("an empty buffer", buffer.address, buffer.size * buffer.dtype.itemsize))
+    clear(builder, "an empty buffer", call.operands["buffer"])
     return on_any_gpu(builder, call)

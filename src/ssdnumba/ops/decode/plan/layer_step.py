@@ -4,14 +4,18 @@ from ssdnumba.dsl.language import ELEMENTS, F32
 from ssdnumba.dsl.tiles.sizes import ceil_div
 from ssdnumba.dsl.tiles.tensor import ABSENT, DtParams
 from ssdnumba.dtypes import FLOAT32
-from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, Convolution, LayerStep, LayerStepArguments, States
+from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, Convolution, LayerStep, LayerStepArguments, States, Stored
+from ssdnumba.ops.decode.plan.buffer import parts_of, stored_of
 from ssdnumba.ops.decode.plan.step import lane_bits_for, moves_in_vectors
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.operand import Operand, tensor_of
 from ssdnumba.plan.operation import Call, Verdict, can_start_early, on_any_gpu
 from ssdnumba.spec.op_spec import Sizes
 
-_OF_ONE_DTYPE = "zxbcdt", "conv_state", "conv_weight", "conv_bias", "norm_weight"
+_OF_ONE_DTYPE = "zxbcdt", "conv_state", "conv_weight", "conv_bias", "norm_weight", "buffer"
+# Of a batch's states. Beyond that, the writes that a buffer spares take longer than its two more launches.
+MOST_UNBUFFERED_BYTES = 12 << 20
+_NO_BUFFER = Stored(ABSENT, ABSENT, ABSENT, ABSENT, 0)
 
 
 def _groups_per_team(call: Call) -> float:
@@ -23,7 +27,9 @@ def _groups_per_team(call: Call) -> float:
 def _kernel(builder: Builder, call: Call) -> LayerStep:
     state, element = (ELEMENTS[call.operands[name].dtype] for name in ("state", "zxbcdt"))
     passes = ceil_div(call.sizes["dstate"], PASS_COLUMNS)
-    return LayerStep(state, True, can_start_early(builder), element, call.sizes["width"], passes)
+    return LayerStep(
+        state, True, can_start_early(builder), element, call.sizes["width"], passes, "buffer" in call.operands
+    )
 
 
 def _workers_per_group(kernel: LayerStep, sizes: Sizes) -> int:
@@ -33,16 +39,18 @@ def _workers_per_group(kernel: LayerStep, sizes: Sizes) -> int:
 
 def _is_faster(kernel: LayerStep, sizes: Sizes) -> bool:
     """Than three launches. With only two blocks on an SM it cannot keep memory busy for long."""
+    state_bytes = sizes["batch"] * sizes["inner"] * sizes["dstate"] * kernel.state.size
+    if kernel.has_buffer and state_bytes > MOST_UNBUFFERED_BYTES:
+        return False
     if kernel.blocks_per_sm > 2:
         return True
-    state_bytes = sizes["batch"] * sizes["inner"] * sizes["dstate"] * kernel.state.size
     return state_bytes <= 16 << 20 and (kernel.passes == 1 or kernel.state == F32)
 
 
 def fits_one_launch(builder: Builder, call: Call) -> bool:
-    """For a call of `mixer_step`."""
+    """For a call of `mixer_step` with one token that is no draft."""
     operands, sizes = call.operands, call.sizes
-    if builder.on_cpu or "buffer" in operands:
+    if builder.on_cpu:
         return False
     kernel, groups = _kernel(builder, call), _groups_per_team(call)
     return (
@@ -80,7 +88,7 @@ def plan_layer_step(builder: Builder, call: Call, z: Operand, xBC: Operand, dt: 
         eps=options.eps, share=1 / (groups_per_team * group_channels), A_is_log=int(options.A_is_log),
         norm_before_gate=int(options.norm_before_gate), lane_bits=lane_bits, ngroups=sizes["ngroups"],
         group_channels=group_channels, workers_per_group=workers_per_group, groups_per_team=groups_per_team,
-        teams_per_row=teams_per_row,
+        teams_per_row=teams_per_row, stored=stored_of(parts_of(builder, operands)) if kernel.has_buffer else _NO_BUFFER,
     )  # fmt: skip
     builder.launch(
         f"the convolution, the scan and the norm, in teams of {workers + 1}", kernel, teams * (workers + 1), arguments

@@ -21,10 +21,10 @@ def lane_bits_for(kernel: Decode, columns: int) -> int:
     return (min(WARP, max(kernel.rows, ceil_div(columns, kernel.width.count))) - 1).bit_length()
 
 
-def plan_step(builder: Builder, call: Call) -> Verdict:
+def plan_step(builder: Builder, call: Call, are_drafts: bool = True) -> Verdict:
     operands, state, verdict = call.operands, call.operands["state"], choose_backend(builder, call)
     if "buffer" in operands:
-        return plan_buffered(builder, call)._replace(backend=verdict.backend)
+        return plan_buffered(builder, call, are_drafts)._replace(backend=verdict.backend)
     if "tokens" in call.sizes:
         raise ArgumentError("the step has a token axis, so buffer is needed")
     if builder.on_cpu:

@@ -1,5 +1,6 @@
 """The launches of one chunk scan on either backend, and the workspace through which its blocks pass states."""
 
+import functools
 from typing import TypeVar
 
 from ssdnumba.dsl.language import Address, Kernel
@@ -87,6 +88,12 @@ def takes_snapshots(operands: Operands) -> bool:
     return "snapshots" in operands or "checkpoint_indices" in operands
 
 
+@functools.cache
+def _helpers(starts_early: bool, is_packed: bool) -> list[Kernel]:
+    """The kernels that some schedules need."""
+    return [ClearCounters(starts_early), Combine(starts_early), *[ListSequences(starts_early)] * is_packed]
+
+
 def launch_chunk_scan(
     builder: Builder,
     problem: Problem,
@@ -98,6 +105,7 @@ def launch_chunk_scan(
 ) -> None:
     carry, blocks, starts_early = arguments.states.carry, choice.blocks, can_start_early(builder)
     counters = Counters(carry.flags, blocks + 1 if isinstance(carry.tickets, Address) else 0)
+    builder.alternatives += _helpers(starts_early, problem.packed)
     if choice.has_table:
         entries = problem.seqlen if problem.row_tokens else problem.nseqs + 1
         table = builder.scratch((entries + 1, TABLE_ENTRY_BYTES), BYTE).address

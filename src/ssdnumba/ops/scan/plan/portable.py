@@ -35,7 +35,10 @@ def _shared_scores(builder: Builder, problem: Problem, operands: Operands, eleme
         return ABSENT
     chunks, x = interval_count(problem, CHUNK), operands["x"]
     shape, limit = (chunks, problem.ngroups, CHUNK * CHUNK), max(SCRATCH_LIMIT, x.size * x.dtype.itemsize // 8)
-    if "out" not in operands or heads_of(problem).head_tiles_per_group < 2 or math.prod(shape) * 4 > limit:
+    if "out" not in operands or heads_of(problem).head_tiles_per_group < 2:
+        return ABSENT
+    builder.alternatives.append(PortableScores(element))
+    if math.prod(shape) * 4 > limit:
         return ABSENT
     B, C, scores = map(tensor_of, (operands["B"], operands["C"], builder.scratch(shape, FLOAT32)))
     sequences, as_intervals = sequences_of(operands, problem.nseqs, problem.seqlen), NO_INTERVALS._replace(length=CHUNK)

@@ -1,0 +1,1 @@
+"""A layer's states for a server, which no order of calls can make stale."""
