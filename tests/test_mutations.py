@@ -229,9 +229,10 @@ FAULTS["portable"] |= {
     ),
 }
 ANY_ORDER, POOL = ("any_order", "ops/pool/test_any_order.py"), "ops/pool/plan.py"
+USED_ROW = "goes_on_in_a_used_row", "ops/pool/test_pool.py"
 IN_TURNS, HEADERS = ("in_turns and float32-80", "ops/pool/test_pool.py"), "ops/decode/kernels/headers.py"
 FAULTS["cpu"] |= {
-    "a reused row": Fault(POOL, '"checkpoint_indices", dropped="state_indices")', '"checkpoint_indices")', *ANY_ORDER),
+    "a reused row": Fault("ops/decode/cpu.py", "header[dropped[dropped >= 0]] = 0", "del dropped", *ANY_ORDER),
     "the next turn": Fault(POOL, '"initial_state_indices", "checkpoint_indices"', '"checkpoint_indices"', *ANY_ORDER),
     "a copy's target": Fault(POOL, '"initial_state_indices", "state_indices")', '"initial_state_indices")', *ANY_ORDER),
     "a written row": Fault(POOL, '_empty_buffer(builder, operands, dropped="state_indices")', "", *ANY_ORDER),
@@ -243,9 +244,9 @@ FAULTS["portable"] |= {
     "leftovers twice": Fault(
         LAYER_STEP, "kernel.has_buffer and row != NO_ROW", "kernel.has_buffer and row < -9", *IN_TURNS
     ),
-    "a kept row dropped": Fault(HEADERS, "repeats += _row_at(args, earlier) == row", "repeats += 0", *ANY_ORDER),
-    "accept": Fault(HEADERS, "count_or_all(args.accepted, cuda.blockIdx.x, drafts)", "drafts", *ANY_ORDER),
-    "a copy of padding": Fault("ops/pool/kernels/copy_rows.py", "== NO_ROW):", "< NO_ROW):", *ANY_ORDER),
+    "a kept row dropped": Fault(HEADERS, "repeats += _row_at(args, earlier) == row", "repeats += 0", *USED_ROW),
+    "accept": Fault(HEADERS, "count_or_all(args.accepted, cuda.blockIdx.x, drafts)", "drafts", *USED_ROW),
+    "a copy of padding": Fault("ops/pool/kernels/copy_rows.py", "== NO_ROW):", "< NO_ROW):", *USED_ROW),
 }
 UNDER_ANOTHER_NAME = {"ssd": "mask", "ssd_backward": "dx", "ssd_step": "step"}
 

@@ -1,4 +1,8 @@
-"""The mixer against its three parts, called one by one. These round where it does, so no input is unlucky."""
+"""The mixer against its three parts, called one by one.
+
+These round where it does, so no input is unlucky. Only with documents does its backward cut y into other chunks than
+`ssd`, and so round it differently.
+"""
 
 import numpy as np
 import pytest
@@ -8,8 +12,9 @@ from hypothesis import strategies as st
 from ssdnumba import mixer, mixer_backward
 from ssdnumba.accuracy import MIXER_BOUNDS, worst_error
 from ssdnumba.dtypes import BFLOAT16, FLOAT16
-from tests.harness import every_backend, run
-from tests.ops.mixer.parts import assert_gradients_match, assert_results_match, by_parts
+from tests.criterion import assert_meets_criterion
+from tests.harness import every_backend, in_float64, run
+from tests.ops.mixer.parts import assert_gradients_match, assert_results_match, by_parts, noisy_mixers
 from tests.ops.mixer.test_mixer import calls, cotangents, sample
 from tests.ops.scan.strategies import float_types
 
@@ -18,12 +23,13 @@ def check(backend, inputs, styles, options):
     results = run(mixer, backend, inputs, styles, **options)
     weights = cotangents(results, [result.dtype for result in results])
     found = *results, *run(mixer_backward, backend, inputs | weights, styles, **options)
-    for got, want in zip(found, by_parts(backend, inputs | weights, **options).values(), strict=True):
+    bound, given = MIXER_BOUNDS[inputs["zxbcdt"].dtype].outputs, inputs | weights
+    for got, (name, want) in zip(found, by_parts(backend, given, **options).items(), strict=True):
         assert (got is None) == (want is None)
-        assert (
-            got is None
-            or worst_error(got, want.astype(np.float64), None) <= MIXER_BOUNDS[inputs["zxbcdt"].dtype].outputs
-        )
+        if got is not None and not (error := worst_error(got, want.astype(np.float64), None)) <= bound:
+            assert "seq_idx" in inputs, f"{name}: an L2 error of {error:.2e}"
+            exact = by_parts("cpu", in_float64(given), **options)[name]
+            assert_meets_criterion(got, exact, bound, noisy_mixers(given, options), name)
 
 
 @every_backend
@@ -47,6 +53,12 @@ def test_inputs_that_miss_a_plain_l2_bound(backend, sizes, seed, group_size, act
     assert_results_match(results := run(mixer, backend, inputs, **options), inputs, **options)
     inputs |= cotangents(results, [result.dtype for result in results])
     assert_gradients_match(run(mixer_backward, backend, inputs, **options), inputs, **options)
+
+
+@every_backend
+def test_documents_whose_gradient_of_A_cancels(backend):
+    inputs = sample(135, 1, 9, 64, 1, 64, width=3, seed=46) | {"seq_idx": np.repeat([[0, 1, 0]], [1, 26, 108], 1)}
+    check(backend, inputs | {"conv_bias": inputs["conv_bias"].astype(np.float32)}, {}, {"headdim": 64})
 
 
 @pytest.mark.parametrize("name", ["zxbcdt", "conv_weight", "A", "D", "dt_bias", "norm_weight"])

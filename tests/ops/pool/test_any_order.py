@@ -55,7 +55,9 @@ class Server(Requests):
         rows = [draw(st.sampled_from([row, row, row, PADDING])) for row in order[:count]]
         sources, checkpoints, offsets, more = [PADDING] * count, [PADDING] * count, [0] * count, {}
         if draw(st.booleans()):
-            more["from_rows"] = sources = [draw(st.sampled_from([*self.sound([row]), *only_read, -1])) for row in rows]
+            more["from_rows"] = sources = [
+                draw(st.sampled_from([*self.sound([row] * 3), *only_read, -1])) for row in rows
+            ]
         if draw(st.booleans()):
             checkpoints = [draw(st.sampled_from([row, -1])) for row in order[count : 2 * count]]
             offsets = [draw(st.integers(0, length)) for length in lengths]

@@ -31,9 +31,11 @@ def layer(device, batch, seqlen, nheads=4, ngroups=1, headdim=16, dstate=16):
 
 
 def assert_like_the_reference(results, zxbcdt, weights):
-    """y, and perhaps both states."""
+    """y or None, and perhaps both states."""
     given = {name: t.double().cpu() if torch.is_tensor(t) else t for name, t in (weights | {"zxbcdt": zxbcdt}).items()}
     for got, want in zip(results, ssdnumba.reference.mixer(**given), strict=False):
+        if got is None:
+            continue
         assert got.shape == want.shape
         error = np.linalg.norm(got.double().cpu().numpy() - want) / np.linalg.norm(want)
         assert error <= MIXER_BOUNDS[BFLOAT16].outputs
@@ -91,6 +93,36 @@ def test_batch_invariant_steps_give_the_same_bits_in_any_batch():
         pool = MixerPool(64, **weights, batch_invariant=True)
         found.append([pool.step(token[:batch], range(batch))[0] for token in zxbcdt.unbind(1)])
     assert_equal(*found)
+
+
+@both_devices
+@pytest.mark.parametrize("moves", ["nothing", "in its row", "a fork", "a copy", "a swap", "out and in", "a checkpoint"])
+def test_a_request_goes_on_in_a_used_row_with_nothing_flushed(backend, moves):
+    """Row 0 has its first 5 tokens, and rows 1 and 2 have NaN, all in the buffer."""
+    zxbcdt, weights = layer(device_of(backend), 1, 12)
+    pool, rest, row = MixerPool(3, **weights, max_tokens=6), zxbcdt[:, 5:], 1
+    pool.step(torch.cat([zxbcdt[:, :6], *[torch.full_like(zxbcdt[:, :6], torch.nan)] * 2]), [0, 1, 2])
+    pool.accept([0, 1, 2], [5, 6, 6])
+    if moves == "nothing":
+        pool.prefill(zxbcdt[:, :5], [1])
+    elif moves == "in its row":
+        pool.prefill(rest[:, :1], [0], from_rows=[0])
+        rest, row = rest[:, 1:], 0
+    elif moves == "a fork":
+        pool.prefill(rest[:, :1].repeat(2, 1, 1), [2, 1], from_rows=[0, 0])
+        rest = rest[:, 1:]
+    elif moves == "a copy":
+        pool.copy([0, 0], [2, 1])
+        pool.copy([-1], [1])
+    elif moves == "a swap":
+        pool.copy([0, 1], [1, 0])
+    elif moves == "out and in":
+        pool.write([2, 1], *pool.read([0, 0]))
+    else:
+        pool.prefill(zxbcdt, [2], checkpoint_offsets=[5], checkpoint_rows=[1])
+    for token in rest.unbind(1):
+        pool.step(token, [row])
+    assert_like_the_reference([None, *pool.read([row])], zxbcdt, weights)
 
 
 def turn(pool, zxbcdt, rows, counts):
