@@ -29,6 +29,9 @@ class Worker:
                 weight.uniform_(-0.5, 0.5)
             elif weight.ndim == 1:
                 weight.uniform_(0.8, 1.2)
+            elif name.endswith(("out_proj.weight", "down_proj.weight", "o_proj.weight")):
+                # Smaller than the embedding, or fifty layers would amplify their rounding.
+                weight.normal_(0, 0.4 * weight.numel() ** -0.5)
             else:
                 weight.normal_(0, weight.shape[-1] ** -0.5)
 

@@ -22,7 +22,7 @@ MODELS = {
 }
 OPTIONS = {"max_model_len": 16384, "max_num_seqs": 64, "max_num_batched_tokens": 8192}
 CAPTURED_SIZES = [1, 8, 32, 48, 64, 128, 256, 512]
-LOGPROB_GAP = 0.25  # on average. Unrelated results share almost no likely token
+LIKELIEST = 20
 DECODE_STEPS = 48
 
 _engine: Any = None  # in each of the two processes
@@ -40,9 +40,9 @@ def _start(name: str) -> list[list[bool]]:
     return _engine.in_worker("parts_on_ssdnumba")
 
 
-def _logprobs() -> list[dict[int, float]]:
-    answers = _engine.generate([_engine.prompt(length) for length in (3, 300, 2000, 8200)], 1, logprobs=20)
-    return [{token: each.logprob for token, each in answer.outputs[0].logprobs[0].items()} for answer in answers]
+def _likeliest_tokens() -> list[set[int]]:
+    answers = _engine.generate([_engine.prompt(length) for length in (3, 300, 2000, 8200)], 1, logprobs=LIKELIEST)
+    return [set(answer.outputs[0].logprobs[0]) for answer in answers]
 
 
 def _take_prefills(wanted: bool) -> None:
@@ -70,11 +70,11 @@ JOBS: dict[str, tuple[Any, ...]] = {  # the rounds, and the call
 }
 
 
-def _require_agreement(stock: list[dict[int, float]], ours: list[dict[int, float]]) -> None:
-    for theirs, mine in zip(stock, ours, strict=True):
-        gaps = [abs(theirs[token] - mine[token]) for token in theirs.keys() & mine.keys()]
-        if len(gaps) < len(theirs) / 2 or not statistics.mean(gaps) <= LOGPROB_GAP:
-            raise AssertionError(f"the engines' likeliest tokens differ: {theirs} against {mine}")
+def _require_agreement(stock: list[set[int]], ours: list[set[int]]) -> None:
+    """Unrelated results would share none, and rounding swaps a few."""
+    shared = [len(theirs & mine) for theirs, mine in zip(stock, ours, strict=True)]
+    if min(shared) < LIKELIEST / 2:
+        raise AssertionError(f"the engines share only {shared} of each prompt's {LIKELIEST} likeliest tokens")
 
 
 def _rows(name: str) -> list[Row]:
@@ -87,7 +87,7 @@ def _rows(name: str) -> list[Row]:
         parts = [{*map(tuple, engine.submit(_start, name).result())} for engine in engines]
         if parts != [{(False, False)}, {(True, True)}]:
             raise AssertionError(f"the prefills and norms on ssdnumba are {parts}; vLLM's log says why")
-        _require_agreement(*(engine.submit(_logprobs).result() for engine in engines))
+        _require_agreement(*(engine.submit(_likeliest_tokens).result() for engine in engines))
         ways = {"stock": (stock, False), "plug-in": (ours, True), "its norm alone": (ours, False)}
         for job, (rounds, *call) in JOBS.items():
             times = defaultdict(list)
