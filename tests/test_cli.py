@@ -86,6 +86,6 @@ def test_info_shows_the_tools_the_frameworks_and_the_cache(capsys, monkeypatch, 
     assert "/nowhere: 0 kernels" in printed
     assert re.search(r"^torch .*; the adapter works", printed, re.MULTILINE)
     assert re.search(r"^transformers .*; enable\(\) works *$", printed, re.MULTILINE)
-    assert "0.1.2; the plug-in would change nothing: it knows vLLM" in printed
+    assert "0.1.2; the plug-in would change nothing: it needs vLLM 0.33" in printed
     assert "0.1.2; importing it ends the process with status 7" in printed
     assert "noise" not in printed
