@@ -15,6 +15,7 @@ from ssdnumba.ops.pool import plan
 from ssdnumba.plan.catalogue import precompiled
 from ssdnumba.plan.operation import Operation
 from ssdnumba.runtime.call import is_captured, plan_call, run_call, run_for_own_use, untraced
+from ssdnumba.runtime.frameworks import stream_handle
 from ssdnumba.runtime.plan import Plan
 from ssdnumba.runtime.views import device_of, layout_of, view_any
 
@@ -30,6 +31,13 @@ _ON_THE_GPU = -1  # stands for rows that the host cannot see
 def _for_the_caller(message: str) -> str:
     message = re.sub(rf"\b({'|'.join(_CALLERS_NAMES)})\b", lambda name: _CALLERS_NAMES[name[0]], message)
     return re.sub(r"but (conv_)?states has", "but the pool has", message).replace("the buffer's", "the pool's")
+
+
+def _shape_of(zxbcdt: Any, stream: Any) -> Any:
+    """DLPack does not ask for the attribute."""
+    if hasattr(zxbcdt, "shape"):
+        return zxbcdt.shape
+    return layout_of("zxbcdt", view_any("zxbcdt", zxbcdt, 0 if stream is None else stream_handle(stream))[0]).shape
 
 
 @precompiled(plan.pool_examples)
@@ -107,10 +115,7 @@ class MixerPool:
         """
         given = {"zxbcdt": zxbcdt, "state_indices": rows, "out": out, "stream": stream}
         y = self._call(plan.STEP, given)
-        shape = (
-            zxbcdt.shape if hasattr(zxbcdt, "shape") else layout_of("zxbcdt", view_any("zxbcdt", zxbcdt, 0)[0]).shape
-        )
-        if len(shape) == 3:
+        if len(shape := _shape_of(zxbcdt, stream)) == 3:
             values = self._on_host(rows)
             self._drafted = frozenset([_ON_THE_GPU] if values is None else [row for row in values if row >= 0])
             self._drafts = shape[1]
