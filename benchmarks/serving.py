@@ -23,7 +23,7 @@ MODELS = {
 OPTIONS = {"max_model_len": 16384, "max_num_seqs": 64, "max_num_batched_tokens": 8192}
 CAPTURED_SIZES = [1, 8, 32, 48, 64, 128, 256, 512]
 LIKELIEST = 20
-DECODE_STEPS = 48
+DECODE_STEPS = 512  # many, since the prefill that is subtracted varies by tens of milliseconds
 
 _engine: Any = None  # in each of the two processes
 
@@ -64,8 +64,8 @@ JOBS: dict[str, tuple[Any, ...]] = {  # the rounds, and the call
     "prefill of 8,192": (7, _milliseconds, 1, 8192),
     "prefill of 2,048": (7, _milliseconds, 1, 2048),
     "prefill of 512": (21, _milliseconds, 1, 512),
-    "decode step, batch 1": (3, _decode, 1),
-    "decode step, batch 64": (3, _decode, 64),
+    "decode step, batch 1": (1, _decode, 1),
+    "decode step, batch 64": (1, _decode, 64),
     "48 requests, 2,000 in and 64 out": (1, _milliseconds, 48, 2000, 64),
 }
 

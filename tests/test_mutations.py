@@ -241,9 +241,7 @@ FAULTS["cpu"] |= {
 FAULTS["portable"] |= {
     "leftovers": Fault(LAYER_STEP, "if leftovers > 0:", "if leftovers > 99:", *IN_TURNS),
     "leftovers' ring": Fault("ops/decode/kernels/leftovers.py", "ring_start + slot", "slot", *IN_TURNS),
-    "leftovers twice": Fault(
-        LAYER_STEP, "kernel.has_buffer and row != NO_ROW", "kernel.has_buffer and row < -9", *IN_TURNS
-    ),
+    "leftovers twice": Fault(LAYER_STEP, "if leftovers != 0:", "if leftovers < -9:", *IN_TURNS),
     "a kept row dropped": Fault(HEADERS, "repeats += _row_at(args, earlier) == row", "repeats += 0", *USED_ROW),
     "accept": Fault(HEADERS, "count_or_all(args.accepted, cuda.blockIdx.x, drafts)", "drafts", *USED_ROW),
     "a copy of padding": Fault("ops/pool/kernels/copy_rows.py", "== NO_ROW):", "< NO_ROW):", *USED_ROW),

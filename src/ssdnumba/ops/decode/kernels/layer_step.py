@@ -136,6 +136,8 @@ def _finish(kernel: LayerStep, args: LayerStepArguments, team: Team) -> None:
     row, convolution = pool_row(args.states.indices, team.batch, args.states.pool), _convolution(kernel, args)
     window, letters = floats(kernel.window), floats(LETTER_WORDS)
     fetch_window(window, convolution, _bc_of_team(args, team, row, cuda.threadIdx.x))
+    first_head = first // args.states.headdim
+    leftovers = count_leftovers(args.stored, row, first_head, row != NO_ROW) if kernel.has_buffer else 0
     pairs, workers, scale = 0 if row == NO_ROW else channels // 2, 0 if row == NO_ROW else team.workers, 1.0
     for start in range(0, channels // 2, LETTERS_AT_ONCE * kernel.threads):
         pair = start + cuda.threadIdx.x
@@ -155,8 +157,8 @@ def _finish(kernel: LayerStep, args: LayerStepArguments, team: Team) -> None:
         if index >= kernel.threads:
             fetch_window(window, convolution, bc)
         push_window(window, convolution, bc)
-    if kernel.has_buffer and row != NO_ROW:
-        _empty_buffer(kernel, args, row, first // args.states.headdim, channels // args.states.headdim)
+    if leftovers != 0:
+        _empty_buffer(kernel, args, row, first_head, channels // args.states.headdim)
 
 
 @device

@@ -14,7 +14,7 @@ from ssdnumba.spec.op_spec import Sizes
 
 _OF_ONE_DTYPE = "zxbcdt", "conv_state", "conv_weight", "conv_bias", "norm_weight", "buffer"
 # Of a batch's states. Beyond that, the writes that a buffer spares take longer than its two more launches.
-MOST_UNBUFFERED_BYTES = 12 << 20
+MOST_UNBUFFERED_BYTES = 16 << 20
 _NO_BUFFER = Stored(ABSENT, ABSENT, ABSENT, ABSENT, 0)
 
 
