@@ -116,6 +116,23 @@ def test_it_takes_a_layer_and_computes_the_mixer(settings, log, use_replayssm, m
     assert_near(y, torch.from_numpy(want[0]) @ layer.out_proj.weight.T.double(), torch.float32, "outputs")
 
 
+def test_the_null_block_and_the_room_for_drafts_stay_as_they_are(settings):
+    layer = started(new_layer(settings), settings)
+    metadata = replace(self_check._metadata(layer, settings), num_decode_tokens=0)
+    metadata.state_indices_tensor_p[1:] = 0
+    metadata.checkpoint_meta.checkpoint_offsets[1] = 1  # into the null block
+    layer.num_spec = 2
+    layer.kv_cache = [torch.full((self_check.PAGES, *shape), torch.nan) for shape in layer.get_state_shape()]
+    real, hidden = metadata.query_start_loc_p[1], torch.randn(metadata.num_prefill_tokens, HIDDEN)
+    y = call(layer, settings, metadata, hidden)
+    assert y.isfinite().all() and y[:real].all()
+    conv_states, states = layer.kv_cache
+    conv_states = conv_states if prefill.is_conv_state_dim_first() else conv_states.mT
+    for pages in conv_states[..., :3], states:
+        assert pages[[2, 4]].isfinite().all() and pages[[0, 1, 3, 5]].isnan().all()
+    assert conv_states.shape[2] == 5 and conv_states[..., 3:].isnan().all()
+
+
 def test_a_steps_indices_are_made_once(settings):
     layer = started(new_layer(settings), settings)
     with mock.patch.object(prefill, "run_prefills"), mock.patch.object(prefill, "sequences_of") as sequences_of:

@@ -10,6 +10,7 @@ from ssdnumba import reference
 from ssdnumba.accuracy import OUTPUT_ROUNDINGS, element_bounds, output_bounds, worst_share
 from ssdnumba.dtypes import FLOAT32
 from ssdnumba.samples import mixer_inputs
+from tests.harness import assert_same_bits
 from tests.ops.scan.strategies import float_types
 
 ROWS, NHEADS, NGROUPS, DSTATE, PADDING = 6, 4, 2, 16, -1
@@ -72,7 +73,7 @@ class Requests(RuleBasedStateMachine):
         return Request(conv_state, state[0], absolute.absolute().run()[1][0])
 
     def assert_holds(self, request, conv_state, state):
-        np.testing.assert_array_equal(conv_state, request.conv_state, strict=True)
+        assert_same_bits(conv_state, request.conv_state)
         bound = element_bounds(self.dtype, FLOAT32, OUTPUT_ROUNDINGS, DSTATE, request.absolute_state, 1)
         assert_within(state, request.state, bound)
 
