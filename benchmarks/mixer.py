@@ -151,15 +151,18 @@ def first_token(case: Case) -> torch.Tensor:
     return oracle.mixer(exact | {"zxbcdt": exact["zxbcdt"][:1]}, headdim=case.headdim, ngroups=case.ngroups)[:, 0]
 
 
+def zero_states(case: Case, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    channels = case.nheads * case.headdim + 2 * case.ngroups * case.dstate
+    conv_state = torch.zeros(case.batch, 3, channels, device="cuda", dtype=torch.bfloat16).mT
+    return conv_state, torch.zeros(case.batch, case.nheads, case.headdim, case.dstate, device="cuda", dtype=dtype)
+
+
 def _whole_step(nheads: int, ngroups: int, dtype: torch.dtype, batch: int) -> Row:
     """In pools that rotate past L2."""
     case, rows = Case("step", batch, 1, nheads, ngroups), torch.randperm(batch, device="cuda")
     given, sizes = case.mixer_inputs(0), {"headdim": case.headdim, "ngroups": ngroups}
-    zxbcdt, state = (
-        given.pop("zxbcdt")[:, 0],
-        torch.zeros(batch, nheads, case.headdim, case.dstate, device="cuda", dtype=dtype),
-    )
-    conv_state = zxbcdt.new_zeros(batch, 3, len(given["conv_weight"])).mT
+    zxbcdt = given.pop("zxbcdt")[:, 0]
+    conv_state, state = zero_states(case, dtype)
     step = partial(ssdnumba.mixer_step, zxbcdt=zxbcdt, **given, **sizes, state_indices=rows)
     calls = [partial(step, conv_state.clone(), state.clone()) for _ in range(max(2, STEP_BYTES // state.nbytes))]
     oracle.require_close("the step", calls[0]()[:1], first_token(case), None, BOUNDS.outputs)

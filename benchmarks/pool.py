@@ -10,26 +10,20 @@ import torch
 import ssdnumba
 from benchmarks import oracle
 from benchmarks.cases import Case
-from benchmarks.mixer import BOUNDS, STEP_BYTES, STEP_SIZES, first_token
+from benchmarks.mixer import BOUNDS, STEP_BYTES, STEP_SIZES, first_token, zero_states
 from benchmarks.report import Measurement, Row
 from benchmarks.timing import device_microseconds
 from ssdnumba.ops.decode.spec import CAPACITY
-
-
-def _states(case: Case, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    channels = case.nheads * case.headdim + 2 * case.ngroups * case.dstate
-    conv_state = torch.zeros(case.batch, 3, channels, device="cuda", dtype=torch.bfloat16).mT
-    return conv_state, torch.zeros(case.batch, case.nheads, case.headdim, case.dstate, device="cuda", dtype=dtype)
 
 
 def _step(nheads: int, ngroups: int, dtype: torch.dtype, batch: int) -> Row:
     """Over whole cycles of the buffer, whose rows start at different fills. The layers rotate past L2."""
     case, rows = Case("step", batch, 1, nheads, ngroups), torch.randperm(batch, device="cuda")
     given, want = case.mixer_inputs(0) | {"headdim": case.headdim, "ngroups": ngroups}, first_token(case)
-    zxbcdt, layers = given.pop("zxbcdt")[:, 0], max(2, STEP_BYTES // _states(case, dtype)[1].nbytes)
+    zxbcdt, layers = given.pop("zxbcdt")[:, 0], max(2, STEP_BYTES // zero_states(case, dtype)[1].nbytes)
 
     def beneath(has_buffer: bool) -> Callable[[Any], Any]:
-        conv_state, state = _states(case, dtype)
+        conv_state, state = zero_states(case, dtype)
         buffer = ssdnumba.step_buffer(state, ngroups, zxbcdt.dtype) if has_buffer else None
         return lambda rows: ssdnumba.mixer_step(conv_state, state, zxbcdt, **given, state_indices=rows, buffer=buffer)
 
@@ -53,7 +47,10 @@ def _prefill(batch: int, seqlen: int, continues: bool) -> Row:
     case, rows = Case("prefill", batch, seqlen, 80), torch.randperm(batch, device="cuda")
     offsets, ours, theirs = torch.arange(batch + 1, device="cuda") * seqlen, [], []
     for seed in range(2):
-        given, (conv_state, state) = case.mixer_inputs(seed) | {"headdim": case.headdim}, _states(case, torch.float32)
+        given, (conv_state, state) = (
+            case.mixer_inputs(seed) | {"headdim": case.headdim},
+            zero_states(case, torch.float32),
+        )
         zxbcdt = given.pop("zxbcdt").flatten(0, 1)[None]
         pool = ssdnumba.MixerPool(batch, **given)
         ours.append(partial(pool.prefill, zxbcdt, rows, cu_seqlens=offsets, from_rows=rows if continues else None))

@@ -8,8 +8,12 @@ from ssdnumba import PlatformError
 OLDEST = {"torch": (2, 11), "jax": (0, 10), "transformers": (5, 17)}
 
 
+def series_of(framework: ModuleType) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", str(framework.__version__))[:2]))
+
+
 def require_supported(framework: ModuleType) -> None:
     name, version = framework.__name__, str(framework.__version__)
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST[name]:
+    if series_of(framework) < OLDEST[name]:
         oldest = ".".join(map(str, OLDEST[name]))
         raise PlatformError(f"{name} {version} is too old for ssdnumba's adapters; {oldest} or later is needed")

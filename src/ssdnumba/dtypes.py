@@ -24,3 +24,8 @@ NAMES = {dtype: dtype.name for dtype in (*CPU_FLOATS, *INTEGERS, BYTE)}  # NumPy
 def accumulation_dtype(x: DType) -> DType:
     """The dtype of the states and sums of a scan over `x`."""
     return FLOAT64 if x == FLOAT64 else FLOAT32
+
+
+def would_round(given: DType, stored: DType) -> bool:
+    """Neither 16-bit float holds all values of the other."""
+    return given != stored and given.itemsize >= stored.itemsize

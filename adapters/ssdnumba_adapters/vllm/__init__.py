@@ -3,7 +3,6 @@
 import importlib
 import logging
 import os
-import re
 
 logger = logging.getLogger("vllm.ssdnumba")  # vLLM shows only its own loggers
 
@@ -14,7 +13,9 @@ def obstacle() -> str | None:
     """Why the plug-in would change nothing, as far as that is known before a model starts."""
     import vllm
 
-    if tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2])) < OLDEST:
+    from ssdnumba_adapters._versions import series_of  # not above: vLLM imports this module unasked
+
+    if series_of(vllm) < OLDEST:
         return f"it needs vLLM {'.'.join(map(str, OLDEST))} or later, and this is {vllm.__version__}"
     try:
         from vllm.model_executor.custom_op import op_registry_oot

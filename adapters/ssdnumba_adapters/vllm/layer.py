@@ -18,9 +18,9 @@ __all__ = ["MambaMixer2", "PrefillOnSsdnumba"]
 _log_once = functools.cache(logger.log)
 
 
-def _passes(part: str, find_obstacle: Callable[..., str | None], *arguments: Any) -> bool:
+def _passes(part: str, find_obstacle: Callable[[], str | None]) -> bool:
     try:
-        reason = find_obstacle(*arguments)
+        reason = find_obstacle()
     except Exception as error:  # a later release may have changed anything
         logger.debug("The check of the %s failed", part, exc_info=True)
         reason = f"its check failed with {error!r}"

@@ -212,10 +212,15 @@ MIXER_STEP = Operation(spec.STEP, plan_step)
 MIXER_FLUSH = Operation(spec.FLUSH, plan_flush)
 
 
-def step_examples(model: Model) -> Iterator[Example]:
+def step_sizes(model: Model) -> Sizes:
+    """Of one token of one head."""
     channels = model.headdim + 2 * model.dstate
-    sizes = {"batch": 1, "nheads": 1, "channels": channels, "row": model.headdim + channels + 1, "length": model.width}
+    return {"batch": 1, "nheads": 1, "channels": channels, "row": model.headdim + channels + 1} | model._asdict()
+
+
+def step_examples(model: Model) -> Iterator[Example]:
+    sizes = step_sizes(model) | {"length": model.width}
     for state in (model.dtype, FLOAT32):
         dtypes = {"state": state}
-        call = example(MIXER_STEP, sizes | model._asdict(), model.dtype, dtypes, headdim=model.headdim, A_is_log=True)
+        call = example(MIXER_STEP, sizes, model.dtype, dtypes, headdim=model.headdim, A_is_log=True)
         yield from (call, misaligned(call))

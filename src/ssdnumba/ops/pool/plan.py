@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ssdnumba.dsl.tiles.sizes import ceil_div
-from ssdnumba.dtypes import CPU_FLOATS, FLOAT32, GPU_FLOATS, INT32, DType
+from ssdnumba.dtypes import CPU_FLOATS, FLOAT32, GPU_FLOATS, INT32, DType, would_round
 from ssdnumba.errors import ArgumentTypeError
 from ssdnumba.ops.conv1d.plan import CONV1D_DRAFTS
 from ssdnumba.ops.decode.plan import SSD_FLUSH, buffer_shape, plan_acceptance, plan_emptying, rollback_of
-from ssdnumba.ops.mixer.plan import MIXER, MIXER_STEP, with_A
+from ssdnumba.ops.mixer.plan import MIXER, MIXER_STEP, step_sizes, with_A
 from ssdnumba.ops.pool import cpu, spec
 from ssdnumba.ops.pool.kernels.config import CopyRows, CopyRowsArguments, Rows
 from ssdnumba.plan.builder import Builder, check_countable
@@ -54,7 +54,7 @@ def _for_the_mixer(operands: Operands) -> Operands:
 def _check_dtype(operands: Operands) -> None:
     """Or a result would depend on whether its tokens pass through the buffer."""
     given, dtype = operands["zxbcdt"].dtype, operands["buffer"].dtype
-    if given != dtype and given.itemsize >= dtype.itemsize:
+    if would_round(given, dtype):
         raise ArgumentTypeError(
             f"zxbcdt has dtype {given}, which a pool of {dtype} would round; give the pool that dtype"
         )
@@ -158,10 +158,9 @@ WRITE = Operation(spec.WRITE, plan_write)
 
 
 def example_sizes(model: Model) -> Sizes:
-    channels = model.headdim + 2 * model.dstate
-    sizes = {"batch": 1, "pool": 1, "nheads": 1, "channels": channels, "row": model.headdim + channels + 1}
     buffer = buffer_shape((1, 1, model.headdim, model.dstate), 1, 1, model.dtype)
-    return sizes | model._asdict() | {"length": model.width - 1} | dict(zip(BUFFER.axes.split(), buffer, strict=True))
+    of_buffer = dict(zip(BUFFER.axes.split(), buffer, strict=True))
+    return step_sizes(model) | {"pool": 1, "length": model.width - 1} | of_buffer
 
 
 def pool_examples(model: Model) -> Iterator[Example]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ssdnumba.dsl.language import ELEMENTS
 from ssdnumba.dsl.tiles.sizes import TILE, ceil_div
-from ssdnumba.dtypes import FLOAT32, GPU_FLOATS, DType
+from ssdnumba.dtypes import FLOAT32, GPU_FLOATS, DType, would_round
 from ssdnumba.errors import ArgumentError, ArgumentTypeError
 from ssdnumba.layout import ALIGNMENT
 from ssdnumba.ops.decode import cpu
@@ -47,7 +47,7 @@ def _check_tokens(operands: Operands) -> None:
             f"the step has {tokens} tokens; 1 to the buffer's max_tokens, {buffer.shape[2]}, are needed"
         )
     for name in ("x", "B"):
-        if (dtype := operands[name].dtype) != buffer.dtype and dtype.itemsize >= buffer.dtype.itemsize:
+        if would_round(dtype := operands[name].dtype, buffer.dtype):
             raise ArgumentTypeError(f"{name} has dtype {dtype}, which a buffer of {buffer.dtype} would round")
 
 
