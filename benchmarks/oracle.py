@@ -26,7 +26,8 @@ def scan(tensors: Tensors, chunk: int = CHUNK) -> tuple[torch.Tensor, torch.Tens
         between = (sums - sums.mT).tril().exp().tril()
         outputs.append(((c @ b.mT)[:, group] * between) @ u + sums.exp() * (c[:, group] @ state.mT))
         state = state * sums[:, :, -1:].exp() + (u * (sums[:, :, -1:] - sums).exp()).mT @ b[:, group]
-    y = torch.cat(outputs, 2).transpose(1, 2) + tensors["D"].double().view(x.shape[2], -1) * x
+    y = torch.cat(outputs, 2).transpose(1, 2)
+    y = y + tensors["D"].double().view(x.shape[2], -1) * x if "D" in tensors else y
     return y * torch.nn.functional.silu(tensors["z"].double()) if "z" in tensors else y, state
 
 
@@ -70,10 +71,12 @@ def check_forward(tensors: Tensors, y: torch.Tensor, state: torch.Tensor, chunk:
     return max(require_close("y", y, want_y, 2, bound), require_close("the final state", state, want_state, 1, bound))
 
 
-def check_gradients(tensors: Tensors, dy: torch.Tensor, gradients: tuple[torch.Tensor, ...]) -> float:
+def check_gradients(
+    tensors: Tensors, dy: torch.Tensor, gradients: tuple[torch.Tensor, ...], constants: Tensors | None = None
+) -> float:
     """The largest error of any head or group, or of any parameter's whole vector."""
     leaves = {name: tensor.double().requires_grad_() for name, tensor in tensors.items()}
-    expected = torch.autograd.grad(scan(leaves)[0], list(leaves.values()), dy.double())
+    expected = torch.autograd.grad(scan((constants or {}) | leaves)[0], list(leaves.values()), dy.double())
     bounds = BOUNDS[torch_dtypes()[dy.dtype]]
     return max(
         require_close(

@@ -76,7 +76,7 @@ SHARED_BY_THE_GPUS = {
     "ddt_bias": in_the_backward(DT, "dbias + ddt", "dbias"),
     "dz": in_the_backward("dsl/tiles/activations.py", "dy * silu_slope(z, opening)", "dy * opening"),
     "dinitial_state": in_the_backward("ops/scan/plan/backward.py", '"final_state": "dinitial_state", ', ""),
-    "step": Fault("ops/decode/kernels/decode_step.py", "exp2(dt * A * LOG2E)", "exp2(dt * A)", *STEP),
+    "step": Fault("ops/decode/kernels/decode_step.py", "A, log) * LOG2E)", "A, log))", *STEP),
 }
 FAULTS["cpu"] |= {
     name: in_the_backward("ops/scan/cpu/backward.py", *change)
@@ -91,7 +91,7 @@ FAULTS["cpu"] |= {
         "dz": ("(1 + z * (1 - opening))", "1"),
         "dinitial_state": ('arrays:\n            arrays["dinitial_state"][run.sequences] = ', "arrays:\n            "),
     }.items()
-} | {"step": Fault("ops/decode/cpu.py", "np.exp(dt[index] * A)", "np.exp2(dt[index] * A)", *STEP)}
+} | {"step": Fault("ops/decode/cpu.py", "np.exp(dt[index] * A", "np.exp2(dt[index] * A", *STEP)}
 FAULTS["cpu"]["the backward's mask"] = in_the_backward(
     "ops/scan/cpu/chunk.py", "np.tri(sums.shape[-2],", "np.tri(sums.shape[-2], k=1,"
 )
@@ -246,6 +246,16 @@ FAULTS["portable"] |= {
     "accept": Fault(HEADERS, "count_or_all(args.accepted, cuda.blockIdx.x, drafts)", "drafts", *USED_ROW),
     "a copy of padding": Fault("ops/pool/kernels/copy_rows.py", "== NO_ROW):", "< NO_ROW):", *USED_ROW),
 }
+DECAYS = "ops/scan/test_log_decay.py"
+for backend, name, *change, caught_by in [
+    ("cpu", "dlog_decay", "ops/scan/cpu/backward.py", "None], da)", "None], 1.05 * da)", "linear_attention"),
+    ("cpu", "log_decay's marks", "plan/documents.py", "    if takes_marks:", "    if False:", "documents"),
+    ("cpu", "a step's log_decay", "ops/decode/cpu.py", " + log_decay[index]", "", "steps"),
+    ("portable", "dlog_decay", DT, "da[i] if first + i", "1.05 * da[i] if first + i", "linear_attention"),
+    ("portable", "log_decay's marks", "plan/kernels/documents.py", "takes_marks != 0", "takes_marks < 0", "documents"),
+    ("portable", "a step's log_decay", "ops/decode/kernels/decode_step.py", "(dt, A, log)", "(dt, A, 0.0)", "steps"),
+]:
+    FAULTS[backend][name] = Fault(*change, caught_by, DECAYS)
 UNDER_ANOTHER_NAME = {"ssd": "mask", "ssd_backward": "dx", "ssd_step": "step"}
 
 CASES = [(backend, name) for backend, faults in FAULTS.items() for name in faults]

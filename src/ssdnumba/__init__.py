@@ -13,7 +13,7 @@ from ssdnumba.ops.pool.api import MixerPool
 from ssdnumba.ops.rmsnorm.api import add_rmsnorm, add_rmsnorm_backward, rmsnorm, rmsnorm_backward
 from ssdnumba.ops.rmsnorm.spec import AddRMSNormGradients, RMSNormGradients
 from ssdnumba.ops.scan.api import ssd, ssd_backward, ssd_chunked
-from ssdnumba.ops.scan.spec import Gradients
+from ssdnumba.ops.scan.spec import Gradients, GradientsWithDecay
 from ssdnumba.runtime.plan import Plan
 
 __version__ = "0.1.0"
@@ -24,6 +24,7 @@ __all__ = [
     "ArgumentTypeError",
     "Conv1dGradients",
     "Gradients",
+    "GradientsWithDecay",
     "MixerGradients",
     "MixerPool",
     "Plan",

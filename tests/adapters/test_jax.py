@@ -11,7 +11,7 @@ from ssdnumba import ArgumentError
 from ssdnumba_adapters.jax import ssd
 from tests.harness import assert_same_bits, every_backend, run
 from tests.ops.scan.hard_inputs import sample
-from tests.ops.scan.strategies import BY_TOKEN
+from tests.ops.scan.strategies import BY_TOKEN, log_decays
 from tests.torch_inputs import torch_inputs
 
 
@@ -45,7 +45,7 @@ def softplus_ssd(**tensors):
 )
 def test_results_and_gradients_are_those_of_the_core(backend, transform, packing):
     inputs = sample(1000, nseqs=2 if "cu_seqlens" in packing else 1)
-    inputs["z"] = inputs["x"][:, ::-1].copy()
+    inputs["z"], inputs["log_decay"] = inputs["x"][:, ::-1].copy(), log_decays(inputs["dt"].shape).astype(np.float32)
 
     def scan(**tensors):
         return ssd(**tensors, **packing, dt_softplus=True, backend=backend)

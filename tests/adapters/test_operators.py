@@ -43,6 +43,8 @@ def make_every_call(device):
         train(function, arguments)
         if "seq_idx" in parameters:
             train(function, arguments | {"seq_idx": seq_idx, "return_final_state": False})
+        if "log_decay" in parameters:
+            train(function, arguments | {"log_decay": -arguments["dt"].abs()})
         if "save_states" in parameters:  # long enough to save some, and without the gate that would prevent it
             longer = tree_map_only(torch.Tensor, lambda t: torch.cat([t, t], 1) if t.ndim > 2 else t, arguments)
             train(function, {key: value for key, value in longer.items() if key != "z"} | {"save_states": True})
@@ -52,6 +54,8 @@ def make_every_call(device):
         function(**arguments, out=y[0] if isinstance(y, tuple) else y)
     for name in ("ssd_step", "conv1d_step", "mixer_step", "ssd_flush", "mixer_flush"):
         getattr(adapter, name)(**call_of(getattr(ssdnumba, name), device))
+    step = call_of(ssdnumba.ssd_step, device)
+    adapter.ssd_step(**step, log_decay=-step["dt"].abs())
     weights, rows = call_of(ssdnumba.mixer, device), torch.tensor([2, 0], device=device)
     zxbcdt, pool = weights.pop("zxbcdt"), adapter.MixerPool(3, **weights, max_tokens=2)
     pool.prefill(zxbcdt, rows), pool.step(zxbcdt[:, :2], rows), pool.accept(rows, rows)

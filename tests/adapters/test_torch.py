@@ -44,7 +44,8 @@ def test_autograd_gives_the_gradients_of_the_core(backend):
 @pytest.mark.parametrize("skip_shape", [(2,), (2, 3)])
 def test_gradcheck(packed, skip_shape):
     inputs = with_state(torch_inputs("cpu", 1, 70, 2, headdim=3, dstate=2), 3 if packed else 1) | {
-        "D": torch.randn(skip_shape)
+        "D": torch.randn(skip_shape),
+        "log_decay": -torch.rand(1, 70, 2) / 10,
     }
     leaves = leaves_of({name: tensor.double() for name, tensor in inputs.items()})
     options = {"dt_softplus": True, "cu_seqlens": [0, 2, 2, 68] if packed else None}

@@ -60,6 +60,7 @@ def ssd_snapshots(
     dt_limit: tuple[float, float] = (0.0, math.inf),
     initial_state: Tensor | None = None,
     seq_idx: Tensor | None = None,
+    log_decay: Tensor | None = None,
     backend: str | None = None,
     stream: Any = None,
     return_final_state: bool = True,
@@ -72,5 +73,6 @@ def ssd_snapshots(
     return _snapshots({
         "x": x, "dt": dt, "A": A, "B": B, "C": C, "snapshot_offsets": snapshot_offsets, "D": D, "z": z,
         "dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_limit": dt_limit, "initial_state": initial_state,
-        "seq_idx": seq_idx, "backend": backend, "stream": stream, "return_final_state": return_final_state,
+        "seq_idx": seq_idx, "log_decay": log_decay, "backend": backend, "stream": stream,
+        "return_final_state": return_final_state,
     })  # fmt: skip

@@ -145,7 +145,9 @@ class Operator:
     def run(self, *arguments: Any) -> Any:
         named = self.by_name(arguments)
         found = run_call(self.operation, named)
-        return self._in_schema_form(found if isinstance(found, tuple) else (found,), named)
+        results = found if isinstance(found, tuple) else (found,)
+        left_out = len(self.operation.spec.outputs) - len(results)  # as the gradient of an absent `log_decay` is
+        return self._in_schema_form((*results, *[None] * left_out), named)
 
     def _fake(self, *arguments: Any) -> Any:
         named, spec = self.by_name(arguments), self.operation.spec

@@ -1,7 +1,7 @@
 """The `ssdnumba::` operators. Saved programs name them, so a schema only ever gains trailing arguments with defaults.
 
-An empty tensor stands for an absent result. `resets`, which is not 0 where a document starts, is how
-format version 2 stored `seq_idx`.
+The `_gradients` are in no forward program, so they may also gain results. An empty tensor stands for an absent
+result. `resets`, which is not 0 where a document starts, is how format version 2 stored `seq_idx`.
 """
 
 SCHEMAS = (
@@ -13,7 +13,7 @@ SCHEMAS = (
     "ssd_gradients(Tensor dy, Tensor? dfinal_state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D,"
     " Tensor? z, Tensor? dt_bias, Tensor? initial_state, Tensor? cu_seqlens, Tensor? log_decay, bool dt_softplus,"
     " float dt_min, float dt_max, str? backend, bool batch_invariant, Tensor? seq_idx=None) -> (Tensor, Tensor,"
-    " Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     "ssd_into(Tensor(a!) out, Tensor(b!)? final_state, Tensor? state_indices, Tensor? initial_state_indices,"
     " Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias, Tensor? initial_state,"
     " Tensor? cu_seqlens, Tensor? log_decay, bool dt_softplus, float dt_min, float dt_max, str? backend,"
@@ -25,14 +25,14 @@ SCHEMAS = (
     "ssd_saving_gradients(Tensor dy, Tensor? dfinal_state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C,"
     " Tensor? D, Tensor? z, Tensor? dt_bias, Tensor? initial_state, Tensor? cu_seqlens, Tensor? log_decay,"
     " Tensor saved_states, bool dt_softplus, float dt_min, float dt_max, str? backend, bool batch_invariant,"
-    " Tensor? seq_idx=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " Tensor? seq_idx=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     "ssd_snapshots(Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias,"
     " Tensor? initial_state, Tensor? log_decay, Tensor snapshot_offsets, bool dt_softplus, float dt_min, float dt_max,"
     " str? backend, bool batch_invariant, bool return_final_state, Tensor? seq_idx=None) -> (Tensor, Tensor, Tensor)",
     "ssd_snapshots_gradients(Tensor dy, Tensor? dfinal_state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C,"
     " Tensor? D, Tensor? z, Tensor? dt_bias, Tensor? initial_state, Tensor? cu_seqlens, Tensor? log_decay,"
     " bool dt_softplus, float dt_min, float dt_max, str? backend, bool batch_invariant, Tensor? seq_idx=None)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     "ssd_state_gradient(Tensor dy, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z,"
     " Tensor? dt_bias, Tensor? initial_state, Tensor? cu_seqlens, Tensor? log_decay, bool dt_softplus, float dt_min,"
     " float dt_max, str? backend, bool batch_invariant) -> Tensor",
@@ -41,7 +41,7 @@ SCHEMAS = (
     " str? backend, bool batch_invariant) -> Tensor",
     "ssd_step(Tensor(a!) state, Tensor(b!) out, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D,"
     " Tensor? z, Tensor? dt_bias, Tensor? state_indices, bool dt_softplus, float dt_min, float dt_max, str? backend,"
-    " Tensor(z!)? buffer=None, Tensor? accepted=None) -> ()",
+    " Tensor(z!)? buffer=None, Tensor? accepted=None, Tensor? log_decay=None) -> ()",
     "conv1d(Tensor x, Tensor weight, Tensor? bias, Tensor? initial_state, Tensor? cu_seqlens, Tensor? resets,"
     " Tensor? mask, str? activation, str? backend, bool return_final_state, Tensor? seq_idx=None) -> (Tensor, Tensor)",
     "conv1d_gradients(Tensor dy, Tensor? dfinal_state, Tensor x, Tensor weight, Tensor? bias, Tensor? initial_state,"

@@ -49,25 +49,35 @@ def with_marks(builder: Builder, operands: Operands) -> Operands:
     return others | {"marks": marks, "document_starts": starts}
 
 
-def _copy_on_cpu(arrays: Arrays) -> None:
-    arrays["target"][...] = arrays["source"]
-    arrays["target"][arrays["marks"] == PADDING_MARK] = 0
+def _copy_on_cpu(takes_marks: bool, arrays: Arrays) -> None:
+    target, marks = arrays["target"], arrays["marks"]
+    target[...] = arrays["source"]
+    target[marks == PADDING_MARK] = 0
+    if takes_marks:
+        target[marks != 0] = marks[marks != 0, None]
 
 
-def without_padding(builder: Builder, name: str, operand: Operand, marks: Operand) -> Operand:
-    """A dense copy of a (batch, token, head [, channel]) tensor, with zeros where it has padding."""
+def without_padding(
+    builder: Builder, name: str, operand: Operand, marks: Operand, takes_marks: bool = False
+) -> Operand:
+    """A dense copy of a (batch, token, head [, channel]) tensor, with zeros where it has padding.
+
+    In a copy of log decays that `takes_marks`, a token with a mark has that instead, and so forgets the state.
+    """
     copy = builder.scratch(operand.shape, operand.dtype)
     if builder.on_cpu:
-        builder.call_on_host(_copy_on_cpu, {"source": operand, "target": copy, "marks": marks})
+        builder.call_on_host(_copy_on_cpu, {"source": operand, "target": copy, "marks": marks}, takes_marks)
         return copy
     tensors = [each if len(each.shape) == 4 else each.unflattened(1, each.shape[2]) for each in (operand, copy)]
     _, seqlen, heads, channels = tensors[0].shape
-    count = common_vector(tensors, ALIGNMENT // operand.dtype.itemsize, channels).count
+    count = 1 if takes_marks else common_vector(tensors, ALIGNMENT // operand.dtype.itemsize, channels).count
     source, target = (
         tensor_of(replace(each, strides=(*each.strides[:3], count * each.strides[3]))) for each in tensors
     )
     kernel = CopyWithoutPadding(SCALAR if count == 1 else _ANY_BITS)
-    arguments = CopyWithoutPaddingArguments(source, target, marks.address, seqlen, marks.size, heads, channels // count)
+    arguments = CopyWithoutPaddingArguments(
+        source, target, marks.address, seqlen, marks.size, heads, channels // count, int(takes_marks)
+    )
     builder.launch(
         f"copy of {name} without its padding", kernel, ceil_div(marks.size, kernel.threads // WARP), arguments
     )

@@ -32,9 +32,10 @@ def ssd(
     initial_state: ArrayLike | None = None,
     cu_seqlens: ArrayLike | None = None,
     seq_idx: ArrayLike | None = None,
+    log_decay: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Takes the inputs of `ssdnumba.ssd` and returns `(y, final_state)`."""
-    return Scan.of(x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, initial_state, cu_seqlens, seq_idx).run()
+    return Scan.of(**locals()).run()
 
 
 def ssd_chunked(
@@ -100,6 +101,7 @@ class Scan(NamedTuple):
         initial_state: ArrayLike | None = None,
         cu_seqlens: ArrayLike | None = None,
         seq_idx: ArrayLike | None = None,
+        log_decay: ArrayLike | None = None,
     ) -> "Scan":
         x, B, dt = float64_of(x), float64_of(B), float64_of(dt) + (0 if dt_bias is None else float64_of(dt_bias))
         dt = np.clip(np.logaddexp(0, dt) if dt_softplus else dt, *dt_limit)
@@ -109,8 +111,8 @@ class Scan(NamedTuple):
         gate = np.ones(x.shape) if z is None else silu(float64_of(z))
         shape = len(sequences), nheads, headdim, B.shape[3]
         states = np.zeros(shape) if initial_state is None else float64_of(initial_state)
-        documents = documents_of(batch, seqlen, seq_idx)
-        return cls(x, dt, B, float64_of(C), skip, gate, states, dt * float64_of(A), sequences, documents)
+        logs = dt * float64_of(A) + (0 if log_decay is None else float64_of(log_decay))
+        return cls(x, dt, B, float64_of(C), skip, gate, states, logs, sequences, documents_of(batch, seqlen, seq_idx))
 
     @classmethod
     def of_chunks(
@@ -128,11 +130,10 @@ class Scan(NamedTuple):
             *outer, nchunks, chunk = (array := float64_of(tensor)).shape
             return np.moveaxis(array.reshape(*outer, nchunks * chunk), -1, 1)
 
-        scan = cls.of(
+        return cls.of(
             by_token(x), by_token(delta), 0, by_token(B), by_token(C), D, None if z is None else by_token(z),
-            dt_limit=(-math.inf, math.inf), initial_state=initial_state,
+            dt_limit=(-math.inf, math.inf), initial_state=initial_state, log_decay=by_token(delta_a),
         )  # fmt: skip
-        return scan._replace(log_decay=by_token(delta_a))
 
     def absolute(self, at_least: float = 0) -> "Scan":
         """The same with nothing that can cancel, and with no value or decay under `at_least`."""

@@ -19,7 +19,7 @@ from tests.harness import (
     run,
 )
 from tests.ops.scan.hard_inputs import sample
-from tests.ops.scan.strategies import BY_TOKEN, tokens_of
+from tests.ops.scan.strategies import BY_TOKEN, log_decays, tokens_of
 
 
 def token_of(inputs, index):
@@ -33,7 +33,7 @@ def token_of(inputs, index):
 def expanded(token, dstate):
     """As `transformers` passes them."""
     shape = token["x"].shape
-    per_channel = {"dt": shape, "A": (*shape[1:], dstate), "D": shape[1:], "dt_bias": shape[1:]}
+    per_channel = {"dt": shape, "log_decay": shape, "A": (*shape[1:], dstate), "D": shape[1:], "dt_bias": shape[1:]}
     given = {name: (token[name], full) for name, full in per_channel.items() if name in token}
     return token | {
         name: np.broadcast_to(a.reshape(a.shape + (1,) * (len(full) - a.ndim)), full)
@@ -52,7 +52,8 @@ def test_agrees_with_the_reference(backend, data):
     )
     headdim, dstate, seed = draw(sizes), draw(sizes), draw(st.integers(0, 2**16))
     inputs = mamba_inputs(batch, 1, nheads, headdim, ngroups, dstate, dtype, seed)
-    for name in draw(st.sets(st.sampled_from(["D", "z", "dt_bias"]))):
+    inputs["log_decay"] = (50 * log_decays(inputs["dt"].shape, seed)).astype(draw(floats))
+    for name in draw(st.sets(st.sampled_from(["D", "z", "dt_bias", "log_decay"]))):
         del inputs[name]
     inputs |= {name: inputs[name].astype(draw(floats)) for name in ("dt", "A", "B", "C")}
     state = np.random.default_rng(seed).standard_normal((batch, nheads, headdim, dstate)).astype(draw(floats))
@@ -73,10 +74,10 @@ def test_steps_and_decays_per_channel(backend, A_per_state):
     state, x, dt, z = (random.standard_normal(shape, np.float32) for shape in [(2, 3, 20, 16), *[(2, 3, 20)] * 3])
     B, C, D, bias = (random.standard_normal(shape, np.float32) for shape in [(2, 1, 16)] * 2 + [(3, 20)] * 2)
     A = np.broadcast_to(-random.random((3, 20, 16 if A_per_state else 1), np.float32), (3, 20, 16))
-    step = np.logaddexp(0, dt.astype(float) + bias)[..., None]
-    want = state * np.exp(step * A) + step * x[..., None] * B[:, :, None]
+    step, log_decay = np.logaddexp(0, dt.astype(float) + bias)[..., None], -random.random(dt.shape, np.float32)
+    want = state * np.exp(step * A + log_decay[..., None]) + step * x[..., None] * B[:, :, None]
     inputs = {"state": state, "x": x, "dt": dt, "A": A, "B": B, "C": C, "D": D, "z": z, "dt_bias": bias}
-    y = run(ssd_step, backend, inputs, dt_softplus=True)
+    y = run(ssd_step, backend, inputs | {"log_decay": log_decay}, dt_softplus=True)
     assert worst_error(state, want, 1) <= BOUNDS[FLOAT32].outputs
     assert worst_error(y, ((want * C[:, :, None]).sum(-1) + D * x) * z / (1 + np.exp(-z)), 1) <= BOUNDS[FLOAT32].outputs
 

@@ -7,12 +7,12 @@ import numpy as np
 from ssdnumba import reference
 from ssdnumba.accuracy import BOUNDS, GRADIENT_ROUNDINGS, element_bounds, summing_error, worst_share
 from ssdnumba.dtypes import FLOAT16
-from ssdnumba.ops.scan.spec import Gradients
+from ssdnumba.ops.scan.spec import GradientsWithDecay
 from tests.criterion import assert_meets_criterion
 from tests.ops.scan.recurrence import expected_gradients, noisy_scans
 
 SAVE_INTERVAL = 128  # tokens over which the gradient of a decay is a difference of sums
-HEAD_AXES = {"x": 2, "dt": 2, "B": 2, "C": 2, "z": 2, "initial_state": 1}
+HEAD_AXES = {"x": 2, "dt": 2, "B": 2, "C": 2, "z": 2, "log_decay": 2, "initial_state": 1}
 
 
 def _magnitudes(inputs, at_least, options):
@@ -25,7 +25,7 @@ def _magnitudes(inputs, at_least, options):
         return np.maximum(abs(inputs.get(name, np.zeros(())).astype(float)), at_least)
 
     terms = {name: getattr(scan, name) for name in ("x", "dt", "B", "C", "D", "initial_state", "log_decay")}
-    terms |= {"A": size("A"), "dy": size("dy") * scan.gate, "dfinal_state": size("dfinal_state")}
+    terms |= {"A": np.zeros(()), "dy": size("dy") * scan.gate, "dfinal_state": size("dfinal_state")}
     M = expected_gradients(terms | {name: inputs[name] for name in inputs.keys() & {"cu_seqlens", "seq_idx"}})
     unclipped = reference.Scan.of(**given, **options | {"dt_limit": (-math.inf, math.inf)}).dt
     slope = np.maximum(
@@ -35,7 +35,7 @@ def _magnitudes(inputs, at_least, options):
 
     def through_decay(da, direct):
         dt = (direct + size("A") * da) * slope
-        return {"dt": dt, "A": (scan.dt * da).sum((0, 1)), "dt_bias": dt.sum((0, 1))}
+        return {"dt": dt, "A": (scan.dt * da).sum((0, 1)), "dt_bias": dt.sum((0, 1)), "log_decay": da}
 
     if "z" in inputs:
         opening = np.exp(-np.logaddexp(0, -inputs["z"].astype(float)))
@@ -56,7 +56,7 @@ def gradient_bounds(inputs, **options):
     return {
         name: element_bounds(x.dtype, inputs[name].dtype, GRADIENT_ROUNDINGS, terms, M[name], U[name])
         + summing_error(x.dtype, terms) * nearby.get(name, 0)
-        for name in Gradients._fields
+        for name in GradientsWithDecay._fields
         if name in inputs
     }
 
@@ -75,7 +75,9 @@ def assert_gradients_match(gradients, inputs, is_ordinary=True, **options):
     """
     expected, x, for_elements = expected_gradients(inputs, **options), inputs["x"], gradient_bounds(inputs, **options)
     runs = noisy_scans(expected_gradients, inputs, options)
-    for name, got in gradients._asdict().items():
+    assert len(gradients) == 9 + ("log_decay" in inputs)
+    for name in GradientsWithDecay._fields:
+        got = getattr(gradients, name)
         if name not in inputs:
             assert got is None
             continue

@@ -8,7 +8,7 @@ import torch
 
 from ssdnumba.accuracy import unit_roundoff
 from ssdnumba.dtypes import FLOAT32
-from ssdnumba.ops.scan.spec import Gradients
+from ssdnumba.ops.scan.spec import GradientsWithDecay
 from tests.criterion import noisy_runs
 
 TF32_PAIR = 48  # what a product of float32 operands costs a term, in float32's roundings
@@ -27,7 +27,7 @@ def plain_scan(
     cu_seqlens=None,
     dt_softplus=False,
     dt_limit=(0.0, math.inf),
-    log_decay=None,
+    log_decay=0,
     seq_idx=None,
     rounded=lambda values: values,
 ):
@@ -36,7 +36,7 @@ def plain_scan(
     dt = (torch.logaddexp(dt, dt.new_zeros(())) if dt_softplus else dt).clamp(*dt_limit)
     B, C = (tensor.repeat_interleave(x.shape[2] // tensor.shape[2], 2) for tensor in (B, C))
     spans = [(0, x.shape[1])] if cu_seqlens is None else list(pairwise(map(int, cu_seqlens)))
-    decay = (dt * A if log_decay is None else log_decay).exp()
+    decay = (dt * A + log_decay).exp()
     if seq_idx is not None:
         decay = decay * (seq_idx.diff(prepend=seq_idx[:, :1]).eq(0) & (seq_idx >= 0))[..., None]
         x = x * (seq_idx >= 0)[..., None, None]
@@ -67,7 +67,7 @@ def expected_results(inputs, **options):
 def expected_gradients(inputs, **options):
     tensors = _tensors_of(inputs)
     dy, dfinal_state = tensors.pop("dy"), tensors.pop("dfinal_state", torch.zeros(()))
-    leaves = {name: tensors[name].requires_grad_() for name in (*Gradients._fields, "log_decay") if name in tensors}
+    leaves = {name: tensors[name].requires_grad_() for name in GradientsWithDecay._fields if name in tensors}
     y, state = plain_scan(**tensors, **options)
     loss = (y * dy).sum() + (state * dfinal_state).sum() + sum(leaf.flatten()[:0].sum() for leaf in leaves.values())
     return dict(zip(leaves, (found.numpy() for found in torch.autograd.grad(loss, list(leaves.values()))), strict=True))

@@ -12,7 +12,12 @@ from ssdnumba.dtypes import BFLOAT16, CPU_FLOATS, FLOAT16, GPU_FLOATS, INT32, IN
 from ssdnumba.samples import mamba_inputs
 from tests.harness import STYLES, forced_schedule, run
 
-BY_TOKEN = ("x", "dt", "B", "C", "z", "dy")
+BY_TOKEN = ("x", "dt", "B", "C", "z", "dy", "log_decay")
+
+
+def log_decays(shape, seed=0):
+    """Most are gentle, so that the state still matters many tokens later. A few make it grow."""
+    return 0.002 - np.exp(np.random.default_rng(seed).normal(-5, 1.5, shape))
 
 
 @dataclass
@@ -36,6 +41,7 @@ class Scan:
         nseqs = sizes["batch"] if self.offsets is None else len(self.offsets) - 1
         inputs["D"] = random.standard_normal(self.skip_shape)
         inputs["initial_state"] = random.standard_normal((nseqs, sizes["nheads"], sizes["headdim"], sizes["dstate"]))
+        inputs["log_decay"] = log_decays(inputs["dt"].shape, self.seed)
         inputs["cu_seqlens"] = np.array(self.offsets)
         self.inputs = {name: inputs[name].astype(dtype) for name, dtype in self.dtypes.items()}
 
@@ -96,7 +102,8 @@ def scans(draw, backend, packed=None, min_tokens=0, ordinary=False):
     tile_float = st.just(dtype) if backend == "hopper" or draw(st.integers(0, 3)) else any_float
     dtypes = {"x": dtype, "dt": draw(any_float), "A": draw(any_float), "B": draw(tile_float), "C": draw(tile_float)}
     state_float = st.one_of(st.just(accumulation_dtype(dtype)), any_float)
-    for name, choices in (("D", any_float), ("z", tile_float), ("dt_bias", any_float), ("initial_state", state_float)):
+    optional = {"D": any_float, "z": tile_float, "dt_bias": any_float, "initial_state": state_float}
+    for name, choices in (optional | {"log_decay": any_float}).items():
         if draw(st.booleans()):
             dtypes[name] = draw(choices)
     offsets = None
@@ -142,7 +149,7 @@ def positive(inputs, _):
 
 def uneven(inputs, random):
     def scaled(name, array):
-        return array if name == "dt" else array * 2.0 ** random.integers(-10, 2, (*array.shape[:3], 1))
+        return array if array.ndim == 3 else array * 2.0 ** random.integers(-10, 2, (*array.shape[:3], 1))
 
     return _by_token(inputs, scaled)
 

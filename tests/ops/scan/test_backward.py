@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ssdnumba import ArgumentError, Gradients, ssd, ssd_backward
+from ssdnumba import ArgumentError, ssd, ssd_backward
 from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ssdnumba.ops.scan.kernels.arguments import REPLAY, RESUME, STREAM_K
 from tests.harness import STYLES, assert_same_bits, both_devices, every_backend, forced_schedule, gpu_backends, run
 from tests.ops.scan.gradients import assert_gradients_match, with_output_gradients
 from tests.ops.scan.hard_inputs import OFFSETS, every_backend_and_dtype, sample, with_strong_decay
-from tests.ops.scan.strategies import BY_TOKEN, PATTERNS, Scan, positive, scans, tokens_of
+from tests.ops.scan.strategies import BY_TOKEN, PATTERNS, Scan, log_decays, positive, scans, tokens_of
 
 slow_oracle = settings(max_examples=settings.default.max_examples // 2)
 
@@ -43,7 +43,7 @@ def test_a_sequence_cut_in_two_and_chained_gives_the_gradients_of_the_whole(back
     for name in inputs.keys() & joined.keys() - {"initial_state"}:
         halves = joined[name], getattr(tail, name)
         joined[name] = np.concatenate(halves, 1) if name in BY_TOKEN else np.add(*halves)
-    assert_gradients_match(Gradients(**joined), inputs, **scan.options)
+    assert_gradients_match(type(head)(**joined), inputs, **scan.options)
 
 
 @every_backend
@@ -53,7 +53,9 @@ def test_every_element_is_within_its_bound_on_any_input(backend, data):
     scan, pattern = data.draw(scans(backend)), data.draw(st.one_of(st.none(), PATTERNS))
     inputs = with_output_gradients(scan.inputs, scan.seed, on_state=data.draw(st.booleans()))
     if pattern is not None:  # the sums over repeated tokens may pass float16's range
-        inputs |= {name: inputs[name].astype(FLOAT32) for name in ("dt", "A", "D", "dt_bias") if name in inputs}
+        inputs |= {
+            name: inputs[name].astype(FLOAT32) for name in inputs.keys() & {"dt", "A", "D", "dt_bias", "log_decay"}
+        }
         inputs = pattern(inputs, np.random.default_rng(scan.seed))
     assert_gradients_match(scan.run(ssd_backward, inputs), inputs, pattern is None, **scan.options)
 
@@ -199,7 +201,7 @@ def test_thousands_of_tiny_sequences(backend):
 @pytest.mark.parametrize("poisoned", [1, 2, 4, 5])
 def test_a_sequence_of_nan_reaches_no_other(backend, poisoned):
     inputs = with_output_gradients(sample(430, nseqs=5, nheads=4, headdim=16) | {"cu_seqlens": OFFSETS})
-    inputs["z"] = inputs["x"][:, ::-1].copy()
+    inputs["z"], inputs["log_decay"] = inputs["x"][:, ::-1].copy(), log_decays(inputs["dt"].shape).astype(BFLOAT16)
     clean = check(backend, inputs)
     start, stop = list(pairwise([*OFFSETS, 430]))[poisoned]
     for name in BY_TOKEN:
@@ -207,7 +209,7 @@ def test_a_sequence_of_nan_reaches_no_other(backend, poisoned):
     for name in ("initial_state", "dfinal_state"):
         inputs[name][poisoned : poisoned + 1] = np.nan
     dirty, is_padding = run(ssd_backward, backend, inputs, dt_softplus=True), poisoned == 5
-    for name, got, want in zip(Gradients._fields, dirty, clean, strict=True):
+    for name, got, want in zip(clean._fields, dirty, clean, strict=True):
         if is_padding:
             np.testing.assert_array_equal(got, want)
         elif name in BY_TOKEN:

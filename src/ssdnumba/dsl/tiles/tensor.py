@@ -102,7 +102,7 @@ class DtParams(NamedTuple):
     dt: Tensor  # (batch, token, head)
     A: Tensor
     bias: Tensor
-    log_decay: Tensor  # like dt, and added to dt A: `ssd_chunked`'s delta_a, or the marks of documents
+    log_decay: Tensor  # like dt, and added to dt A. In the backward it has the marks of documents too
     softplus: int
     lower: float
     upper: float

@@ -29,6 +29,7 @@ def ssd_step(
     stream: Any = None,
     buffer: Any = None,
     accepted: Any = None,
+    log_decay: Any = None,
 ) -> Any:
     """One token of `ssd`, computed in float32. Updates `state` in place and returns y.
 
@@ -42,6 +43,7 @@ def ssd_step(
         buffer: from `step_buffer`. Tokens then wait in it, and `state` is written only when it is full.
             x, dt, B, C, z and y may then have a token axis after the batch. dt and A must be per head.
         accepted: how many tokens of each row's last step count. The others are taken back. By default, all.
+        log_decay: shaped like dt, and added to dt A. It does not combine with `buffer`, which keeps only dt.
     """
     return run_call(SSD_STEP, locals())
 

@@ -21,12 +21,14 @@ def step(options: StepOptions, arrays: Arrays) -> None:
         ..., None
     ]
     A, group = _with_rank(arrays["A"], 3).astype(dtype), np.arange(nheads) // (nheads // arrays["B"].shape[1])
+    log_decay = _with_rank(arrays.get("log_decay", np.zeros(batch)), 4).astype(dtype)
     for index, row in enumerate(arrays.get("state_indices", range(batch))):
         if row < 0:
             out[index] = 0
             continue
         x, B, C = (arrays[name][index].astype(dtype) for name in ("x", "B", "C"))
-        state = arrays["state"][row].astype(dtype) * np.exp(dt[index] * A) + dt[index] * x[..., None] * B[group, None]
+        decay = np.exp(dt[index] * A + log_decay[index])
+        state = arrays["state"][row].astype(dtype) * decay + dt[index] * x[..., None] * B[group, None]
         arrays["state"][row] = state
         out[index] = _skip_and_gate(arrays, index, (state @ C[group, :, None])[..., 0], x)
 

@@ -42,6 +42,7 @@ STEP = OpSpec(
         _STATE,
         BUFFER,
         ACCEPTED,
+        Arg("log_decay", like="dt", optional=True, excludes=("buffer",)),
     ),
     (Output("out", like="x"),),
     StepOptions,

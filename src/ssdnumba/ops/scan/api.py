@@ -5,7 +5,7 @@ from typing import Any
 
 from ssdnumba.ops.scan.examples import scan_examples
 from ssdnumba.ops.scan.plan import SSD, SSD_BACKWARD, SSD_CHUNKED
-from ssdnumba.ops.scan.spec import Gradients
+from ssdnumba.ops.scan.spec import Gradients, GradientsWithDecay
 from ssdnumba.plan.catalogue import public
 from ssdnumba.runtime.call import run_call
 
@@ -36,18 +36,19 @@ def ssd(
     checkpoint_offsets: Any = None,
     checkpoint_indices: Any = None,
     seq_idx: Any = None,
+    log_decay: Any = None,
 ) -> tuple[Any, Any]:
     """Mamba-2's scan, on any DLPack tensors. Returns `(y, final_state)` in x's framework.
 
     For each head, with a state S of shape (headdim, dstate):
 
         dt_t = clip(softplus(dt_t + dt_bias), *dt_limit)     softplus only if `dt_softplus`
-        S_t  = exp(dt_t A) S_{t-1} + dt_t x_t B_t^T
+        S_t  = exp(dt_t A + log_decay_t) S_{t-1} + dt_t x_t B_t^T
         y_t  = (S_t C_t + D x_t) silu(z_t)
 
     Args:
         x: (batch, seqlen, nheads, headdim). `z` and `out` have this shape too.
-        dt: (batch, seqlen, nheads).
+        dt: (batch, seqlen, nheads). `log_decay` has this shape too.
         A: (nheads,). `dt_bias` has this shape too.
         B: (batch, seqlen, ngroups, dstate). `C` has this shape too.
         D: (nheads,), (nheads, headdim) or (nheads, 1).
@@ -87,10 +88,11 @@ def ssd_backward(
     backend: str | None = None,
     stream: Any = None,
     seq_idx: Any = None,
-) -> Gradients:
+    log_decay: Any = None,
+) -> Gradients | GradientsWithDecay:
     """The gradients of `ssd`'s inputs, from those of y and, optionally, of the final state.
 
-    It needs only the forward's inputs. The same call gives the same bits.
+    It needs only the forward's inputs. The same call gives the same bits. There are nine, and a tenth with `log_decay`.
     """
     return run_call(SSD_BACKWARD, locals())
 

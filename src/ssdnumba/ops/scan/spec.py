@@ -55,6 +55,29 @@ class Gradients(NamedTuple):
     dt_bias: Any
     initial_state: Any
 
+    @property
+    def log_decay(self) -> None:
+        return None
+
+
+class GradientsWithDecay(NamedTuple):
+    """Those of a call with `log_decay`."""
+
+    x: Any
+    dt: Any
+    A: Any
+    B: Any
+    C: Any
+    D: Any
+    z: Any
+    dt_bias: Any
+    initial_state: Any
+    log_decay: Any
+
+
+def gradients_from(*found: Any) -> Gradients | GradientsWithDecay:
+    return Gradients(*found[:-1]) if found[-1] is None else GradientsWithDecay(*found)
+
 
 def _count_snapshots(sizes: Sizes, shapes: Shapes, _: Any) -> Any:
     return count_spans("snapshot_offsets", sizes["nsnapshots+1"], sizes["batch"])
@@ -73,7 +96,7 @@ INPUTS = (
     Arg("dt_bias", "nheads", optional=True),
     Arg("initial_state", STATE_AXES, optional=True, rows=READ_ROWS),
     CU_SEQLENS,
-    Arg("log_decay", like="dt", optional=True),  # added to dt A
+    Arg("log_decay", like="dt", optional=True),
 )
 OUT = Output("out", like="x")
 FINAL_STATE = Output("final_state", STATE_AXES, dtype="accumulation", any_float=True, may_be="initial_state")
@@ -90,8 +113,8 @@ FORWARD = _scan(
 BACKWARD = _scan(
     "ssd_backward",
     (DY, Arg("dfinal_state", STATE_AXES, optional=True), *INPUTS, SEQ_IDX),
-    gradients_of(Gradients._fields),
-    returns=Gradients,
+    gradients_of(GradientsWithDecay._fields),
+    returns=gradients_from,
 )
 # For the adapters: a forward that keeps the states for its backward, and one that shows states from inside a sequence.
 SAVING = FORWARD.keeping("ssd_saving", SAVED_STATES)

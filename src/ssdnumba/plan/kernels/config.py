@@ -102,3 +102,4 @@ class CopyWithoutPaddingArguments(NamedTuple):
     tokens: int
     heads: int
     vectors: int  # in a head
+    takes_marks: int

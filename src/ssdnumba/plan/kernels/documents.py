@@ -40,11 +40,12 @@ def copy_without_padding(kernel: CopyWithoutPadding, args: CopyWithoutPaddingArg
         return
     source, target, vector = args.source, args.target, kernel.vector
     batch, token = place // args.seqlen, place % args.seqlen
-    is_real = global_float(args.marks + 4 * widen(place)) != PADDING_MARK
+    mark = global_float(args.marks + 4 * widen(place))
+    is_real, takes_mark = mark != PADDING_MARK, (vector.count == 1) & (args.takes_marks != 0) & (mark != 0.0)
     raw, values = floats(vector.values), floats(vector.values)
     for index in range(cuda.laneid, args.heads * args.vectors, WARP):
         head, column = index // args.vectors, index % args.vectors
         fetch_vector(raw, 0, vector, source.at(batch, token, head, column), source.dtype, is_real)
         for e in unrolled(vector.count):
-            values[e] = value_of(raw, 0, e, vector, source.dtype)
+            values[e] = cuda.selp(takes_mark, mark, value_of(raw, 0, e, vector, source.dtype))
         store_values(target.at(batch, token, head, column), vector, target.dtype, True, values)

@@ -179,12 +179,6 @@ def _fill_of(args: BufferedStepArguments, batch: int, header: Quad) -> Fill:
 
 
 @device
-def _in_ring(args: BufferedStepArguments, fill: Fill, slot: int) -> int:
-    place, size = fill.ring_start + slot, CAPACITY + args.stored.max_tokens
-    return place - size if place >= size else place
-
-
-@device
 def _vector_of_thread(values: int, element: Element) -> tuple[int, int, int]:
     """For rows of that many values: this thread's first row and column, and the rows that the block takes at once."""
     in_a_row = values * element.size // 16
@@ -204,7 +198,7 @@ def _start_copies(kernel: BufferedStep, args: BufferedStepArguments, place: Plac
         args.B.at(place.batch, 0, place.group, 0) + offset,
     )
     for slot in range(first, slots, apart):
-        source = old + _in_ring(args, fill, slot) * narrow(args.stored.B.strides[2])
+        source = old + args.stored.in_ring(fill.ring_start + slot) * narrow(args.stored.B.strides[2])
         source = source if slot < first_new else new + (slot - first_new) * args.B.strides[1]
         start_copy(
             shared.B + slot * kernel.B_pitch + column * size, source, 0 if fill.old <= slot < first_new else whole
@@ -232,7 +226,7 @@ def _append_B(kernel: BufferedStep, args: BufferedStepArguments, place: Place, f
     (first, column, apart), size = _vector_of_thread(PASS_COLUMNS, kernel.stored), kernel.stored.size
     source = _shared_of(kernel).B + (fill.first_row() + fill.kept) * kernel.B_pitch + column * size
     for token in range(first, args.tokens if place.column + column < args.dstate else 0, apart):
-        target = args.stored.B.at(place.row, place.group, _in_ring(args, fill, fill.old + token), 0)
+        target = args.stored.B.at(place.row, place.group, args.stored.in_ring(fill.ring_start + fill.old + token), 0)
         set_global_quad(target + (place.column + column) * size, shared_quad(source + token * kernel.B_pitch))
 
 
@@ -303,6 +297,6 @@ def _write_header(kernel: BufferedStep, args: BufferedStepArguments, place: Plac
             _stored_dt_at(args, place), shared_float(_shared_of(kernel).weights + 4 * (token * CAPACITY + cuda.laneid))
         )
     if cuda.laneid == 0:
-        ring_start = _in_ring(args, fill, fill.old - fill.kept) if args.tokens else 0
+        ring_start = args.stored.in_ring(fill.ring_start + fill.old - fill.kept) if args.tokens else 0
         address = args.stored.header.at(place.row, place.head, place.channel // TILE, 0)
         set_global_quad(address, (fill.kept + args.tokens, args.drafts, ring_start, 0))

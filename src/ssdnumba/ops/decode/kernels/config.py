@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.dsl.language import F32, Count, Element, Kernel, Pointer
+from ssdnumba.dsl.language import F32, Count, Element, Kernel, Pointer, device
 from ssdnumba.dsl.tiles.sizes import TILE, WARP, WARPGROUP
 from ssdnumba.dsl.tiles.tensor import DtParams, Tensor
 from ssdnumba.ops.decode.spec import CAPACITY, MAX_TOKENS
@@ -106,6 +106,12 @@ class Stored(NamedTuple):
     x: Tensor
     B: Tensor
     max_tokens: int
+
+    @device
+    def in_ring(self, place: int) -> int:
+        """Of B, for a place that has gone round at most once."""
+        size = CAPACITY + self.max_tokens
+        return place - size if place >= size else place
 
 
 class LayerStepArguments(NamedTuple):

@@ -39,16 +39,16 @@ def fold_leftovers(
 ) -> None:
     """Into this thread's own values of the state, in memory."""
     (row, head, group, channel), values = corner, floats(kernel.width)
-    ring, code = CAPACITY + stored.max_tokens, kernel.element.code
-    ring_start = clamped(global_word(stored.header.at(row, head, 0, 2)), ring - 1)
+    code = kernel.element.code
+    ring_start = clamped(global_word(stored.header.at(row, head, 0, 2)), CAPACITY + stored.max_tokens - 1)
     for i in range(min(state.rows, kernel.rows) if column < state.columns else 0):
         for j in unrolled(len(values)):
             values[j] = load_element(state.at(i, column + j), state.dtype, wanted=True)
         for slot in range(min(count, CAPACITY)):
-            dt, place = global_float(stored.dt.at(row, head, 0, slot)), ring_start + slot
+            dt = global_float(stored.dt.at(row, head, 0, slot))
             decay = exp2(dt * A * LOG2E)
             weight = dt * load_element(stored.x.at(row, head, slot, channel + i), code, wanted=True)
-            B = stored.B.at(row, group, place - ring if place >= ring else place, column)
+            B = stored.B.at(row, group, stored.in_ring(ring_start + slot), column)
             for j in unrolled(len(values)):
                 added = weight * load_element(B + j * kernel.element.size, code, wanted=True)
                 values[j] = cuda.fma(values[j], decay, added)

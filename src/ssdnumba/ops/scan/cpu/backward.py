@@ -6,7 +6,7 @@ from ssdnumba.dtypes import FLOAT64
 from ssdnumba.numerics import Array, Arrays, sigmoid
 from ssdnumba.ops.scan.cpu.chunk import Chunk, by_group
 from ssdnumba.ops.scan.cpu.sequences import gather_states, runs_of
-from ssdnumba.ops.scan.spec import Gradients, Problem
+from ssdnumba.ops.scan.spec import GradientsWithDecay, Problem
 from ssdnumba.spec.args import gradient_name
 
 
@@ -46,6 +46,8 @@ def _chunk_gradients(chunk: Chunk, arrays: Arrays, totals: Arrays, S: Array, E: 
     A = arrays["A"].astype(FLOAT64).reshape(*x.shape[1:3], 1, 1)
     ddt = (v + M.sum(-2)[..., None] + A * da) * chunk.dt_slope()
     chunk.write(arrays["ddt"][..., None], ddt)
+    if "dlog_decay" in arrays:
+        chunk.write(arrays["dlog_decay"][..., None], da)
     for name, terms in (("dA", dt * da), ("ddt_bias", ddt), ("dD", g * x)):
         totals[name] += terms.sum((0, 3), dtype=FLOAT64).reshape(totals[name].shape)
 
@@ -53,7 +55,7 @@ def _chunk_gradients(chunk: Chunk, arrays: Arrays, totals: Arrays, S: Array, E: 
 
 
 def backward(problem: Problem, arrays: Arrays) -> None:
-    for name in arrays.keys() & map(gradient_name, Gradients._fields):
+    for name in arrays.keys() & map(gradient_name, GradientsWithDecay._fields):
         arrays[name][...] = 0  # for padding
     nheads = problem.nheads
     totals = {"dA": np.zeros((nheads, 1)), "ddt_bias": np.zeros((nheads, 1)), "dD": np.zeros((nheads, problem.headdim))}

@@ -103,7 +103,8 @@ class GradDt(Kernel):
     heads = 8
     threads = heads * WARP
     pitch = 4 * (4 * WARP + 4)  # bytes for a head's tokens; the padding keeps the heads in distinct banks
-    shared_bytes = heads * pitch
+    staged_bytes = heads * pitch
+    shared_bytes = 2 * staged_bytes  # for dt, and for the log decays
     blocks_per_sm = 4
 
 
@@ -111,6 +112,7 @@ class GradDtArguments(NamedTuple):
     job: GradBCJob
     nheads: int
     ddt: Tensor
+    dlog_decay: Tensor
     # Each interval's float32 share of these gradients: (interval, head), and for D (interval, head, channel or 1).
     dA: Tensor
     dbias: Tensor

@@ -1,6 +1,6 @@
-"""The gradient of dt, and each interval's share of those of A, D and dt_bias. A warp takes one interval of one head.
+"""The gradients of dt and log_decay, and each interval's share of those of A, D and dt_bias.
 
-With a = dt A, and the sums that the gradients of B and C left:
+A warp takes one interval of one head. With a = dt A + log_decay, and the sums that the gradients of B and C left:
 
     da_t  = sum over i >= t of (r_i + row_i - dt_i column_i)  +  sum over j < t of dt_j v_j  +  e_last <S, E>
     ddt_t = v_t + column_t + (C_t . B_t) (g_t . x_t) + A da_t
@@ -28,6 +28,7 @@ from ssdnumba.dsl.ptx.threads import join_earlier_kernels, uniform
 from ssdnumba.dsl.tiles.activations import LOG2E, sigmoid, softplus
 from ssdnumba.dsl.tiles.elements import load_bits, load_element, store_element, to_float
 from ssdnumba.dsl.tiles.sizes import WARP, ceil_div
+from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.dsl.tiles.warp_sums import running_sums, sum_lanes
 from ssdnumba.ops.scan.kernels.arguments import GradBCJob
 from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments
@@ -85,9 +86,12 @@ def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
             da[i] = 0.0
         ddt = cuda.fma(constants.A, da[i], direct[i]) * slope[i] if slope[i] != 0.0 else 0.0
         set_shared_float(staged + 4 * i, ddt)
+        set_shared_float(staged + kernel.staged_bytes + 4 * i, da[i] if first + i < interval.live else 0.0)
         dA, dbias = cuda.fma(dt[i], da[i], dA), dbias + ddt
     cuda.syncthreads()
-    _store_staged(kernel, args, interval, first_head)
+    _store_staged(kernel, args, args.ddt, 0, interval, first_head)
+    if args.dlog_decay.present():
+        _store_staged(kernel, args, args.dlog_decay, kernel.staged_bytes, interval, first_head)
     dA, dbias, dD = sum_lanes(dA, 0, 4), sum_lanes(dbias, 0, 4), sum_lanes(dD, 0, 4)
     if cuda.laneid == 0:
         set_global_float(args.dA.at(interval.number, head, 0, 0), dA)
@@ -137,15 +141,16 @@ def _fetch_dt(bits: Words, kernel: GradDt, args: GradDtArguments, interval: Inte
 
 
 @device
-def _store_staged(kernel: GradDt, args: GradDtArguments, interval: Interval, first_head: int) -> None:
+def _store_staged(
+    kernel: GradDt, args: GradDtArguments, target: Tensor, offset: int, interval: Interval, first_head: int
+) -> None:
     head, token = _moved_by_thread(kernel, 0)
-    address = args.ddt.at(interval.batch, interval.token + token, first_head + head, 0)
+    address = target.at(interval.batch, interval.token + token, first_head + head, 0)
     tokens = interval.tokens - token if first_head + head < args.nheads else 0
     for i in unrolled(TOKENS.count):
-        store_element(
-            address, args.ddt.dtype, i * WARP < tokens, shared_float(_staged_at(kernel, head, token + i * WARP))
-        )
-        address += WARP * args.ddt.strides[1]
+        value = shared_float(_staged_at(kernel, head, token + i * WARP) + offset)
+        store_element(address, target.dtype, i * WARP < tokens, value)
+        address += WARP * target.strides[1]
 
 
 @device

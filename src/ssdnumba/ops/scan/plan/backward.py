@@ -141,7 +141,8 @@ class _Backward:
             name: builder.scratch((self.interval_count, nheads, skip_width if name == "dD" else 1), FLOAT32)
             for name in ("dA", "ddt_bias", "dD")
         }
-        arguments = GradDtArguments(job, nheads, tensor_of(operands["ddt"]), *map(tensor_of, shares.values()))
+        targets = operands["ddt"], operands.get("dlog_decay"), *shares.values()
+        arguments = GradDtArguments(job, nheads, *map(tensor_of, targets))
         blocks = self.interval_count * ceil_div(nheads, GradDt.heads)
         builder.launch("the gradient of dt", GradDt(can_start_early(builder)), blocks, arguments)
         add_rows(
