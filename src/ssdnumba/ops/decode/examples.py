@@ -1,6 +1,7 @@
 """Calls that between them make the step's planners choose every kernel that they can."""
 
 from collections.abc import Iterator
+from itertools import product
 
 from ssdnumba.dtypes import FLOAT32
 from ssdnumba.layout import Layout, dense_strides
@@ -15,5 +16,5 @@ def step_examples(model: Model) -> Iterator[Example]:
         call = example(SSD_STEP, sizes, model.dtype, {"state": state})
         shape = buffer_shape(call.layouts["state"].shape, 1, 1, model.dtype)
         buffer = {"buffer": Layout(shape, dense_strides(shape), model.dtype, 0, 0, True)}
-        for each in (call, misaligned(call)):
-            yield from (each, each._replace(layouts=each.layouts | buffer))
+        for each, more in product((call, misaligned(call)), ({}, buffer, {"log_decay": call.layouts["dt"]})):
+            yield each._replace(layouts=each.layouts | more)

@@ -22,6 +22,7 @@ class Decode(Kernel):
     entry = "ssdnumba.ops.decode.kernels.decode_step:decode_step"
     threads = 128
     rows = 8  # of the state, in each thread
+    has_log_decay = False
 
     @property
     def blocks_per_sm(self) -> int:
@@ -31,6 +32,13 @@ class Decode(Kernel):
     def width(self) -> Count:
         """Consecutive values of a row in each thread."""
         return Count(16 // self.state.size if self.vectors else 1)
+
+
+@dataclass(frozen=True)
+class DecodeWithDecay(Decode):
+    """A kernel of its own, since asking for `log_decay` at run time costs every step up to 6%."""
+
+    has_log_decay = True
 
 
 class States(NamedTuple):

@@ -55,8 +55,9 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
         _fetch_bc(B, args, args.B, batch, group, column)
         _fetch_bc(C, args, args.C, batch, group, column)
         raw_dt = load_element(dt_params.dt.at(batch, head, channel, 0), dt_params.dt.dtype, is_real)
-        given = dt_params.log_decay
-        log = load_element(given.at(batch, head, channel, 0), given.dtype, is_real & given.present())
+        given, log = dt_params.log_decay, -0.0  # adding that changes no number, so the compiler leaves it out
+        if kernel.has_log_decay:
+            log = load_element(given.at(batch, head, channel, 0), given.dtype, is_real)
         x = load_element(args.x.at(batch, head, channel, 0), args.x.dtype, is_real)
         z = load_element(args.z.at(batch, head, channel, 0), args.z.dtype, is_real & args.z.present())
         A, skip = load_or_zero(dt_params.A, head, channel, is_real), load_or_zero(args.D, head, channel, is_real)
@@ -72,7 +73,8 @@ def decode_step(kernel: Decode, args: DecodeArguments) -> None:
                 rate = load_element(
                     dt_params.A.at(head, first + i, column, 0), dt_params.A.dtype, state.holds(i, column)
                 )
-                factor = exp2(cuda.fma(factor, rate, cuda.shfl_sync(ALL_LANES, log, owner)) * LOG2E)
+                added = cuda.shfl_sync(ALL_LANES, log, owner) if kernel.has_log_decay else log
+                factor = exp2(cuda.fma(factor, rate, added) * LOG2E)
             sums[i] += update_row(kernel, state, raw, B, C, i, column, factor, cuda.shfl_sync(ALL_LANES, dt * x, owner))
 
     y = cuda.fma(skip, x, sum_of_own_row(sums, args.lane_bits)) * (silu(z) if args.z.present() else 1.0)

@@ -5,7 +5,7 @@ from ssdnumba.dsl.tiles.sizes import WARP, ceil_div
 from ssdnumba.errors import ArgumentError
 from ssdnumba.layout import ALIGNMENT
 from ssdnumba.ops.decode.cpu import step
-from ssdnumba.ops.decode.kernels.config import Decode, DecodeArguments
+from ssdnumba.ops.decode.kernels.config import Decode, DecodeArguments, DecodeWithDecay
 from ssdnumba.ops.decode.plan.buffered_step import plan_buffered
 from ssdnumba.ops.scan.plan import choose_backend, dt_params_of
 from ssdnumba.plan.builder import Builder, check_countable
@@ -33,7 +33,8 @@ def plan_step(builder: Builder, call: Call, are_drafts: bool = True) -> Verdict:
     (batch, nheads, headdim), (_, ngroups, dstate) = operands["x"].shape, operands["B"].shape
     dt_params = dt_params_of(operands, call.options)
     vectors = moves_in_vectors(state) and dt_params.A.strides[2] == 0
-    kernel = Decode(ELEMENTS[state.dtype], vectors, starts_early=can_start_early(builder))
+    variant = DecodeWithDecay if "log_decay" in operands else Decode
+    kernel = variant(ELEMENTS[state.dtype], vectors, starts_early=can_start_early(builder))
     bc_in_pairs = vectors and all(
         bc.dtype.itemsize == 2 and bc.is_vectorisable(2, 4) for bc in (operands["B"], operands["C"])
     )
