@@ -9,6 +9,9 @@ from ssdnumba.errors import PlatformError
 from ssdnumba.plan.operation import HOPPER
 from ssdnumba.runtime.driver import gpu_at
 
+# A capture fails if Python collects an earlier test's dead graph during it, so torch is told to collect first.
+os.environ["TORCH_CUDAGRAPH_GC"] = "1"
+
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
