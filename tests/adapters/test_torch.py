@@ -40,6 +40,20 @@ def test_autograd_gives_the_gradients_of_the_core(backend):
     assert_equal(gradients_of(inputs, backend=backend), [getattr(expected, name) for name in inputs])
 
 
+@pytest.mark.parametrize("way", ["saving", "snapshots", "compiled"])
+def test_every_operator_of_the_scan_differentiates_log_decay(way):
+    inputs = torch_inputs("cpu", 1, 70, 2, headdim=8, dstate=8)
+    inputs["log_decay"] = -torch.rand(1, 70, 2) / 10
+    scan = {
+        "saving": lambda **given: ssd(**given, save_states=True),
+        "snapshots": lambda **given: adapter.ssd_snapshots(**given, snapshot_offsets=torch.tensor([0, 9, 70]))[:2],
+        "compiled": torch.compile(ssd, backend="aot_eager", fullgraph=True),
+    }[way]
+    expected = gradients_of(inputs)
+    assert expected[-1][:, 1:].ne(0).all()
+    assert_equal(gradients_of(inputs, scan=scan), expected)
+
+
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("skip_shape", [(2,), (2, 3)])
 def test_gradcheck(packed, skip_shape):
