@@ -43,9 +43,11 @@ def softplus_ssd(**tensors):
     ],
     ids=["plain", "packed", "documents"],
 )
-def test_results_and_gradients_are_those_of_the_core(backend, transform, packing):
+@pytest.mark.parametrize("has_log_decay", [False, True])
+def test_results_and_gradients_are_those_of_the_core(backend, transform, packing, has_log_decay):
     inputs = sample(1000, nseqs=2 if "cu_seqlens" in packing else 1)
-    inputs["z"], inputs["log_decay"] = inputs["x"][:, ::-1].copy(), log_decays(inputs["dt"].shape).astype(np.float32)
+    inputs["z"] = inputs["x"][:, ::-1].copy()
+    inputs |= {"log_decay": log_decays(inputs["dt"].shape).astype(np.float32)} if has_log_decay else {}
 
     def scan(**tensors):
         return ssd(**tensors, **packing, dt_softplus=True, backend=backend)

@@ -56,11 +56,12 @@ def test_every_operator_of_the_scan_differentiates_log_decay(way):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("skip_shape", [(2,), (2, 3)])
-def test_gradcheck(packed, skip_shape):
+@pytest.mark.parametrize("has_log_decay", [False, True])
+def test_gradcheck(packed, skip_shape, has_log_decay):
     inputs = with_state(torch_inputs("cpu", 1, 70, 2, headdim=3, dstate=2), 3 if packed else 1) | {
-        "D": torch.randn(skip_shape),
-        "log_decay": -torch.rand(1, 70, 2) / 10,
+        "D": torch.randn(skip_shape)
     }
+    inputs |= {"log_decay": -torch.rand(1, 70, 2) / 10} if has_log_decay else {}
     leaves = leaves_of({name: tensor.double() for name, tensor in inputs.items()})
     options = {"dt_softplus": True, "cu_seqlens": [0, 2, 2, 68] if packed else None}
 

@@ -69,15 +69,17 @@ def test_agrees_with_the_reference(backend, data):
 
 @both_devices
 @pytest.mark.parametrize("A_per_state", [False, True])
-def test_steps_and_decays_per_channel(backend, A_per_state):
+@pytest.mark.parametrize("has_log_decay", [False, True])
+def test_steps_and_decays_per_channel(backend, A_per_state, has_log_decay):
     random = np.random.default_rng(0)
     state, x, dt, z = (random.standard_normal(shape, np.float32) for shape in [(2, 3, 20, 16), *[(2, 3, 20)] * 3])
     B, C, D, bias = (random.standard_normal(shape, np.float32) for shape in [(2, 1, 16)] * 2 + [(3, 20)] * 2)
     A = np.broadcast_to(-random.random((3, 20, 16 if A_per_state else 1), np.float32), (3, 20, 16))
     step, log_decay = np.logaddexp(0, dt.astype(float) + bias)[..., None], -random.random(dt.shape, np.float32)
-    want = state * np.exp(step * A + log_decay[..., None]) + step * x[..., None] * B[:, :, None]
+    want = state * np.exp(step * A + has_log_decay * log_decay[..., None]) + step * x[..., None] * B[:, :, None]
     inputs = {"state": state, "x": x, "dt": dt, "A": A, "B": B, "C": C, "D": D, "z": z, "dt_bias": bias}
-    y = run(ssd_step, backend, inputs | {"log_decay": log_decay}, dt_softplus=True)
+    inputs |= {"log_decay": log_decay} if has_log_decay else {}
+    y = run(ssd_step, backend, inputs, dt_softplus=True)
     assert worst_error(state, want, 1) <= BOUNDS[FLOAT32].outputs
     assert worst_error(y, ((want * C[:, :, None]).sum(-1) + D * x) * z / (1 + np.exp(-z)), 1) <= BOUNDS[FLOAT32].outputs
 

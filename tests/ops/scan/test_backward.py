@@ -199,12 +199,14 @@ def test_thousands_of_tiny_sequences(backend):
 
 @every_backend
 @pytest.mark.parametrize("poisoned", [1, 2, 4, 5])
-def test_a_sequence_of_nan_reaches_no_other(backend, poisoned):
+@pytest.mark.parametrize("has_log_decay", [False, True])
+def test_a_sequence_of_nan_reaches_no_other(backend, poisoned, has_log_decay):
     inputs = with_output_gradients(sample(430, nseqs=5, nheads=4, headdim=16) | {"cu_seqlens": OFFSETS})
-    inputs["z"], inputs["log_decay"] = inputs["x"][:, ::-1].copy(), log_decays(inputs["dt"].shape).astype(BFLOAT16)
+    inputs["z"] = inputs["x"][:, ::-1].copy()
+    inputs |= {"log_decay": log_decays(inputs["dt"].shape).astype(BFLOAT16)} if has_log_decay else {}
     clean = check(backend, inputs)
     start, stop = list(pairwise([*OFFSETS, 430]))[poisoned]
-    for name in BY_TOKEN:
+    for name in inputs.keys() & BY_TOKEN:
         inputs[name][:, start:stop] = np.nan
     for name in ("initial_state", "dfinal_state"):
         inputs[name][poisoned : poisoned + 1] = np.nan
