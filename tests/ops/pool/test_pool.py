@@ -6,7 +6,7 @@ import torch
 
 import ssdnumba
 from ssdnumba import ArgumentError, ArgumentTypeError, MixerPool
-from ssdnumba.accuracy import MIXER_BOUNDS
+from ssdnumba.accuracy import MIXER_BOUNDS, worst_error
 from ssdnumba.dtypes import BFLOAT16, FLOAT32
 from ssdnumba.ops.decode.kernels.config import BufferedStep, LayerStep
 from ssdnumba.ops.pool import plan
@@ -37,8 +37,7 @@ def assert_like_the_reference(results, zxbcdt, weights):
         if got is None:
             continue
         assert got.shape == want.shape
-        error = np.linalg.norm(got.double().cpu().numpy() - want) / np.linalg.norm(want)
-        assert error <= MIXER_BOUNDS[BFLOAT16].outputs
+        assert worst_error(got.double().cpu().numpy(), want, None) <= MIXER_BOUNDS[BFLOAT16].outputs
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ from ssdnumba.plan.documents import without_padding
 from ssdnumba.plan.operand import Operand, Operands, tensor_of
 from ssdnumba.plan.operation import can_start_early
 
-BY_TOKEN = "x", "dt", "B", "C", "z", "dy"
+BY_TOKEN = "x", "dt", "B", "C", "z", "dy", "log_decay"
 
 
 def with_initial_states_apart(builder: Builder, problem: Problem, operands: Operands) -> Operands:
@@ -49,7 +49,7 @@ def as_packed(builder: Builder, problem: Problem, operands: Operands) -> Iterato
     tokens, out = problem.batch * problem.seqlen, operands["out"]
     staged = out if _as_one_row(out) else scratch_along(builder, out.shape, out.dtype, axis=3)
     packed = operands | {"out": staged, "cu_seqlens": builder.scratch((tokens + 1,), INT32)}
-    for name in (name for name in (*BY_TOKEN, "log_decay", "out") if name in packed):
+    for name in (name for name in (*BY_TOKEN, "out") if name in packed):
         given = packed[name]
         row = _as_one_row(given) or _as_one_row(repacked(builder, name, given, given.dtype, len(given.shape) - 1))
         assert row is not None
@@ -81,11 +81,9 @@ def as_decays(builder: Builder, operands: Operands, unmasked: Collection[str]) -
     others = dict(operands)
     if (marks := others.pop("marks", None)) is None:
         return others
-    copies = {name: without_padding(builder, name, others[name], marks) for name in unmasked if name in others}
-    if "log_decay" in others:
-        return (
-            others
-            | copies
-            | {"log_decay": without_padding(builder, "log_decay", others["log_decay"], marks, takes_marks=True)}
-        )
-    return others | copies | {"log_decay": replace(marks, shape=others["dt"].shape, strides=(*marks.strides, 0))}
+    copies = {
+        name: without_padding(builder, name, others[name], marks, takes_marks=name == "log_decay")
+        for name in unmasked
+        if name in others
+    }
+    return others | {"log_decay": replace(marks, shape=others["dt"].shape, strides=(*marks.strides, 0))} | copies
