@@ -15,7 +15,7 @@ from torch import Tensor
 from ssdnumba import explain
 from ssdnumba.errors import ArgumentError, PlatformError
 from ssdnumba.ops.scan.plan import JOIN, SSD, SSD_BACKWARD, STATES, TOTAL_DECAY
-from ssdnumba.ops.scan.spec import Gradients
+from ssdnumba.ops.scan.spec import GradientsWithDecay
 from ssdnumba.runtime.call import run_call
 from ssdnumba_adapters.torch import state_gradient
 from ssdnumba_adapters.torch.autograd import refuse_forward_mode, refuse_second_derivative
@@ -41,7 +41,7 @@ def _join(added: Tensor, logs: Tensor, start: Tensor | None = None, reverse: boo
 class _ContextParallel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: Any, options: Named, *inputs: Any) -> tuple[Tensor, Tensor]:
-        scan, rank = dict(zip(Gradients._fields, inputs, strict=True)), dist.get_rank(group)
+        scan, rank = dict(zip(GradientsWithDecay._fields, inputs, strict=True)), dist.get_rank(group)
         x, initial = scan["x"], scan["initial_state"]
         shape, chains = (len(x), *x.shape[2:], scan["B"].shape[3]), len(x) * x.shape[2]
         size = math.prod(shape)
@@ -65,17 +65,17 @@ class _ContextParallel(torch.autograd.Function):
         if torch.is_grad_enabled():
             refuse_second_derivative(ctx)
         *tensors, logs = ctx.saved_tensors
-        scan, rank = dict(zip(Gradients._fields, tensors, strict=True)) | ctx.options, dist.get_rank(ctx.group)
+        scan, rank = dict(zip(GradientsWithDecay._fields, tensors, strict=True)) | ctx.options, dist.get_rank(ctx.group)
         # What this rank's outputs ask of the state that enters it, and its share of the final state's gradient.
         g = dy if scan["z"] is None else dy * torch.nn.functional.silu(scan["z"].to(dfinal.dtype))
         asked = state_gradient(scan | {"dy": g, "D": None, "z": None, "initial_state": None})
         gathered = _all_gather(torch.stack([asked, dfinal]).flatten(3).flatten(1, 2), ctx.group)
         later, at_the_end = slice(rank + 1, None), gathered[:, 1].sum(0)
         leaving = _join(gathered[later, 0], logs[later], at_the_end, reverse=True).view(dfinal.shape)
-        gradients = run_call(SSD_BACKWARD, scan | {"dy": dy, "dfinal_state": leaving})
-        if rank > 0:
-            gradients = gradients._replace(initial_state=torch.zeros_like(dfinal) if ctx.needs_input_grad[-1] else None)
-        return None, None, *gradients
+        found = run_call(SSD_BACKWARD, scan | {"dy": dy, "dfinal_state": leaving})
+        if rank > 0:  # its initial state was the ranks' before it, and not the caller's
+            found = found._replace(initial_state=torch.zeros_like(dfinal) if ctx.needs_input_grad[-2] else None)
+        return None, None, *(getattr(found, name) for name in GradientsWithDecay._fields)
 
     jvp = staticmethod(refuse_forward_mode)
 
@@ -97,6 +97,7 @@ def ssd(
     batch_invariant: bool = False,
     backend: str | None = None,
     group: Any = None,
+    log_decay: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each rank passes its consecutive segment of the tokens, and gets its y and the whole sequence's final state.
 
@@ -109,8 +110,8 @@ def ssd(
         raise ArgumentError("this process is not a member of group")
     options = {"dt_softplus": dt_softplus, "dt_limit": dt_limit, "backend": backend, "batch_invariant": batch_invariant}
     with torch.no_grad():  # bad input must fail here, before the other ranks wait for this one's message
-        explain(x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, initial_state=initial_state, **options)
+        explain(x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, initial_state=initial_state, log_decay=log_decay, **options)
     results: tuple[Tensor, Tensor] = _ContextParallel.apply(
-        group, options, x, dt, A, B, C, D, z, dt_bias, initial_state
+        group, options, x, dt, A, B, C, D, z, dt_bias, initial_state, log_decay
     )
     return results

@@ -20,7 +20,9 @@ LENGTHS = {1: [[200]], 2: [[130, 70], [0, 200]], 3: [[1, 64, 135], [200, 0, 0]],
 def compare_context_parallel(rank, lengths, device, dtype, bare):
     inputs = torch_inputs(device, 2, 200, 4, dtype=dtype, ngroups=2, headdim=16, dstate=32)
     inputs |= {"A": inputs["A"] / 50, "initial_state": torch.randn(2, 4, 16, 32, device=inputs["x"].device)}
-    inputs = {name: tensor for name, tensor in inputs.items() if not bare or name not in ("D", "z", "initial_state")}
+    inputs["log_decay"] = -inputs["x"][..., 0].abs() / 100
+    for name in ("D", "z", "initial_state", "log_decay") if bare else ():
+        del inputs[name]
     dy, shares = torch.randn_like(inputs["x"]), torch.randn(len(lengths), 2, 4, 16, 32, device=inputs["x"].device)
     whole = leaves_of({name: tensor.double().cpu() for name, tensor in inputs.items()})
     want_y, want_state = ssd(**whole, dt_softplus=True)

@@ -20,12 +20,15 @@ def result(operation):
 
 @cpu_and_default_gpu
 @pytest.mark.parametrize(("seqlen", "nheads"), [(0, 3), (1, 1), (700, 35)])
-def test_the_total_decay(backend, seqlen, nheads):
+@pytest.mark.parametrize("has_log_decay", [False, True])
+def test_the_total_decay(backend, seqlen, nheads, has_log_decay):
     inputs = sample(seqlen, batch=2, nheads=nheads, headdim=8, dstate=8)
+    log_decay = -abs(inputs["x"][..., 0]) * has_log_decay
+    inputs |= {"log_decay": log_decay} if has_log_decay else {}
     unwritten = {"log": np.full((2, nheads), np.nan, FLOAT32)}
     got = run(result(TOTAL_DECAY), backend, inputs | unwritten)
     want = np.logaddexp(0, inputs["dt"].astype(float) + inputs["dt_bias"]).sum(1) * inputs["A"]
-    np.testing.assert_allclose(got, want, rtol=2e-6)
+    np.testing.assert_allclose(got, want + log_decay.astype(float).sum(1), rtol=2e-6)
 
 
 @cpu_and_default_gpu

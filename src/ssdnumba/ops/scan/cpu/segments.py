@@ -9,7 +9,10 @@ from ssdnumba.ops.scan.spec import Options
 
 def total_decay(options: Options, arrays: Arrays) -> None:
     dt = activate_dt(arrays["dt"], arrays.get("dt_bias"), options.dt_softplus, options.dt_limit)[1]
-    arrays["log"][...] = dt.sum(1) * arrays["A"].astype(FLOAT64)
+    logs = dt * arrays["A"].astype(FLOAT64)
+    if "log_decay" in arrays:
+        logs += arrays["log_decay"].astype(FLOAT64)
+    arrays["log"][...] = logs.sum(1)
 
 
 def join(reverse: bool, arrays: Arrays) -> None:

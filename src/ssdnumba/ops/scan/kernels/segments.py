@@ -19,19 +19,20 @@ def sum_log_decays(kernel: SumLogDecays, args: SumLogDecaysArguments) -> None:
     dt_params, warps, head_blocks = args.dt_params, kernel.threads // WARP, ceil_div(args.nheads, WARP)
     rest, head = cuda.blockIdx.x // head_blocks, cuda.blockIdx.x % head_blocks * WARP + cuda.laneid
     run, batch = rest // args.batch, rest % args.batch
-    constants, total = head_params(dt_params, batch, min(head, args.nheads - 1)), 0.0
+    constants, given, total = head_params(dt_params, batch, min(head, args.nheads - 1)), dt_params.log_decay, 0.0
     for i in unrolled(kernel.tokens // warps):
         token = run * kernel.tokens + i * warps + cuda.threadIdx.x // WARP
         is_real = (token < args.seqlen) & (head < args.nheads)
         raw = load_element(dt_params.dt.at(batch, token, head, 0), dt_params.dt.dtype, is_real)
-        total += cuda.selp(is_real, activate_dt(dt_params, raw + constants.bias), 0.0)
+        log = load_element(given.at(batch, token, head, 0), given.dtype, is_real & given.present())
+        total += cuda.selp(is_real, cuda.fma(activate_dt(dt_params, raw + constants.bias), constants.A, log), 0.0)
     mine = shared_memory() + 4 * cuda.threadIdx.x
     set_shared_float(mine, total)
     cuda.syncthreads()
     if cuda.threadIdx.x < WARP and head < args.nheads:
         for other in range(1, warps):
             total += shared_float(mine + 4 * WARP * other)
-        set_global_float(args.sums.at(run, batch, head, 0), total * constants.A)
+        set_global_float(args.sums.at(run, batch, head, 0), total)
 
 
 def join_segments(kernel: JoinSegments, args: JoinSegmentsArguments) -> None:
