@@ -36,6 +36,7 @@ INDEX_TENSORS = (
     "seq_idx",
 )
 WRITTEN_TENSORS = ("out", "total", "final_state", "state", "final_conv_state", "conv_state", "log", "buffer")
+WRITTEN_TENSORS += ("state_angle", "state_ssm", "state_B", "state_x")
 STYLES = ("dense", "sliced", "odd rows", "offset", "time-fastest", "odd time-fastest", "reversed", "spread")
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in every float type

@@ -28,7 +28,7 @@ from ssdnumba.spec.args import Indices, gradient_name
 from ssdnumba_adapters._binding import with_signature
 from ssdnumba_adapters._versions import require_supported
 
-__all__ = ["add_rmsnorm", "conv1d", "mixer", "rmsnorm", "ssd"]
+__all__ = ["add_rmsnorm", "conv1d", "mamba3", "mixer", "rmsnorm", "ssd"]
 
 require_supported(jax)
 
@@ -148,6 +148,7 @@ def _for_jax(function: Callable[..., Any]) -> Callable[..., Any]:
     spec = operation.spec
 
     def call(named: Arrays) -> Any:
+        named = spec.flattened(named)
         if named[spec.leader] is None:
             raise ArgumentTypeError(f"{spec.leader} is None; a tensor is needed")
         given = [name for name in spec.names if named.get(name) is not None]
@@ -171,3 +172,4 @@ conv1d = _for_jax(ssdnumba.conv1d)
 rmsnorm = _for_jax(ssdnumba.rmsnorm)
 add_rmsnorm = _for_jax(ssdnumba.add_rmsnorm)
 mixer = _for_jax(ssdnumba.mixer)
+mamba3 = _for_jax(ssdnumba.mamba3)

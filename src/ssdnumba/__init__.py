@@ -1,4 +1,4 @@
-"""Mamba-2's kernels for NVIDIA Hopper, other GPUs and the CPU, on any DLPack tensor."""
+"""Mamba-2's and Mamba-3's kernels for NVIDIA Hopper, other GPUs and the CPU, on any DLPack tensor."""
 
 from ssdnumba import reference
 from ssdnumba.errors import ArgumentError, ArgumentTypeError, PlatformError, SSDError
@@ -7,6 +7,8 @@ from ssdnumba.ops.conv1d.api import conv1d, conv1d_backward, conv1d_step
 from ssdnumba.ops.conv1d.spec import Conv1dGradients
 from ssdnumba.ops.cumsum.api import cumsum
 from ssdnumba.ops.decode.api import ssd_flush, ssd_step, step_buffer
+from ssdnumba.ops.mamba3.api import mamba3, mamba3_backward, mamba3_step
+from ssdnumba.ops.mamba3.spec import Mamba3Gradients, Mamba3State
 from ssdnumba.ops.mixer.api import mixer, mixer_backward, mixer_flush, mixer_step
 from ssdnumba.ops.mixer.spec import MixerGradients
 from ssdnumba.ops.pool.api import MixerPool
@@ -25,6 +27,8 @@ __all__ = [
     "Conv1dGradients",
     "Gradients",
     "GradientsWithDecay",
+    "Mamba3Gradients",
+    "Mamba3State",
     "MixerGradients",
     "MixerPool",
     "Plan",
@@ -38,6 +42,9 @@ __all__ = [
     "conv1d_step",
     "cumsum",
     "explain",
+    "mamba3",
+    "mamba3_backward",
+    "mamba3_step",
     "mixer",
     "mixer_backward",
     "mixer_flush",

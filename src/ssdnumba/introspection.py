@@ -54,7 +54,14 @@ def _each(value: Any) -> list[Any]:
 
 
 def kernels_of_models(
-    headdim: Any, dstate: Any, dtype: Any, backward: bool, chunked: bool, capability: tuple[int, int], width: Any = 4
+    headdim: Any,
+    dstate: Any,
+    dtype: Any,
+    backward: bool,
+    chunked: bool,
+    capability: tuple[int, int],
+    width: Any = 4,
+    mamba3: bool = False,
 ) -> list[Kernel]:
     for name, sizes in (("headdim", headdim), ("dstate", dstate), ("width", width)):
         if not all(isinstance(size, int) and size > 0 for size in _each(sizes)):
@@ -66,6 +73,7 @@ def kernels_of_models(
         [backward],
         [chunked],
         _each(width),
+        [mamba3],
     )
     return list(dict.fromkeys(k for model in models for k in kernels_for(Model(*model), capability)))
 
@@ -91,6 +99,7 @@ def precompile(
     width: int | Sequence[int] = 4,
     backward: bool = False,
     chunked: bool = False,
+    mamba3: bool = False,
     arch: str | None = None,
     device: int | None = None,
     jobs: int | None = None,
@@ -105,6 +114,7 @@ def precompile(
         width: the convolution's.
         backward: also the kernels for training.
         chunked: also those of `ssd_chunked`.
+        mamba3: also those of Mamba-3.
         arch: such as "sm_90", to fill the cache without a GPU. By default the kernels are built for the GPU
             `device` and loaded onto it, so that no later call waits for that either.
         device: by default the current one.
@@ -118,7 +128,7 @@ def precompile(
     else:
         device, capability = None, read_architecture(arch)
     if like is None:
-        kernels = kernels_of_models(headdim, dstate, dtype, backward, chunked, capability, width)
+        kernels = kernels_of_models(headdim, dstate, dtype, backward, chunked, capability, width, mamba3)
     else:
         kernels = kernels_like(like)
     if arch is not None:

@@ -20,6 +20,16 @@ def silu_slope(values: Array) -> Array:
     return np.asarray(opening * (1 + values * (1 - opening)))
 
 
+def skip_and_gate(arrays: Arrays, index: Any, y: Array, x: Array) -> Array:
+    """A step's y, with any D and z."""
+    if "D" in arrays:
+        y += arrays["D"].astype(y.dtype).reshape(len(arrays["D"]), -1) * x
+    if "z" in arrays:
+        z = arrays["z"][index].astype(y.dtype)
+        y *= z * sigmoid(z)
+    return y
+
+
 def activate_dt(dt: Array, bias: Array | None, softplus: bool, limits: tuple[float, float]) -> tuple[Array, Array]:
     """dt before and after the clip, in float64."""
     raw = dt.astype(FLOAT64) + (0 if bias is None else bias.astype(FLOAT64))

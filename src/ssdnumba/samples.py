@@ -54,6 +54,33 @@ def mixer_inputs(
     }
 
 
+def mamba3_inputs(
+    batch: int,
+    seqlen: int,
+    nheads: int,
+    headdim: int,
+    ngroups: int,
+    dstate: int,
+    nangles: int,
+    dtype: DType,
+    seed: int = 0,
+) -> Sample:
+    """For `mamba3`, with step sizes as in `mamba_inputs` and a rate of decay for each token."""
+    random, scan = (
+        np.random.default_rng([seed, 3]),
+        mamba_inputs(batch, seqlen, nheads, headdim, ngroups, dstate, dtype, seed),
+    )
+    dt = np.logaddexp(0, scan["dt"].astype(FLOAT32) + scan["dt_bias"])
+    return {name: scan[name] for name in ("x", "B", "C", "D", "z")} | {
+        "dt": dt,
+        "log_decay": -dt * np.logaddexp(0, random.standard_normal(dt.shape, np.float32)),
+        "trap": random.standard_normal(dt.shape, np.float32).astype(dtype),
+        "angles": random.standard_normal((*dt.shape, nangles), np.float32).astype(dtype),
+        "B_bias": random.normal(1, 0.3, (nheads, dstate)).astype(FLOAT32),
+        "C_bias": random.normal(1, 0.3, (nheads, dstate)).astype(FLOAT32),
+    }
+
+
 def cutlass_inputs(
     batch: int,
     nchunks: int,

@@ -12,6 +12,7 @@ import torch
 from ssdnumba import PlatformError
 from ssdnumba_adapters._patches import Patches, comes_from
 from ssdnumba_adapters.mamba_ssm import conv1d, norms, scan
+from ssdnumba_adapters.mamba_ssm.mamba3 import mamba3_patches
 from ssdnumba_adapters.mamba_ssm.step import step_patches
 
 _FUNCTIONS = {
@@ -110,6 +111,8 @@ def mamba_ssm_patches() -> Patches:
     patches = _functions_in(mamba2) | _functions_in(simple) | _functions_in(gated) | _float32_states(mamba2.Mamba2)
     for module in with_norms:
         patches |= _norms_in(module)
+    if mamba3 := sys.modules.get("mamba_ssm.modules.mamba3"):  # the releases that have it import it at once
+        patches |= mamba3_patches(mamba3)
     return patches | step_patches(mamba2, gated)
 
 

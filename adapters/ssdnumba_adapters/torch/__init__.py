@@ -17,6 +17,8 @@ __all__ = [
     "add_rmsnorm",
     "conv1d",
     "conv1d_step",
+    "mamba3",
+    "mamba3_step",
     "mixer",
     "mixer_flush",
     "mixer_step",
@@ -36,6 +38,8 @@ rmsnorm = for_torch(ssdnumba.rmsnorm)
 add_rmsnorm: Callable[..., tuple[Any, Any]] = for_torch(ssdnumba.add_rmsnorm, "save_rounded")
 mixer: Callable[..., tuple[Any, Any, Any]] = for_torch(ssdnumba.mixer, "save_states")
 mixer_step = for_torch(ssdnumba.mixer_step)
+mamba3: Callable[..., tuple[Any, Any]] = for_torch(ssdnumba.mamba3)
+mamba3_step = for_torch(ssdnumba.mamba3_step)
 ssd_flush = for_torch(ssdnumba.ssd_flush)
 mixer_flush = for_torch(ssdnumba.mixer_flush)
 step_buffer = ssdnumba.step_buffer  # it only allocates, so it needs no operator

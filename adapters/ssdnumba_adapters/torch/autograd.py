@@ -83,13 +83,13 @@ class Differentiable:
             found = run(*self.forward.in_order(named))
         if len(self.spec.outputs) == 1:
             return found
-        return tuple(
-            None if flag and not named[flag] else found[place] for place, (_, flag) in enumerate(self._returned)
+        return self.spec.returns(
+            *[None if flag and not named[flag] else found[place] for place, (_, flag) in enumerate(self._returned)]
         )
 
     def unwatched(self, named: Named) -> Any:
         found = self._unwatched(*map(named.get, self.forward.tensors), self.spec.read_options(named))
-        return found if len(self.spec.outputs) == 1 else found[: len(self._returned)]
+        return found if len(self.spec.outputs) == 1 else self.spec.returns(*found[: len(self._returned)])
 
     def _run_unwatched(self, ctx: Any, *arguments: Any) -> Any:
         """The last argument is the options."""

@@ -1,6 +1,7 @@
 """What a public function does before its operator: checks, streams, autocast, pools, and the choice of operator."""
 
 import contextlib
+import inspect
 import typing
 from collections.abc import Iterable
 from typing import Any
@@ -84,6 +85,7 @@ class Entry:
         self._read_pools = [arg for arg in args if arg.rows and not arg.written]
 
     def __call__(self, named: Named) -> Any:
+        named = self.spec.flattened(named) if self.spec.tuples else named
         x = named[self.spec.leader]
         if self.differentiable is None and type(x) is Tensor and is_unwatched([named[name] for name in self._in_place]):
             try:
@@ -149,7 +151,8 @@ _SAVING_FLAGS = {
 def for_torch(function: Function, saving_flag: str = "") -> Function:
     """A core function. It is differentiable if it has a backward, unless it writes into the caller's tensors."""
     operation = OPERATIONS[function]
-    entry = Entry(operation, f"{operation.spec.name}_into" if operation.backward else operation.spec.name, saving_flag)
+    writing = f"{operation.spec.name}_into" if "out" in inspect.signature(function).parameters else None
+    entry = Entry(operation, writing if operation.backward else operation.spec.name, saving_flag)
     flags = {saving_flag: False} if saving_flag else {}
     adapted = with_signature(function, entry.__call__, "ssdnumba_adapters.torch", flags=flags)
     if saving_flag and adapted.__doc__:  # `python -OO` drops docstrings

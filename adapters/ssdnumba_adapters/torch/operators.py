@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ssdnumba.errors import ArgumentError, ArgumentTypeError, SSDError
 from ssdnumba.plan.operation import Operation
-from ssdnumba.runtime.call import run_call
+from ssdnumba.runtime.call import run_checked, untraced
 from ssdnumba.runtime.driver import gpu_at
 from ssdnumba.runtime.torch_views import foreign_subclass, refuse_tangent, torch_dtypes
 from ssdnumba.spec.options import FLOAT_NAMES
@@ -144,10 +144,9 @@ class Operator:
 
     def run(self, *arguments: Any) -> Any:
         named = self.by_name(arguments)
-        found = run_call(self.operation, named)
-        results = found if isinstance(found, tuple) else (found,)
-        left_out = len(self.operation.spec.outputs) - len(results)  # as the gradient of an absent `log_decay` is
-        return self._in_schema_form((*results, *[None] * left_out), named)
+        spec = self.operation.spec
+        results = untraced(run_checked)(self.operation, named, spec.recall_options(named))
+        return self._in_schema_form([results.get(out.name) for out in spec.outputs], named)
 
     def _fake(self, *arguments: Any) -> Any:
         named, spec = self.by_name(arguments), self.operation.spec

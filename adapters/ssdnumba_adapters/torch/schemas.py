@@ -105,6 +105,19 @@ SCHEMAS = (
     " int headdim, int ngroups, float dt_min, float dt_max, str? activation, float eps, int? group_size,"
     " bool norm_before_gate, str? backend, bool batch_invariant, bool return_final_state, Tensor(z!)? buffer=None,"
     " Tensor? accepted=None, bool A_is_log=False) -> ()",
+    "mamba3(Tensor x, Tensor dt, Tensor log_decay, Tensor B, Tensor C, Tensor trap, Tensor angles, Tensor? B_bias,"
+    " Tensor? C_bias, Tensor? D, Tensor? z, Tensor? initial_state_angle, Tensor? initial_state_ssm,"
+    " Tensor? initial_state_B, Tensor? initial_state_x, Tensor? cu_seqlens, str? backend, bool batch_invariant,"
+    " bool return_final_state) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "mamba3_gradients(Tensor dy, Tensor? dfinal_state_angle, Tensor? dfinal_state_ssm, Tensor? dfinal_state_B,"
+    " Tensor? dfinal_state_x, Tensor x, Tensor dt, Tensor log_decay, Tensor B, Tensor C, Tensor trap, Tensor angles,"
+    " Tensor? B_bias, Tensor? C_bias, Tensor? D, Tensor? z, Tensor? initial_state_angle, Tensor? initial_state_ssm,"
+    " Tensor? initial_state_B, Tensor? initial_state_x, Tensor? cu_seqlens, str? backend, bool batch_invariant,"
+    " bool return_final_state) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor,"
+    " Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "mamba3_step(Tensor(a!) state_angle, Tensor(b!) state_ssm, Tensor(c!) state_B, Tensor(d!) state_x, Tensor(e!) out,"
+    " Tensor x, Tensor dt, Tensor log_decay, Tensor B, Tensor C, Tensor trap, Tensor angles, Tensor? B_bias,"
+    " Tensor? C_bias, Tensor? D, Tensor? z, Tensor? state_indices, str? backend) -> ()",
     "pool_accept(Tensor(a!) conv_states, Tensor(b!) states, Tensor(c!) buffer, Tensor state_indices, Tensor accepted,"
     " str? backend) -> ()",
     "pool_prefill(Tensor(a!) conv_states, Tensor(b!) states, Tensor(c!) buffer, Tensor(d!) out, Tensor zxbcdt,"

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=["bfloat16"], help="default bfloat16")
     parser.add_argument("--arch", type=_capability, default="sm_90", help="default sm_90, the H100")
     parser.add_argument("--chunked", action="store_true", help="also the kernels of ssd_chunked")
+    parser.add_argument("--mamba3", action="store_true", help="also the kernels of Mamba-3")
     parser.add_argument("--backward", action="store_true", help="also the kernels for training")
     parser.add_argument("--jobs", type=positive, help="processes; default one for each core")
 
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(flags: argparse.Namespace) -> int:
     cache.check_writable()
     kernels = kernels_of_models(
-        flags.headdim, flags.dstate, flags.dtype, flags.backward, flags.chunked, flags.arch, flags.width
+        flags.headdim, flags.dstate, flags.dtype, flags.backward, flags.chunked, flags.arch, flags.width, flags.mamba3
     )
     built = list(
         track(

@@ -23,6 +23,7 @@ class Model(NamedTuple):
     backward: bool = False
     chunked: bool = False
     width: int = 4  # of the convolution
+    mamba3: bool = False
 
 
 class Example(NamedTuple):

@@ -107,7 +107,7 @@ def _read(framework: Framework, operation: Plannable, arguments: Tensors, option
 
 
 def _plan(operation: Plannable, arguments: Tensors) -> Plan:
-    options = operation.spec.read_options(arguments)
+    arguments, options = operation.spec.flattened(arguments), operation.spec.read_options(arguments)
     return _read(_framework_of(operation.spec.leader, arguments), operation, arguments, options)[-1].plan
 
 
@@ -118,6 +118,7 @@ def run_checked(operation: Plannable, tensors: Tensors, options: Any, expects_ba
 
 def _run(operation: Plannable, arguments: Tensors) -> Any:
     spec = operation.spec
+    arguments = spec.flattened(arguments) if spec.tuples else arguments
     options = spec.recall_options(arguments)
     results = run_in(_framework_of(spec.leader, arguments), operation, arguments, options)
     return spec.returned(results, arguments, options)

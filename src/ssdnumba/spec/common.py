@@ -9,6 +9,7 @@ from ssdnumba.spec.op_spec import Derivation, Shapes, Sizes
 WIDTHS = (2, 3, 4)  # of the convolution
 CU_SEQLENS = Offsets("cu_seqlens", "nseqs+1")
 SEQ_IDX = Labels("seq_idx", "batch seqlen", excludes=("cu_seqlens",))
+SKIP = Arg("D", "nheads | nheads headdim | nheads 1", optional=True)
 MASK = Arg("mask", "batch seqlen", optional=True)  # multiplies the convolution's result
 READ_ROWS, WRITTEN_ROWS = ("initial_state_indices", "state_indices"), ("state_indices",)
 SAVED_STATES = Kept("saved_states", "slots nheads headdim dstate")

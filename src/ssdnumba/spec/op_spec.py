@@ -19,7 +19,10 @@ Derivation = Callable[[Sizes, Shapes, Any], int | None]
 
 
 class OpSpec:
-    """`leader` decides the device and the framework. `check` raises for sizes that do not fit each other."""
+    """`leader` decides the device and the framework. `check` raises for sizes that do not fit each other.
+
+    `tuples` are the arguments that hold several tensors. The field `x` of `state` is then the tensor `state_x`.
+    """
 
     def __init__(
         self,
@@ -31,8 +34,10 @@ class OpSpec:
         check: Callable[[Sizes, Any], None] = lambda sizes, options: None,
         leader: str = "x",
         returns: Callable[..., Any] = lambda *results: results if len(results) > 1 else results[0],
+        tuples: Mapping[str, Any] | None = None,
     ) -> None:
         self.name, self.inputs, self.outputs, self.options = name, inputs, outputs, options
+        self.tuples = tuples or {}
         self.derived, self.check, self.leader, self.returns = derived or {}, check, leader, returns
         by_name = {arg.name: arg for arg in (*inputs, *outputs)}
         self.args = {leader: by_name[leader]} | by_name
@@ -64,6 +69,19 @@ class OpSpec:
         """The backward of a forward that is `keeping` these."""
         inputs = *self.inputs, *(Arg(each.name, each.axes) for each in kept)
         return OpSpec(name, inputs, self.outputs, self.options, self.derived, self.check, self.leader, self.returns)
+
+    def flattened(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """With each of `tuples` as its tensors."""
+        for name, kind in self.tuples.items():
+            if name in arguments:
+                parts = (None,) * len(kind._fields) if arguments[name] is None else arguments[name]
+                if not isinstance(parts, tuple | list) or len(parts) != len(kind._fields):
+                    raise ArgumentTypeError(
+                        f"{name} is a {type(parts).__name__}; a {kind.__name__}, ({', '.join(kind._fields)}), is needed"
+                    )
+                arguments = {key: value for key, value in arguments.items() if key != name}
+                arguments |= {f"{name}_{field}": part for field, part in zip(kind._fields, parts, strict=True)}
+        return arguments
 
     def read_options(self, arguments: Mapping[str, Any]) -> Any:
         values = []

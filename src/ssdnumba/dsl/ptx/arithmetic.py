@@ -8,6 +8,14 @@ from ssdnumba.dsl.ptx.inline import instruction, libdevice
 def exp2(value: float) -> float: ...
 
 
+@instruction("sin.approx.ftz.f32 <result>, <radians>;", pure=True)
+def sin(radians: float) -> float: ...
+
+
+@instruction("cos.approx.ftz.f32 <result>, <radians>;", pure=True)
+def cos(radians: float) -> float: ...
+
+
 @libdevice("__nv_exp")
 def exp(value: Double) -> Double: ...
 

@@ -6,6 +6,7 @@ Offsets and indices on the GPU are unchecked, so each is forced into range here.
 from typing import NamedTuple
 
 from ssdnumba.dsl.language import device, narrow, widen
+from ssdnumba.dsl.ptx.memory import global_word_from_l2
 from ssdnumba.dsl.tiles.elements import load_integer
 from ssdnumba.dsl.tiles.sizes import ceil_div
 from ssdnumba.dsl.tiles.tensor import Sequences, Tensor
@@ -20,6 +21,19 @@ class Extent(NamedTuple):
     initial_row: int
     final_row: int
     padding: bool  # y is 0 and no state is touched
+
+
+class Span(NamedTuple):
+    """One of the intervals that the sequences are cut into."""
+
+    sequence: int
+    extent: Extent
+    token: int
+    tokens: int  # 0 for a number that no interval has
+
+    @device
+    def live(self) -> int:
+        return 0 if self.extent.padding else self.tokens
 
 
 @device
@@ -61,6 +75,13 @@ def pool_row(rows: Tensor, sequence: int, pool: int) -> int:
 
 
 @device
+def likely_row(rows: Tensor, sequence: int, pool: int) -> int:
+    """For a prefetch. The kernel before may still write the indices, and a wrong guess only wastes that."""
+    row = global_word_from_l2(rows.at(sequence, 0, 0, 0)) if rows.present() else sequence
+    return row if 0 <= row < pool else NO_ROW
+
+
+@device
 def clamped(count: int, most: int) -> int:
     return min(max(count, 0), most)
 
@@ -82,3 +103,23 @@ def extent_of(sequences: Sequences, sequence: int) -> Extent:
             initial_row = pool_row(sequences.initial_rows, sequence, sequences.initial_pool)
             return Extent(batch, start, stop, initial_row, final_row, False)
     return Extent(batch, start, stop, NO_ROW, NO_ROW, True)
+
+
+@device
+def span_at(sequences: Sequences, number: int, length: int) -> Span:
+    sequence, index = locate_interval(sequences, number, length)
+    extent = extent_of(sequences, sequence)
+    token = min(extent.start + index * length, extent.stop)
+    return Span(sequence, extent, token, min(length, extent.stop - token))
+
+
+@device
+def shift_of(sequences: Sequences, sequence: int) -> int:
+    """How many partial intervals may lie before it in its row."""
+    return sequence if sequences.packed() else 0
+
+
+@device
+def boundary_of(sequences: Sequences, sequence: int, token: int, length: int) -> int:
+    """Numbers the starts of a row's intervals. The next number is the end, also that of a sequence's last."""
+    return token // length + 2 * shift_of(sequences, sequence)

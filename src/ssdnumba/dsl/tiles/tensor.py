@@ -80,6 +80,12 @@ class Matrix(NamedTuple):
         return Matrix(address, self.dtype, self.row_stride, self.column_stride, self.rows, columns)
 
 
+@device
+def tokens_of(tensor: Tensor, batch: int, token: int, count: int, head: int, width: int) -> Matrix:
+    """Some tokens of one head or group, as (token, channel)."""
+    return Matrix(tensor.at(batch, token, head, 0), tensor.dtype, tensor.strides[1], tensor.strides[3], count, width)
+
+
 class Sequences(NamedTuple):
     """Where each sequence's tokens and states lie."""
 

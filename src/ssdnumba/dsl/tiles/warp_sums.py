@@ -2,7 +2,7 @@
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.cuda import ALL_LANES
-from ssdnumba.dsl.language import Real, device
+from ssdnumba.dsl.language import Real, device, unrolled
 from ssdnumba.dsl.ptx.registers import Floats
 
 
@@ -34,3 +34,18 @@ def sum_lanes(value: Real, first_bit: int, last_bit: int) -> Real:
     for bit in range(first_bit, last_bit + 1):
         value += cuda.shfl_xor_sync(ALL_LANES, value, 1 << bit)
     return value
+
+
+@device
+def sum_of_own_row(sums: Floats, lane_bits: int) -> float:
+    """Across the lanes that share the rows. At each step a lane keeps half of its rows and gives the rest away."""
+    for k in unrolled(5):
+        half = len(sums) >> (k + 1)
+        for i in unrolled(len(sums) // 2):
+            if i < half:
+                upper = cuda.laneid & half
+                kept, given = cuda.selp(upper, sums[i + half], sums[i]), cuda.selp(upper, sums[i], sums[i + half])
+                sums[i] = kept + cuda.shfl_xor_sync(ALL_LANES, given, half)
+        if half == 0 and k < lane_bits:
+            sums[0] += cuda.shfl_xor_sync(ALL_LANES, sums[0], 1 << k)
+    return sums[0]

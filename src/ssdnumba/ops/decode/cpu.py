@@ -6,7 +6,7 @@ import numpy as np
 
 from ssdnumba.dtypes import FLOAT64, accumulation_dtype
 from ssdnumba.errors import ArgumentError
-from ssdnumba.numerics import Array, Arrays, accepted_counts, activate_dt, sigmoid
+from ssdnumba.numerics import Array, Arrays, accepted_counts, activate_dt, skip_and_gate
 from ssdnumba.ops.decode.spec import CAPACITY, StepOptions
 
 
@@ -30,16 +30,7 @@ def step(options: StepOptions, arrays: Arrays) -> None:
         decay = np.exp(dt[index] * A + log_decay[index])
         state = arrays["state"][row].astype(dtype) * decay + dt[index] * x[..., None] * B[group, None]
         arrays["state"][row] = state
-        out[index] = _skip_and_gate(arrays, index, (state @ C[group, :, None])[..., 0], x)
-
-
-def _skip_and_gate(arrays: Arrays, index: Any, y: Array, x: Array) -> Array:
-    if "D" in arrays:
-        y += _with_rank(arrays["D"], 2).astype(y.dtype) * x
-    if "z" in arrays:
-        z = arrays["z"][index].astype(y.dtype)
-        y *= z * sigmoid(z)
-    return y
+        out[index] = skip_and_gate(arrays, index, (state @ C[group, :, None])[..., 0], x)
 
 
 class _Row:
@@ -109,7 +100,7 @@ def buffered_step(options: Any, are_drafts: bool, arrays: Arrays) -> None:
             x, C = (arrays[name][index, token].astype(row.dt.dtype) for name in ("x", "C"))
             row.append(x, dt[index, token], arrays["B"][index, token])
             y = (row.true_state() @ C.repeat(len(x) // len(C), 0)[..., None])[..., 0]
-            arrays["out"][index, token] = _skip_and_gate(arrays, (index, token), y, x)
+            arrays["out"][index, token] = skip_and_gate(arrays, (index, token), y, x)
         row.header[..., :3] = row.count, tokens * are_drafts, row.ring_start if tokens else 0
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ssdnumba.spec.args import Arg, Indices, Kept, Output
-from ssdnumba.spec.common import ACCEPTED, BUFFER, check_heads
+from ssdnumba.spec.common import ACCEPTED, BUFFER, SKIP, check_heads
 from ssdnumba.spec.op_spec import OpSpec
 from ssdnumba.spec.options import NO_LIMIT, Backend, BackendOnly, Flag, FloatType, Limits, Size
 
@@ -35,7 +35,7 @@ STEP = OpSpec(
         _A,
         Arg("B", "batch ngroups dstate | batch tokens ngroups dstate"),
         Arg("C", like="B"),
-        Arg("D", "nheads | nheads headdim | nheads 1", optional=True),
+        SKIP,
         Arg("z", like="x", optional=True),
         Arg("dt_bias", "nheads | nheads headdim", optional=True),
         Indices("state_indices", "batch"),

@@ -15,6 +15,7 @@ from ssdnumba.spec.common import (
     READ_ROWS,
     SAVED_STATES,
     SEQ_IDX,
+    SKIP,
     WRITTEN_ROWS,
     check_groups,
     check_heads,
@@ -84,7 +85,7 @@ _PARAMETERS = (
     Arg("conv_weight", "channels width | channels 1 width"),
     Arg("conv_bias", "channels", optional=True),
     Arg("A", "nheads"),
-    Arg("D", "nheads | nheads headdim | nheads 1", optional=True),
+    SKIP,
     Arg("dt_bias", "nheads", optional=True),
     Arg("norm_weight", "inner", optional=True),
 )

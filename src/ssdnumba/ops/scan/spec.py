@@ -14,6 +14,7 @@ from ssdnumba.spec.common import (
     READ_ROWS,
     SAVED_STATES,
     SEQ_IDX,
+    SKIP,
     WRITTEN_ROWS,
     check_heads,
     count_sequences,
@@ -84,7 +85,6 @@ def _count_snapshots(sizes: Sizes, shapes: Shapes, _: Any) -> Any:
 
 
 STATE_AXES = "nseqs nheads headdim dstate"
-SKIP = Arg("D", "nheads | nheads headdim | nheads 1", optional=True)
 INPUTS = (
     Arg("x", "batch seqlen nheads headdim", autocast=True),
     Arg("dt", "batch seqlen nheads"),

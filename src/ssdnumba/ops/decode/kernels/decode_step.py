@@ -15,6 +15,7 @@ from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.sequences import NO_ROW, pool_row
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import Tensor
+from ssdnumba.dsl.tiles.warp_sums import sum_of_own_row
 from ssdnumba.ops.decode.kernels.config import Decode, DecodeArguments, States
 from ssdnumba.ops.decode.kernels.rows import (
     ROW_WORDS,
@@ -22,7 +23,6 @@ from ssdnumba.ops.decode.kernels.rows import (
     fetch_rows,
     prefetch_rows,
     rows_of_thread,
-    sum_of_own_row,
     update_row,
 )
 

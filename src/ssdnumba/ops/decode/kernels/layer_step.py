@@ -21,19 +21,18 @@ from ssdnumba.dsl.tiles.block_sums import share_with_block, sum_over_block
 from ssdnumba.dsl.tiles.elements import load_or_zero, rounded_to, store_element
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
-from ssdnumba.dsl.tiles.sequences import NO_ROW, pool_row
+from ssdnumba.dsl.tiles.sequences import NO_ROW, likely_row, pool_row
 from ssdnumba.dsl.tiles.sizes import TILE, ceil_div
 from ssdnumba.dsl.tiles.tensor import Tensor
+from ssdnumba.dsl.tiles.warp_sums import sum_of_own_row
 from ssdnumba.ops.decode.kernels.config import PASS_COLUMNS, Convolution, LayerStep, LayerStepArguments
 from ssdnumba.ops.decode.kernels.leftovers import Corner, count_leftovers, fold_leftovers
 from ssdnumba.ops.decode.kernels.rows import (
     ROW_WORDS,
     ROWS,
     fetch_rows,
-    likely_row,
     prefetch_rows,
     rows_of_thread,
-    sum_of_own_row,
     update_row,
 )
 from ssdnumba.ops.decode.kernels.windows import Channel, convolved, fetch_taps, fetch_window, push_window
@@ -192,7 +191,7 @@ def _take_letters(
 def _prefetch_for_workers(kernel: LayerStep, args: LayerStepArguments, team: Team) -> None:
     """In a model, a layer's parameters have left L2 by the next token."""
     convolution, channels = args.convolution, args.groups_per_team * args.group_channels
-    row, first = likely_row(args.states, team.batch), team.first_group * args.group_channels
+    row, first = likely_row(args.states.indices, team.batch, args.states.pool), team.first_group * args.group_channels
     for place in range(
         8 * cuda.threadIdx.x, channels + 2 * args.groups_per_team * args.states.dstate, 8 * kernel.threads
     ):

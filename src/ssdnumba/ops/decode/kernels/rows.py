@@ -1,19 +1,17 @@
 """A step's update of the state. Some lanes of a warp share eight rows, and each has one row's scalars."""
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import F32, Count, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import bits_of, float_from_bits, pack
 from ssdnumba.dsl.ptx.memory import (
     global_float_quad_if,
-    global_word_from_l2,
     prefetch,
     set_global_quad,
 )
 from ssdnumba.dsl.ptx.registers import Floats, words
 from ssdnumba.dsl.tiles.elements import load_bits, store_element, to_float, unpack
 from ssdnumba.dsl.tiles.quads import QUAD, quad_of, set_quad
-from ssdnumba.dsl.tiles.sequences import NO_ROW
+from ssdnumba.dsl.tiles.sequences import NO_ROW, likely_row
 from ssdnumba.dsl.tiles.tensor import Matrix
 from ssdnumba.ops.decode.kernels.config import Decode, States
 
@@ -28,16 +26,9 @@ def rows_of_thread(kernel: Decode, states: States, row: int, head: int, first: i
 
 
 @device
-def likely_row(states: States, batch: int) -> int:
-    """The kernel before may still write the indices. A wrong guess only wastes a prefetch."""
-    row = global_word_from_l2(states.indices.at(batch, 0, 0, 0)) if states.indices.present() else batch
-    return row if 0 <= row < states.pool else NO_ROW
-
-
-@device
 def prefetch_rows(kernel: Decode, states: States, batch: int, head: int, first: int, place: int) -> None:
     """Into L2, which stays coherent with the kernel before."""
-    rows = rows_of_thread(kernel, states, likely_row(states, batch), head, first)
+    rows = rows_of_thread(kernel, states, likely_row(states.indices, batch, states.pool), head, first)
     mine = cuda.laneid % kernel.rows
     column = (place - mine) * kernel.width.count
     if rows.holds(mine, column):
@@ -53,21 +44,6 @@ def fetch_rows(raw: Floats, kernel: Decode, state: Matrix, column: int) -> None:
             set_quad(raw, i, global_float_quad_if(wanted, address))
         else:
             raw[4 * i] = float_from_bits(load_bits(address, state.dtype, wanted))
-
-
-@device
-def sum_of_own_row(sums: Floats, lane_bits: int) -> float:
-    """Across the lanes that share the rows. At each step a lane keeps half of its rows and gives the rest away."""
-    for k in unrolled(5):
-        half = len(sums) >> (k + 1)
-        for i in unrolled(len(sums) // 2):
-            if i < half:
-                upper = cuda.laneid & half
-                kept, given = cuda.selp(upper, sums[i + half], sums[i]), cuda.selp(upper, sums[i], sums[i + half])
-                sums[i] = kept + cuda.shfl_xor_sync(ALL_LANES, given, half)
-        if half == 0 and k < lane_bits:
-            sums[0] += cuda.shfl_xor_sync(ALL_LANES, sums[0], 1 << k)
-    return sums[0]
 
 
 @device

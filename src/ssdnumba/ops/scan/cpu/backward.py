@@ -43,11 +43,14 @@ def _chunk_gradients(chunk: Chunk, arrays: Arrays, totals: Arrays, S: Array, E: 
     earlier[..., 0, :] = chunk.decay[..., 0, :] * (S * E).sum((-2, -1))[..., None]
     da = later[..., ::-1, :].cumsum(-2)[..., ::-1, :] + earlier.cumsum(-2)
     da[chunk.forgets] = 0  # nothing passes such a token, so all that is left is rounding
-    A = arrays["A"].astype(FLOAT64).reshape(*x.shape[1:3], 1, 1)
+    A = arrays["A"].astype(FLOAT64).reshape(*x.shape[1:3], 1, 1) if "A" in arrays else 0
     ddt = (v + M.sum(-2)[..., None] + A * da) * chunk.dt_slope()
     chunk.write(arrays["ddt"][..., None], ddt)
     if "dlog_decay" in arrays:
         chunk.write(arrays["dlog_decay"][..., None], da)
+    if "own_dt" in arrays:
+        chunk.write(arrays["g_dot_x"][..., None], _dot(g, x))
+        chunk.write(arrays["down_dt"][..., None], _dot(g, x) * chunk.C_dot_B)
     for name, terms in (("dA", dt * da), ("ddt_bias", ddt), ("dD", g * x)):
         totals[name] += terms.sum((0, 3), dtype=FLOAT64).reshape(totals[name].shape)
 

@@ -37,6 +37,11 @@ class Chunk:
         self.skip = None
         if "D" in arrays:
             self.skip = arrays["D"].astype(dtype).reshape(problem.ngroups, problem.nheads // problem.ngroups, 1, -1)
+        if "own_dt" in arrays:  # a token's share in its own output then joins D
+            self.C_dot_B = (self.C * self.B).sum(-1, keepdims=True)
+            own = self.read(arrays["own_dt"][..., None]) * self.C_dot_B
+            self.skip = own if self.skip is None else own + self.skip
+            self.between *= ~np.eye(sums.shape[-2], dtype=bool)
 
     def dt_slope(self) -> Array:
         """Of the step size in the raw dt. At a limit itself the gradient passes, as in PyTorch."""

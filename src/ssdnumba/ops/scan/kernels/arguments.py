@@ -132,6 +132,7 @@ class GradBCJob(NamedTuple):
     batch: int
     groups: int
     splits: int
+    omits_own: int  # 1 if the gradients leave out each token's share in its own output
 
 
 C_SIDE, B_SIDE = 0, 1

@@ -104,7 +104,7 @@ class GradDt(Kernel):
     threads = heads * WARP
     pitch = 4 * (4 * WARP + 4)  # bytes for a head's tokens; the padding keeps the heads in distinct banks
     staged_bytes = heads * pitch
-    shared_bytes = 2 * staged_bytes  # for dt, and for the log decays
+    shared_bytes = 4 * staged_bytes  # for each of the results by token
     blocks_per_sm = 4
 
 
@@ -117,6 +117,28 @@ class GradDtArguments(NamedTuple):
     dA: Tensor
     dbias: Tensor
     dD: Tensor
+    # Like dt, for a scan with `own_dt`: its gradient, and g . x for what `grad_bc` left out.
+    down_dt: Tensor
+    g_dot_x: Tensor
+
+
+@dataclass(frozen=True)
+class StateTorques(Kernel):
+    """A warp takes one interval, head and tile of dstate."""
+
+    starts_early: bool = False
+
+    entry = "ssdnumba.ops.scan.kernels.torques:state_torques"
+    warps = 4
+    threads = warps * WARP
+    blocks_per_sm = 8
+
+
+class StateTorquesArguments(NamedTuple):
+    job: GradBCJob
+    torques: Tensor  # (batch, boundary, head, pair of columns), float32
+    nheads: int
+    tiles: int
 
 
 @dataclass(frozen=True)

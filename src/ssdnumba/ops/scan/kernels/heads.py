@@ -26,9 +26,3 @@ def state_of(states: Tensor, heads: Heads, row: int, head_tile: HeadTile) -> Mat
     channels = heads.headdim - head_tile.channel if row >= 0 else 0
     address = states.at(row, head_tile.head, head_tile.channel, 0)
     return Matrix(address, states.dtype, states.strides[2], states.strides[3], channels, heads.dstate)
-
-
-@device
-def tokens_of(tensor: Tensor, batch: int, token: int, count: int, head: int, width: int) -> Matrix:
-    """Some tokens of one head or group, as (token, channel)."""
-    return Matrix(tensor.at(batch, token, head, 0), tensor.dtype, tensor.strides[1], tensor.strides[3], count, width)

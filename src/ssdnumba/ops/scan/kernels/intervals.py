@@ -7,11 +7,11 @@ from ssdnumba.dsl.language import Long, Pointer, device, widen
 from ssdnumba.dsl.ptx.memory import FloatPair, global_float_if, set_global_float
 from ssdnumba.dsl.ptx.threads import uniform
 from ssdnumba.dsl.tiles.fragments import fragment_row, holds_diagonal
-from ssdnumba.dsl.tiles.sequences import extent_of, locate_interval
+from ssdnumba.dsl.tiles.sequences import span_at
 from ssdnumba.dsl.tiles.sizes import WARPGROUP, ceil_div
-from ssdnumba.dsl.tiles.tensor import Matrix, Sequences, Tensor
+from ssdnumba.dsl.tiles.tensor import Matrix, Sequences, Tensor, tokens_of
 from ssdnumba.ops.scan.kernels.arguments import GradBCJob, Heads, Intervals, Side
-from ssdnumba.ops.scan.kernels.heads import HeadTile, tokens_of
+from ssdnumba.ops.scan.kernels.heads import HeadTile
 from ssdnumba.ops.scan.kernels.schedule import NO_SLOT
 
 
@@ -79,10 +79,7 @@ def leaving_unit(intervals: Intervals, interval: Interval, head_tile: int, part:
 
 @device
 def interval_at(intervals: Intervals, sequences: Sequences, number: int) -> Interval:
-    sequence, index = locate_interval(sequences, number, intervals.length)
-    extent = extent_of(sequences, sequence)
-    token = min(extent.start + index * intervals.length, extent.stop)
-    tokens = min(intervals.length, extent.stop - token)
+    sequence, extent, token, tokens = span_at(sequences, number, intervals.length)
     if extent.padding or tokens == 0:
         return Interval(number, extent.batch, token, tokens, 0, (NO_SLOT, NO_SLOT))
     entering = boundary_slot(intervals, sequence, extent.batch, extent.start, extent.stop, token)

@@ -4,18 +4,33 @@ from collections.abc import Callable
 from functools import partial
 
 from ssdnumba.dsl.language import ELEMENTS
+from ssdnumba.dsl.tiles.phases import TILE_ANGLES
 from ssdnumba.dsl.tiles.sizes import TILE, ceil_div, round_up
 from ssdnumba.dtypes import FLOAT16, FLOAT32
 from ssdnumba.ops.scan.cpu.backward import backward, state_gradient
 from ssdnumba.ops.scan.cpu.forward import forward
 from ssdnumba.ops.scan.kernels.arguments import GradBCJob, Side, Sums
-from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments
-from ssdnumba.ops.scan.kernels.hopper.config import GradBC, GradBCArguments, SideMaps
+from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments, StateTorques, StateTorquesArguments
+from ssdnumba.ops.scan.kernels.hopper.config import (
+    GradBC,
+    GradBCArguments,
+    RotatingGradBC,
+    RotatingGradBCArguments,
+    SideMaps,
+)
 from ssdnumba.ops.scan.kernels.portable.config import PortableGradBC
 from ssdnumba.ops.scan.plan import hopper, portable, schedule
 from ssdnumba.ops.scan.plan.backend import choose_backend
 from ssdnumba.ops.scan.plan.documents import BY_TOKEN, as_decays
-from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, head_tile_count, heads_of, interval_count
+from ssdnumba.ops.scan.plan.records import (
+    by_channel,
+    dt_params_of,
+    head_tile_count,
+    heads_of,
+    interval_count,
+    rotates,
+    rotation_of,
+)
 from ssdnumba.ops.scan.plan.saved import intervals_of, saved_states_of, slot_count
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder, check_countable
@@ -37,6 +52,7 @@ def _without(operands: Operands, *names: str) -> Operands:
 def _mirrored(operands: Operands, g: Operand) -> Operands:
     """The operands of the chunk scan from right to left, whose state is the gradient of the forward's."""
     names = {"initial_state": "dfinal_state", "final_state": "dinitial_state", "B": "C", "C": "B"}
+    names |= {"B_bias": "C_bias", "C_bias": "B_bias"}
     return (
         _without(operands, "z", "dy", "dz", *names)
         | {ours: operands[theirs] for ours, theirs in names.items() if theirs in operands}
@@ -81,7 +97,10 @@ class _Backward:
         elif not kept:
             self._chunk_scan(first_pass, reverse=False)
         self._chunk_scan(_mirrored(operands, g) | {"out": operands["dx"], "saved": E}, reverse=True)
-        self._grad_dt(self._grad_bc(g, S, E))
+        job = self._grad_bc(g, S, E)
+        self._grad_dt(job)
+        if "torques" in operands:
+            self._torques(job)
 
     def _chunk_scan(self, operands: Operands, reverse: bool) -> None:
         with self.builder.scope():
@@ -95,16 +114,19 @@ class _Backward:
         return self.builder.scratch((slots, *self.problem.state_shape[1:]), self.tile_dtype)
 
     def _grad_bc(self, g: Operand, S: Operand, E: Operand) -> GradBCJob:
-        builder, problem, operands, heads = self.builder, self.problem, self.operands, heads_of(self.problem)
-        element, batch, seqlen = ELEMENTS[self.tile_dtype], problem.batch, problem.seqlen
-        variant = GradBC if self.on_hopper else PortableGradBC
+        builder, problem, operands = self.builder, self.problem, self.operands
+        names = "dC", "dB"
+        variant: type[GradBC | PortableGradBC] = GradBC if self.on_hopper else PortableGradBC
+        if rotates(operands):
+            problem, names, variant = problem._replace(ngroups=problem.nheads), ("dq", "dk"), RotatingGradBC
+        element, heads, batch, seqlen = ELEMENTS[self.tile_dtype], heads_of(problem), problem.batch, problem.seqlen
         tasks = self.interval_count * problem.ngroups * variant.blocks_per_task
         resident = builder.gpu.multiprocessors * variant(element, TILE).blocks_per_sm
         width, splits = schedule.choose_shares(tasks, problem.dstate, heads.head_tiles_per_group, resident)
         parts = ceil_div(problem.dstate, width)
         targets = [
             operands[name] if splits == 1 else builder.scratch((splits * batch, *operands[name].shape[1:]), FLOAT32)
-            for name in ("dC", "dB")
+            for name in names
         ]
         sides = (g, operands["C"], by_channel(S)), (operands["x"], operands["B"], by_channel(E))
         C_side, B_side = (Side(*map(tensor_of, (*side, target))) for side, target in zip(sides, targets, strict=True))
@@ -119,19 +141,20 @@ class _Backward:
             sequences_of(operands, problem.nseqs, problem.seqlen),
             dt_params_of(operands, problem.options),
         )
-        job = GradBCJob(
-            (C_side, B_side), sums, self.intervals, sequences, heads, dt_params, batch, problem.ngroups, splits
-        )
-        arguments: GradBCJob | GradBCArguments = job
+        counts = batch, problem.ngroups, splits, int("own_dt" in operands)
+        job = GradBCJob((C_side, B_side), sums, self.intervals, sequences, heads, dt_params, *counts)
+        arguments: tuple[object, ...] = job
         if self.on_hopper:
             tokens_map = partial(tensor_map, packed=problem.packed)
             C_maps, B_maps = (
                 SideMaps(tokens_map(values), tokens_map(bc), tensor_map(states)) for values, bc, states in sides
             )
             arguments = GradBCArguments(C_maps, B_maps, job)
+            if rotates(operands):
+                arguments = RotatingGradBCArguments(arguments, rotation_of(operands, self.problem))
         builder.launch("the gradients of B and C", variant(element, width), tasks * parts * splits, arguments)
         if splits > 1:
-            add_rows(builder, dict(zip(("dC", "dB"), targets, strict=True)), operands, splits)
+            add_rows(builder, dict(zip(names, targets, strict=True)), operands, splits)
         return job
 
     def _grad_dt(self, job: GradBCJob) -> None:
@@ -141,13 +164,24 @@ class _Backward:
             name: builder.scratch((self.interval_count, nheads, skip_width if name == "dD" else 1), FLOAT32)
             for name in ("dA", "ddt_bias", "dD")
         }
-        targets = operands["ddt"], operands.get("dlog_decay"), *shares.values()
+        targets = (
+            operands["ddt"],
+            operands.get("dlog_decay"),
+            *shares.values(),
+            *map(operands.get, ("down_dt", "g_dot_x")),
+        )
         arguments = GradDtArguments(job, nheads, *map(tensor_of, targets))
         blocks = self.interval_count * ceil_div(nheads, GradDt.heads)
         builder.launch("the gradient of dt", GradDt(can_start_early(builder)), blocks, arguments)
-        add_rows(
-            builder, {name: share for name, share in shares.items() if name in operands}, operands, self.interval_count
-        )
+        if wanted := {name: share for name, share in shares.items() if name in operands}:
+            add_rows(builder, wanted, operands, self.interval_count)
+
+    def _torques(self, job: GradBCJob) -> None:
+        torques, nheads = self.operands["torques"], self.problem.nheads
+        tiles, kernel = torques.shape[3] // TILE_ANGLES, StateTorques(can_start_early(self.builder))
+        blocks = self.interval_count * ceil_div(nheads * tiles, kernel.warps)
+        arguments = StateTorquesArguments(job, tensor_of(torques), nheads, tiles)
+        self.builder.launch("the gradients of turning the states", kernel, blocks, arguments)
 
 
 def plan_backward(builder: Builder, call: Call, epilogue: Epilogue | None = None) -> Verdict:

@@ -6,13 +6,14 @@ from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, ceil_div
 from ssdnumba.dtypes import FLOAT32
 from ssdnumba.ops.scan.kernels.hopper.config import MAX_PAIRED_DSTATE, MIXED_HEADS, SAVE_INTERVAL, WARP_CHANNELS
 from ssdnumba.ops.scan.kernels.portable.config import PortableChunkScan
-from ssdnumba.ops.scan.plan.records import head_tile_count, heads_of
+from ssdnumba.ops.scan.plan.records import head_tile_count, heads_of, rotates
 from ssdnumba.ops.scan.plan.schedule import Bundling
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.runtime.driver import Gpu
 
 # For a block to take one chunk at dstate 128, with and without its output, by its head tiles.
 HOPPER_TIMES = {1: (0.95, 0.48), 2: (1.7, 0.68)}
+ROTATING_TIMES = 1.3, 0.9  # the same with Mamba-3's prologue
 SAVE_TIME = 0.15  # more, if it saves states
 UNGATING_FACTOR = 1.7  # if it also turns z and dy into dz and g
 MIXING_FACTOR = 1.3
@@ -26,7 +27,8 @@ SCRATCH_LIMIT = 32 << 20
 
 
 def hopper_bundlings(problem: Problem, gpu: Gpu, operands: Collection[str], may_mix: bool) -> list[Bundling]:
-    channels, may_pair = problem.nheads // problem.ngroups * problem.headdim, problem.dstate <= MAX_PAIRED_DSTATE
+    channels = problem.nheads // problem.ngroups * problem.headdim
+    may_pair = problem.dstate <= MAX_PAIRED_DSTATE and not rotates(operands)
     found, apart, mixed = [], heads_of(problem).head_tiles_per_group, ceil_div(channels, TILE)
     for mixes in (False, True) if may_mix and mixed < apart and problem.headdim % WARP_CHANNELS == 0 else (False,):
         in_a_group = mixed if mixes else apart
@@ -41,7 +43,8 @@ def hopper_bundlings(problem: Problem, gpu: Gpu, operands: Collection[str], may_
 
 def _chunk_times(problem: Problem, operands: Collection[str], head_tiles: int, mixes: bool) -> tuple[float, float]:
     """Of a chunk that makes all that the call wants, and of one that only advances the state."""
-    (full, state_only), width = HOPPER_TIMES[head_tiles], max(1, problem.dstate / MAX_PAIRED_DSTATE)
+    full, state_only = ROTATING_TIMES if rotates(operands) else HOPPER_TIMES[head_tiles]
+    width = max(1, problem.dstate / MAX_PAIRED_DSTATE)
     chunk = (full if "out" in operands else state_only) + (SAVE_TIME if "saved" in operands else 0)
     if "dz" in operands:
         chunk *= UNGATING_FACTOR

@@ -7,10 +7,17 @@ from ssdnumba.dsl.tiles.sizes import TILE, ceil_div, round_up
 from ssdnumba.dtypes import FLOAT16, DType
 from ssdnumba.layout import ALIGNMENT
 from ssdnumba.ops.scan.kernels.arguments import NO_INTERVALS, RESUME, Heads, Intervals
-from ssdnumba.ops.scan.kernels.hopper.config import MAX_DSTATE, ChunkScan, ChunkScanArguments, Maps
+from ssdnumba.ops.scan.kernels.hopper.config import (
+    MAX_DSTATE,
+    ChunkScan,
+    ChunkScanArguments,
+    Maps,
+    RotatingChunkScan,
+    RotatingChunkScanArguments,
+)
 from ssdnumba.ops.scan.plan.bundlings import hopper_bundlings
 from ssdnumba.ops.scan.plan.launches import choose, launch_chunk_scan, snapshots_of, states_of, takes_snapshots
-from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, heads_of
+from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, heads_of, rotates, rotation_of
 from ssdnumba.ops.scan.plan.schedule import Choice
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder
@@ -20,7 +27,7 @@ from ssdnumba.plan.sequences import sequences_of
 from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, TOKEN_AXIS, tensor_map, tma_can_read
 
 TILED_INPUTS = ("x", "B", "C", "z", "dy")
-_chunk_scan = functools.cache(ChunkScan)
+_chunk_scan, _rotating_chunk_scan = functools.cache(ChunkScan), functools.cache(RotatingChunkScan)
 _HEAD_AXES = {
     "x": 2,
     "z": 2,
@@ -58,7 +65,7 @@ def _input_axis(problem: Problem, operands: Operands) -> tuple[int, list[str]]:
     """The dense axis that leaves the least to repack, and what that is."""
     ways = [(CHANNEL_AXIS, _needing_copies(operands, TILED_INPUTS, problem.dtype, CHANNEL_AXIS))]
     is_plain = "out" in operands and "saved" not in operands and not takes_snapshots(operands) and not problem.packed
-    if not (is_plain and ways[0][1]):
+    if not (is_plain and ways[0][1]) or rotates(operands):
         return ways[0]
     ways.append((TOKEN_AXIS, _needing_copies(operands, TILED_INPUTS, problem.dtype, TOKEN_AXIS)))
     return min(ways, key=lambda way: sum(operands[name].size for name in way[1]))
@@ -114,7 +121,7 @@ def _launch(
     dstate, heads = round_up(problem.dstate, TILE), heads_of(problem)
     # A float16 gradient's unit belongs to one head tile of one head. The widest state leaves dz no shared memory.
     has_units, is_cramped = reverse and problem.dtype == FLOAT16, "dz" in operands and dstate == MAX_DSTATE
-    may_mix = problem.headdim % TILE and axis == CHANNEL_AXIS and not (has_units or is_cramped)
+    may_mix = problem.headdim % TILE and axis == CHANNEL_AXIS and not (has_units or is_cramped or rotates(operands))
     grouped = _by_group(problem, operands) if may_mix else None
     bundlings = hopper_bundlings(problem, builder.gpu, operands, grouped is not None)
     choice = choose(builder, problem, operands, bundlings)
@@ -124,7 +131,7 @@ def _launch(
         channels = grouped["x"].shape[3]
         operands, heads = grouped, Heads(channels, problem.dstate, ceil_div(channels, TILE), ceil_div(channels, TILE))
     variant = functools.partial(
-        _chunk_scan,
+        _rotating_chunk_scan if rotates(operands) else _chunk_scan,
         element=ELEMENTS[problem.dtype],
         dstate=dstate,
         time_fastest=axis == TOKEN_AXIS,
@@ -157,4 +164,10 @@ def _launch(
         intervals=intervals,
         snapshots=snapshots_of(operands, problem.row_tokens),
     )
-    launch_chunk_scan(builder, problem, operands, choice, kernel, arguments, str(choice))
+    if not rotates(operands):
+        launch_chunk_scan(builder, problem, operands, choice, kernel, arguments, str(choice))
+        return
+    rotating = functools.partial(
+        RotatingChunkScanArguments, rotation=rotation_of(operands, problem), own_dt=tensor_of(operands["own_dt"])
+    )
+    launch_chunk_scan(builder, problem, operands, choice, kernel, arguments, f"k and q on the chip, {choice}", rotating)

@@ -1,6 +1,7 @@
 """The launches of one chunk scan on either backend, and the workspace through which its blocks pass states."""
 
 import functools
+from collections.abc import Callable
 from typing import TypeVar
 
 from ssdnumba.dsl.language import Address, Kernel
@@ -102,6 +103,7 @@ def launch_chunk_scan(
     kernel: Kernel,
     arguments: Arguments,
     purpose: str,
+    with_prologue: Callable[[Arguments], tuple[object, ...]] = lambda arguments: arguments,
 ) -> None:
     carry, blocks, starts_early = arguments.states.carry, choice.blocks, can_start_early(builder)
     counters = Counters(carry.flags, blocks + 1 if isinstance(carry.tickets, Address) else 0)
@@ -122,8 +124,8 @@ def launch_chunk_scan(
             schedule=arguments.schedule._replace(handover=SUMMARISE),
             states=arguments.states._replace(carry=carry._replace(tickets=0)),
         )
-        builder.launch("what each work range adds to the state", kernel, blocks, summary)
+        builder.launch("what each work range adds to the state", kernel, blocks, with_prologue(summary))
         head_tiles, parts = choice.bundling.head_tiles, TILE * round_up(problem.dstate, TILE) // Combine.block_values
         combine, windows = CombineArguments(carry, blocks, head_tiles, parts), ceil_div(blocks, Combine.block_slots)
         builder.launch("the state at each cut", Combine(starts_early), windows * head_tiles * parts, combine)
-    builder.launch(purpose, kernel, blocks, arguments)
+    builder.launch(purpose, kernel, blocks, with_prologue(arguments))

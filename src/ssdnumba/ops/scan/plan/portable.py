@@ -66,6 +66,6 @@ def plan_chunk_scan(
         x, B, C, z, y, dy, dz, tensor_of(by_channel(operands.get("saved"))), D, dt_params_of(operands, problem.options),
         choice.schedule, sequences_of(operands, problem.nseqs, problem.seqlen), heads_of(problem),
         states_of(builder, problem, operands, choice), intervals, snapshots_of(operands, problem.row_tokens),
-        _shared_scores(builder, problem, operands, kernel.element), scratch,
+        _shared_scores(builder, problem, operands, kernel.element), scratch, tensor_of(operands.get("own_dt")),
     )  # fmt: skip
     launch_chunk_scan(builder, problem, operands, choice, kernel, arguments, f"{kernel.element.ptx} tiles, {choice}")

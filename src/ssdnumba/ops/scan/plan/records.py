@@ -1,10 +1,12 @@
 """Fills in the parameter records that both GPU backends take."""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
+from ssdnumba.dsl.tiles.phases import TILE_ANGLES, Phases, Rotation
 from ssdnumba.dsl.tiles.sizes import TILE, ceil_div
 from ssdnumba.dsl.tiles.tensor import DtParams
 from ssdnumba.dtypes import FLOAT32
@@ -37,6 +39,17 @@ def dt_params_of(operands: Operands, options: Any) -> DtParams:
     dt, A, bias, log_decay = (tensor_of(operands.get(name)) for name in ("dt", "A", "dt_bias", "log_decay"))
     lower, upper = _in_float32(options.dt_limit)
     return DtParams(dt, A, bias, log_decay, int(options.dt_softplus), lower, upper)
+
+
+def rotation_of(operands: Operands, problem: Problem) -> Rotation:
+    added, starts = operands["added_phases"], operands["start_phases"]
+    phases = Phases(tensor_of(added), tensor_of(starts), starts.shape[3] // TILE_ANGLES)
+    B_bias, C_bias = (tensor_of(operands.get(name)) for name in ("B_bias", "C_bias"))
+    return Rotation(phases, B_bias, C_bias, problem.nheads // problem.ngroups)
+
+
+def rotates(operands: Collection[str]) -> bool:
+    return "added_phases" in operands
 
 
 def interval_count(problem: Problem, length: int) -> int:

@@ -18,8 +18,12 @@ from ssdnumba.runtime.driver import Gpu
 from ssdnumba.spec.op_spec import Results, Sizes
 
 
+def interval_length(on_hopper: bool) -> int:
+    return SAVE_INTERVAL if on_hopper else CHUNK
+
+
 def intervals_of(batch: int, seqlen: int, on_hopper: bool, has_initial: bool, has_final: bool = False) -> Intervals:
-    length = SAVE_INTERVAL if on_hopper else CHUNK
+    length = interval_length(on_hopper)
     per_row = max(0, seqlen - 1) // length
     return Intervals(length, per_row, batch * per_row, int(has_initial), int(has_final), ABSENT)
 

@@ -47,7 +47,8 @@ class Scores(NamedTuple):
 
 
 class Pipelines(NamedTuple):
-    inputs: Pipeline  # loader and decay warp -> scores and consumers. It advances at every chunk
+    loads: Pipeline  # loader -> any prologue. Without one these are the inputs themselves
+    inputs: Pipeline  # loader or prologue, and decay warp -> scores and consumers. It advances at every chunk
     scores: Pipeline  # scores -> consumers. It advances at every chunk with an output
     outputs: Pipeline  # consumers -> storer. It advances at those chunks too, and at each tile of a saved state
     gates: Pipeline  # scores -> consumers. z arrives in the buffer that y will leave from, and dy in that of g
@@ -61,20 +62,25 @@ def pipelines_of(kernel: ChunkScan) -> Pipelines:
     outputs = scores + 16 * SCORE_STAGES
     gates = outputs + 16 * MAX_OUTPUT_STAGES
     work_tiles = gates + 16 * MAX_OUTPUT_STAGES
+    loads = handover_at(kernel) + 4 if kernel.has_prologue else inputs
     return Pipelines(
-        Pipeline(inputs, kernel.stages), Pipeline(scores, SCORE_STAGES), Pipeline(outputs, kernel.output_stages),
-        Pipeline(gates, kernel.output_stages), Pipeline(work_tiles, WORK_STAGES),
+        Pipeline(loads, kernel.stages), Pipeline(inputs, kernel.stages), Pipeline(scores, SCORE_STAGES),
+        Pipeline(outputs, kernel.output_stages), Pipeline(gates, kernel.output_stages),
+        Pipeline(work_tiles, WORK_STAGES),
     )  # fmt: skip
 
 
 @device
 def set_up_pipelines(kernel: ChunkScan) -> None:
     pipelines, consumers = pipelines_of(kernel), 4 * kernel.head_tiles
-    pipelines.inputs.set_up(tma_threads=1, producer_warps=1 + int(kernel.mixes_heads), consumer_warps=4 + consumers)
+    decays, prologue = 1 + int(kernel.mixes_heads), 4 * int(kernel.has_prologue)
+    if kernel.has_prologue:  # a stage comes back through `inputs`
+        pipelines.loads.set_up(tma_threads=1, producer_warps=0, consumer_warps=prologue)
+    pipelines.inputs.set_up(int(not prologue), producer_warps=decays + prologue, consumer_warps=4 + consumers)
     pipelines.scores.set_up(tma_threads=0, producer_warps=4, consumer_warps=consumers)
     pipelines.outputs.set_up(tma_threads=0, producer_warps=consumers, consumer_warps=1)
     pipelines.gates.set_up(tma_threads=1, producer_warps=0, consumer_warps=1)
-    pipelines.work_tiles.set_up(tma_threads=0, producer_warps=1, consumer_warps=3 + 4 + consumers)
+    pipelines.work_tiles.set_up(tma_threads=0, producer_warps=1, consumer_warps=3 + 4 + consumers + prologue)
 
 
 @device
@@ -84,6 +90,12 @@ def inputs_at(kernel: ChunkScan, stage: int, head_tile: int, head: int) -> Input
     C, x = B.tile(kernel.state_tiles), B.tile(kernel.bc_tiles)
     decays = decays_at(x.tile(kernel.head_tiles).address + head * DECAYS_BYTES)
     return Inputs(B, C, x.tile(head_tile), decays, chunk_decay_at(decays, kernel.reverse))
+
+
+@device
+def own_dt_at(kernel: ChunkScan, stage: int) -> int:
+    """A vector that the prologue adds to the stage."""
+    return shared_memory() + kernel.prologue_offset + stage * 4 * CHUNK
 
 
 @device

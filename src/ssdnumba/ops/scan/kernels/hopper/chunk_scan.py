@@ -1,6 +1,12 @@
-"""The Hopper chunk scan: gives each warp its role."""
+"""The Hopper chunk scan: gives each warp its role.
+
+A prologue is one more warpgroup. It changes each stage in place, between the `loads` and the `inputs`, and the
+consumers know nothing of it. Each has its own kernel here, so the plain scan neither compiles its code nor takes its
+tensors.
+"""
 
 from ssdnumba.dsl import cuda
+from ssdnumba.dsl.language import device
 from ssdnumba.dsl.ptx.barriers import fence_for_async_readers
 from ssdnumba.dsl.ptx.memory import set_shared_word, shared_word
 from ssdnumba.dsl.ptx.threads import (
@@ -15,19 +21,38 @@ from ssdnumba.dsl.ptx.tma import declare_tensor_maps, prefetch_tensor_map
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.ops.scan.kernels.handover import claim_work_range
 from ssdnumba.ops.scan.kernels.hopper.buffers import handover_at, set_up_pipelines, work_tile_count_at
-from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, ChunkScanArguments
+from ssdnumba.ops.scan.kernels.hopper.config import (
+    ChunkScan,
+    ChunkScanArguments,
+    RotatingChunkScan,
+    RotatingChunkScanArguments,
+)
 from ssdnumba.ops.scan.kernels.hopper.consumers import scan_head_tile
 from ssdnumba.ops.scan.kernels.hopper.producers import (
     load_inputs,
     store_outputs,
     sum_decays,
 )
+from ssdnumba.ops.scan.kernels.hopper.rotation import rotate_stages
 from ssdnumba.ops.scan.kernels.hopper.scores import make_scores
 from ssdnumba.ops.scan.kernels.schedule import Cut, WorkRange, settled, work_tile_count
 
 
 def chunk_scan(kernel: ChunkScan, args: ChunkScanArguments) -> None:
     declare_tensor_maps()
+    _scan(kernel, args)
+
+
+def rotating_chunk_scan(kernel: RotatingChunkScan, args: RotatingChunkScanArguments) -> None:
+    declare_tensor_maps()
+    if _scan(kernel, args.scan):
+        release_registers(kernel.prologue_registers)
+        rotate_stages(kernel, args, uniform(shared_word(work_tile_count_at(kernel))))
+
+
+@device
+def _scan(kernel: ChunkScan, args: ChunkScanArguments) -> bool:
+    """Every role but the prologue. Returns whether this warp is one of the prologue's."""
     let_next_kernel_start()
     warp = uniform(cuda.threadIdx.x // WARP)
     schedule, work_range = args.schedule, WorkRange(0, Cut(0, 0), Cut(0, 0))
@@ -52,6 +77,8 @@ def chunk_scan(kernel: ChunkScan, args: ChunkScanArguments) -> None:
     cuda.syncthreads()
     work_tiles = uniform(shared_word(work_tile_count_at(kernel)))
 
+    if kernel.has_prologue and warp >= kernel.threads // WARP - 4:
+        return True
     if warp < 4:
         release_registers(kernel.producer_registers)
         if warp == 0:
@@ -66,3 +93,4 @@ def chunk_scan(kernel: ChunkScan, args: ChunkScanArguments) -> None:
     else:
         claim_registers(kernel.consumer_registers)
         scan_head_tile(kernel, args, warp // 4 - 2, work_tiles)
+    return False

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ssdnumba.dsl.language import Count, Element, TensorMap
 from ssdnumba.dsl.tiles.order import Order
+from ssdnumba.dsl.tiles.phases import Rotation
 from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, TILE, TILE_BYTES, WARP, WARPGROUP
 from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
 from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, GradBCJob, Heads, Intervals, Schedule, Snapshots, States
@@ -14,6 +15,7 @@ from ssdnumba.ops.scan.kernels.precision import Rounding
 SHARED_LIMIT = 227 * 1024
 SAVE_INTERVAL = 2 * CHUNK  # tokens between the backward's saved states, which then take no more memory than x
 MAX_DSTATE = 256
+MAX_ROTATED_DSTATE = 128  # ptxas wants a product's registers at launch, when four warpgroups have too few for more
 MAX_PAIRED_DSTATE = 128  # two wider states do not fit in the register file
 
 WORK_STAGES, WORK_TILE_BYTES = 4, 96
@@ -45,11 +47,12 @@ class ChunkScan(Rounding):
 
     entry = "ssdnumba.ops.scan.kernels.hopper.chunk_scan:chunk_scan"
     starts_early = True
+    has_prologue = False
 
     @property
     def threads(self) -> int:
-        """A warpgroup of producers, one for the scores, and a consumer for each head tile."""
-        return WARPGROUP * (2 + self.head_tiles)
+        """A warpgroup of producers, one for the scores, a consumer for each head tile, and any prologue."""
+        return WARPGROUP * (2 + self.head_tiles + self.has_prologue)
 
     @property
     def launch_registers(self) -> int:
@@ -58,11 +61,11 @@ class ChunkScan(Rounding):
 
     @property
     def producer_registers(self) -> Count:
-        return Count(56 if self.head_tiles == 2 else 96)
+        return Count(56 if self.threads == 4 * WARPGROUP else 96)
 
     @property
     def score_registers(self) -> Count:
-        return Count(88 if self.head_tiles == 2 else 128)
+        return Count(88 if self.threads == 4 * WARPGROUP else 128)
 
     @property
     def consumer_registers(self) -> Count:
@@ -145,8 +148,12 @@ class ChunkScan(Rounding):
         return SCORE_STAGES * max(2, self.heads) * 4 * CHUNK
 
     @property
+    def prologue_bytes(self) -> int:
+        return 0
+
+    @property
     def pipelines_limit(self) -> int:
-        return SHARED_LIMIT - CONTROL_BYTES - self.diagonals_bytes
+        return SHARED_LIMIT - CONTROL_BYTES - self.prologue_bytes - self.diagonals_bytes
 
     @property
     def outputs_offset(self) -> int:
@@ -179,12 +186,34 @@ class ChunkScan(Rounding):
         return self.stages_offset + self.stages * self.stage_bytes
 
     @property
-    def control_offset(self) -> int:
+    def prologue_offset(self) -> int:
         return self.diagonals_offset + self.diagonals_bytes
+
+    @property
+    def control_offset(self) -> int:
+        return self.prologue_offset + self.prologue_bytes
 
     @property
     def shared_bytes(self) -> int:
         return self.control_offset + CONTROL_BYTES
+
+
+@dataclass(frozen=True)
+class RotatingChunkScan(ChunkScan):
+    """For Mamba-3. Each head has a k and a q of its own, so a block takes one head tile."""
+
+    entry = "ssdnumba.ops.scan.kernels.hopper.chunk_scan:rotating_chunk_scan"
+    has_prologue = True
+    prologue_registers = Count(128)
+
+    @property
+    def consumer_registers(self) -> Count:
+        return Count(240)
+
+    @property
+    def prologue_bytes(self) -> int:
+        """Each stage's `own_dt`, then both biases."""
+        return 4 * (MAX_STAGES * CHUNK + 2 * self.dstate)
 
 
 class Maps(NamedTuple):
@@ -214,6 +243,12 @@ class ChunkScanArguments(NamedTuple):
     snapshots: Snapshots
 
 
+class RotatingChunkScanArguments(NamedTuple):
+    scan: ChunkScanArguments
+    rotation: Rotation
+    own_dt: Tensor  # like dt, float32: a token's weight in its own output
+
+
 GRAD_BC_CONSUMERS = 3  # warpgroups
 PANELS = 5  # see `grad_bc_panels.py`
 PANEL_SUMS_BYTES = 4 * (CHUNK + 4 * HALF)  # its rows, then its columns from each warp
@@ -233,6 +268,7 @@ class GradBC(Rounding, DstatePart):
     blocks_per_task = 1
     threads = (1 + GRAD_BC_CONSUMERS) * WARPGROUP
     launch_registers = 128
+    omits_own = False
 
     @property
     def producer_registers(self) -> Count:
@@ -278,6 +314,14 @@ class GradBC(Rounding, DstatePart):
         return self.control_offset + 16 * (self.stages + 3)  # the barriers, and a unit
 
 
+@dataclass(frozen=True)
+class RotatingGradBC(GradBC):
+    """The gradients of Mamba-3's k and q. To its job each head is a group."""
+
+    entry = "ssdnumba.ops.scan.kernels.hopper.grad_bc:rotating_grad_bc"
+    omits_own = True
+
+
 class SideMaps(NamedTuple):
     values: TensorMap
     bc: TensorMap
@@ -288,3 +332,8 @@ class GradBCArguments(NamedTuple):
     C_maps: SideMaps
     B_maps: SideMaps
     job: GradBCJob
+
+
+class RotatingGradBCArguments(NamedTuple):
+    grad_bc: GradBCArguments
+    rotation: Rotation

@@ -134,7 +134,7 @@ def add_pairs(W: Floats, kernel: GradBC, stage: int, panel: Panel) -> FloatPair:
         scale_columns(V, columns)
     else:
         _store_diagonal(sums.g_dot_x, V, panel)
-        _decay_within(V, decays.log_decay, panel)
+        _decay_within(V, decays.log_decay, panel, kernel.omits_own)
     upper, lower = 0.0, 0.0
     for square in unrolled(2):
         G = shared_quad(bc_products_at(kernel, panel.number, square))
@@ -161,8 +161,8 @@ def _store_diagonal(vector: int, products: Floats, panel: Panel) -> None:
 
 
 @device
-def _decay_within(products: Floats, log_decay: int, panel: Panel) -> None:
-    rows, gap = at_rows(log_decay + 4 * panel.row), panel.gap()
+def _decay_within(products: Floats, log_decay: int, panel: Panel, omits_own: bool) -> None:
+    rows, gap = at_rows(log_decay + 4 * panel.row), panel.gap() - int(omits_own)
     for j in unrolled(HALF // 8):
         columns = at_columns(log_decay + 4 * panel.column, j)
         for k in unrolled(4):

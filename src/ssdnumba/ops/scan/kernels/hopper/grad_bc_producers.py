@@ -42,12 +42,12 @@ from ssdnumba.ops.scan.kernels.intervals import Task, leaving_unit, state_dots_o
 
 
 @device
-def load_interval(kernel: GradBC, args: GradBCArguments, task: Task) -> None:
+def load_interval(kernel: GradBC, args: GradBCArguments, task: Task, bc_group: int) -> None:
     job, pipeline = args.job, pipelines_of(kernel).inputs
     if elected():
         arrive_expecting(pipelines_of(kernel).bc.full_barrier(0), 4 * kernel.dstate_tiles * TILE_BYTES)
-        _load_bc(kernel, job, task, C_SIDE, args.C_maps.bc)
-        _load_bc(kernel, job, task, B_SIDE, args.B_maps.bc)
+        _load_bc(kernel, job, task, C_SIDE, args.C_maps.bc, bc_group)
+        _load_bc(kernel, job, task, B_SIDE, args.B_maps.bc, bc_group)
     for position in range(task.head_tiles):
         head_tile = head_tile_at(job.heads, task.first_head_tile + position)
         pipeline.acquire(position)
@@ -65,10 +65,10 @@ def _corner(kernel: GradBC, job: GradBCJob, task: Task, chunk: int, head: int, c
 
 
 @device
-def _load_bc(kernel: GradBC, job: GradBCJob, task: Task, side: int, bc: TensorMap) -> None:
+def _load_bc(kernel: GradBC, job: GradBCJob, task: Task, side: int, bc: TensorMap, group: int) -> None:
     for chunk in range(2):
         for part in range(kernel.dstate_tiles):
-            at = _corner(kernel, job, task, chunk, task.group, task.part * kernel.width + part * TILE)
+            at = _corner(kernel, job, task, chunk, group, task.part * kernel.width + part * TILE)
             load_box(bc_at(kernel, side, chunk).tile(part).address, bc, at, pipelines_of(kernel).bc.full_barrier(0))
 
 

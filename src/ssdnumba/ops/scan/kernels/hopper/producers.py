@@ -85,7 +85,10 @@ def _load_stage(
 ) -> None:
     pipeline, order, rows = pipelines_of(kernel).inputs, kernel.input_order, _rows_of_chunk(kernel, args, work, chunk)
     needs_C = kernel.makes_output and chunk >= work.first_output_chunk
-    inputs, full = inputs_at(kernel, pipeline.acquire(position), 0, 0), pipeline.full_barrier(position)
+    inputs, full = (
+        inputs_at(kernel, pipeline.acquire(position), 0, 0),
+        pipelines_of(kernel).loads.full_barrier(position),
+    )
     if elected():
         arrive_expecting(full, TILE_BYTES * (kernel.head_tiles + kernel.state_tiles * (2 if needs_C else 1)))
         for i in range(kernel.head_tiles):

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import Pointer, device, to_double, to_single, unrolled, widen
 from ssdnumba.dsl.ptx.memory import (
+    FloatPair,
+    global_float_if,
     set_shared_quad,
     set_shared_word,
     shared_memory,
@@ -23,6 +25,7 @@ from ssdnumba.dsl.tiles.fragments import (
     at_rows,
     clear,
     fragment_column,
+    fragment_row,
     load_matrix,
     own_diagonal,
     scale,
@@ -33,12 +36,12 @@ from ssdnumba.dsl.tiles.fragments import (
 from ssdnumba.dsl.tiles.padded import add_product, add_weighted_product, read_fragment, write_fragment
 from ssdnumba.dsl.tiles.sequences import NO_ROW
 from ssdnumba.dsl.tiles.sizes import TILE, TILE_VALUES, WARP, ceil_div
-from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
+from ssdnumba.dsl.tiles.tensor import Matrix, Tensor, tokens_of
 from ssdnumba.dsl.tiles.transfers import load_in_register_order, start_load, store_in_register_order, store_tile
 from ssdnumba.ops.scan.kernels.arguments import Schedule
 from ssdnumba.ops.scan.kernels.decay import RAW_WORDS, HeadParams, deferred_decay, fetch_dt, head_params
 from ssdnumba.ops.scan.kernels.handover import Handover, claim_work_range
-from ssdnumba.ops.scan.kernels.heads import HeadTile, head_tile_at, state_of, tokens_of
+from ssdnumba.ops.scan.kernels.heads import HeadTile, head_tile_at, state_of
 from ssdnumba.ops.scan.kernels.intervals import boundary_slot, saved_state, store_unit
 from ssdnumba.ops.scan.kernels.portable.buffers import (
     PreciseDecays,
@@ -190,9 +193,9 @@ def _scan_chunk(kernel: PortableChunkScan, args: PortableChunkScanArguments, wor
         start_load(b, _channels(args.z, args, chunk))
     if not kernel.reverse and args.dy.present():
         start_load(c, _channels(args.dy, args, chunk))
+    products, own_dt = own_diagonal(scores), _own_dt(args, chunk, decays)
+    store_diagonal(decays.diagonal, products[0] * own_dt[0], products[1] * own_dt[1])
     weigh_by_dt(scores, decays, kernel.reverse)
-    upper, lower = own_diagonal(scores)
-    store_diagonal(decays.diagonal, upper, lower)
     decay_and_mask(scores, decays, kernel.reverse, diagonal=False)
     scale_rows(y, at_rows(decays.vectors.out_of_state))
     write_fragment(spare, scores)
@@ -206,6 +209,17 @@ def _scan_chunk(kernel: PortableChunkScan, args: PortableChunkScanArguments, wor
     store_tile(_channels(args.y, args, chunk), c)
     if not kernel.reverse and args.dy.present():
         store_tile(_channels(args.dz, args, chunk), b)
+
+
+@device
+def _own_dt(args: PortableChunkScanArguments, chunk: Chunk, decays: PreciseDecays) -> FloatPair:
+    """At this thread's two rows."""
+    if not args.own_dt.present():
+        return at_rows(decays.vectors.dt)
+    row = fragment_row()
+    address = args.own_dt.at(chunk.head.batch, chunk.token + row, chunk.head.head, 0)
+    upper = global_float_if(row < chunk.tokens, address)
+    return upper, global_float_if(row + 8 < chunk.tokens, address + 8 * args.own_dt.strides[1])
 
 
 @device

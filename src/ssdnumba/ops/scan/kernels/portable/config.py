@@ -97,3 +97,4 @@ class PortableChunkScanArguments(NamedTuple):
     snapshots: Snapshots
     scores: Tensor  # if absent, each block makes its own
     scratch: Pointer  # each block's float32 state
+    own_dt: Tensor  # if present, a token's weight in its own output

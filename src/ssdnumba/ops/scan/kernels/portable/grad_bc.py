@@ -23,11 +23,11 @@ from ssdnumba.dsl.tiles.fragments import (
 )
 from ssdnumba.dsl.tiles.padded import PaddedTile, add_product, read_fragment, write_fragment
 from ssdnumba.dsl.tiles.sizes import TILE, TILE_VALUES, WARP
-from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
+from ssdnumba.dsl.tiles.tensor import Matrix, Tensor, tokens_of
 from ssdnumba.dsl.tiles.transfers import start_load
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE, C_SIDE, GradBCJob, Side
 from ssdnumba.ops.scan.kernels.decay import RAW_WORDS, fetch_dt, head_params
-from ssdnumba.ops.scan.kernels.heads import head_tile_at, tokens_of
+from ssdnumba.ops.scan.kernels.heads import head_tile_at
 from ssdnumba.ops.scan.kernels.intervals import (
     Interval,
     Task,
@@ -130,7 +130,7 @@ def _add_head_tile(
         first = _add_state_term(gradient, kernel, job, block, index, 0)
         cuda.syncthreads()
         start_load(state, our_state.from_column(column))
-    pairs, diagonal = _add_pairs(weights, kernel, G, backwards)
+    pairs, diagonal = _add_pairs(weights, kernel, G, backwards, job.omits_own)
     _wait_for_tiles()
     has_dot = last > 0 or not backwards
     if has_dot:
@@ -171,12 +171,14 @@ def _add_state_term(
 
 
 @device
-def _add_pairs(weights: Floats, kernel: PortableGradBC, G: Floats, backwards: bool) -> tuple[FloatPair, FloatPair]:
+def _add_pairs(
+    weights: Floats, kernel: PortableGradBC, G: Floats, backwards: bool, omits_own: int
+) -> tuple[FloatPair, FloatPair]:
     """Returns each row's sum of G V, and the diagonal of g x^T."""
     products, decays = floats(TILE_VALUES), precise_decays(kernel)
     _multiply(products, tile_at(kernel, OWN), tile_at(kernel, OTHER).transposed())
     diagonal = own_diagonal(products)
-    decay_and_mask(products, decays, backwards, diagonal=True)
+    decay_and_mask(products, decays, backwards, diagonal=not omits_own)
     if not backwards:
         weigh_by_dt(products, decays, reverse=False)
     sums = dot_rows(products, G)

@@ -8,9 +8,8 @@ from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.padded import add_product
 from ssdnumba.dsl.tiles.sequences import first_interval_of
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, TILE_VALUES, ceil_div
-from ssdnumba.dsl.tiles.tensor import Sequences, Tensor
+from ssdnumba.dsl.tiles.tensor import Sequences, Tensor, tokens_of
 from ssdnumba.dsl.tiles.transfers import start_load, store_in_register_order
-from ssdnumba.ops.scan.kernels.heads import tokens_of
 from ssdnumba.ops.scan.kernels.intervals import interval_at
 from ssdnumba.ops.scan.kernels.portable.buffers import tile_at
 from ssdnumba.ops.scan.kernels.portable.config import PortableScores, PortableScoresArguments

@@ -1,0 +1,77 @@
+"""Turns pairs of neighbouring columns by Mamba-3's phases."""
+
+import math
+
+from ssdnumba.dsl import cuda
+from ssdnumba.dsl.language import device, unrolled
+from ssdnumba.dsl.ptx.arithmetic import bits_of, cos, float_from_bits, sin
+from ssdnumba.dsl.ptx.memory import FloatPair
+from ssdnumba.dsl.tiles.elements import load_element, store_element
+from ssdnumba.dsl.tiles.tensor import Matrix
+
+TURN = 2 * math.pi
+_ROUNDER = 1.5 * 2**23  # float32 has no fractions at this size
+_SIXTEEN_BITS = 1.5 * 2**7  # and 16 bits of them at this one
+_ROWS_AT_A_TIME = 8
+
+
+@device
+def wrapped(phase: float) -> float:
+    """Into [-1/2, 1/2]. The instruction that rounds would queue with the sines."""
+    return phase - ((phase + _ROUNDER) - _ROUNDER)
+
+
+@device
+def to_fixed_point(low: float, high: float) -> int:
+    """Two wrapped phases in one word."""
+    return bits_of(low + _SIXTEEN_BITS) & 0xFFFF | bits_of(high + _SIXTEEN_BITS) << 16
+
+
+@device
+def from_fixed_point(word: int, is_high: int) -> float:
+    """In [1, 2), since a whole turn changes nothing."""
+    return float_from_bits((word >> 9 if is_high else word << 7) & 0x7FFF80 | 0x3F800000)
+
+
+@device
+def direction_of(phase: float) -> FloatPair:
+    return cos(phase * TURN), sin(phase * TURN)
+
+
+@device
+def turned(pair: FloatPair, direction: FloatPair) -> FloatPair:
+    (first, second), (cosine, sine) = pair, direction
+    return cuda.fma(first, cosine, -second * sine), cuda.fma(second, cosine, first * sine)
+
+
+@device
+def turned_back(pair: FloatPair, direction: FloatPair) -> FloatPair:
+    return turned(pair, (direction[0], -direction[1]))
+
+
+@device
+def torque(pair: FloatPair, gradient: FloatPair) -> float:
+    """The gradient of turning the pair, in radians."""
+    return cuda.fma(pair[0], gradient[1], -pair[1] * gradient[0])
+
+
+@device
+def load_pair(matrix: Matrix, row: int, pair: int) -> FloatPair:
+    first = load_element(matrix.at(row, 2 * pair), matrix.dtype, matrix.holds(row, 2 * pair))
+    return first, load_element(matrix.at(row, 2 * pair + 1), matrix.dtype, matrix.holds(row, 2 * pair + 1))
+
+
+@device
+def store_pair(matrix: Matrix, row: int, pair: int, values: FloatPair) -> None:
+    store_element(matrix.at(row, 2 * pair), matrix.dtype, matrix.holds(row, 2 * pair), values[0])
+    store_element(matrix.at(row, 2 * pair + 1), matrix.dtype, matrix.holds(row, 2 * pair + 1), values[1])
+
+
+@device
+def torque_on_columns(values: Matrix, gradient: Matrix, pair: int) -> float:
+    """The sum over all rows."""
+    total = 0.0
+    for first in range(0, min(values.rows, gradient.rows), _ROWS_AT_A_TIME):
+        for i in unrolled(_ROWS_AT_A_TIME):
+            total += torque(load_pair(values, first + i, pair), load_pair(gradient, first + i, pair))
+    return total
