@@ -31,6 +31,24 @@ def scan(tensors: Tensors, chunk: int = CHUNK) -> tuple[torch.Tensor, torch.Tens
     return y * torch.nn.functional.silu(tensors["z"].double()) if "z" in tensors else y, state
 
 
+def mamba3(tensors: Tensors) -> torch.Tensor:
+    """y, as a scan whose weights look one token ahead. It is differentiable."""
+    x, dt, mix = tensors["x"].double(), tensors["dt"].double(), tensors["trap"].double().sigmoid()
+    angles = (dt[..., None] * torch.pi * tensors["angles"].double().tanh()).cumsum(1)
+    width, ahead = 2 * angles.shape[3], torch.nn.functional.pad(((1 - mix) * dt)[:, 1:], (0, 0, 0, 1))
+
+    def turned(name: str) -> torch.Tensor:
+        values = tensors[name].double().repeat_interleave(x.shape[2] // tensors[name].shape[2], 2)
+        values = values + tensors[f"{name}_bias"].double()
+        pairs = torch.complex(values[..., 0:width:2], values[..., 1:width:2]) * (1j * angles).exp()
+        return torch.cat([torch.view_as_real(pairs).flatten(3), values[..., width:]], 3)
+
+    k, q = turned("B"), turned("C")
+    y = scan({"x": x, "dt": mix * dt + ahead, "log_decay": tensors["log_decay"], "B": k, "C": q})[0]
+    y = y + (tensors["D"].double() - ahead * (q * k).sum(3))[..., None] * x
+    return y * torch.nn.functional.silu(tensors["z"].double()) if "z" in tensors else y
+
+
 def conv1d(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     """With SiLU."""
     padded = torch.nn.functional.pad(x.double(), (0, 0, weight.shape[1] - 1, 0))

@@ -52,8 +52,11 @@ def make_every_call(device):
             train(function, arguments | {"residual": arguments["residual"].float(), "save_rounded": True})
         y = function(**arguments)
         function(**arguments, out=y[0] if isinstance(y, tuple) else y)
-    for name in ("ssd_step", "conv1d_step", "mixer_step", "ssd_flush", "mixer_flush"):
+    for name in ("ssd_step", "conv1d_step", "mixer_step", "ssd_flush", "mixer_flush", "mamba3_step"):
         getattr(adapter, name)(**call_of(getattr(ssdnumba, name), device))
+    arguments = call_of(ssdnumba.mamba3, device)
+    train(adapter.mamba3, arguments | {"return_final_state": False})
+    train(adapter.mamba3, arguments | {"initial_state": adapter.mamba3(**arguments)[1]})
     step = call_of(ssdnumba.ssd_step, device)
     adapter.ssd_step(**step, log_decay=-step["dt"].abs())
     weights, rows = call_of(ssdnumba.mixer, device), torch.tensor([2, 0], device=device)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ssdnumba.plan.catalogue import OPERATIONS
 from ssdnumba.runtime import call, loader
@@ -17,8 +18,9 @@ pytestmark = pytest.mark.parametrize("function", OPERATIONS, ids=lambda function
 def blank_call(function):
     """With zeros, and a function that puts the true values there."""
     true = call_of(function, "cuda")
-    tensors = {name: torch.zeros_like(value) for name, value in true.items() if torch.is_tensor(value)}
-    return true | tensors, lambda: [tensor.copy_(true[name]) for name, tensor in tensors.items()]
+    blank = tree_map_only(torch.Tensor, torch.zeros_like, true)
+    pairs = [pair for pair in zip(tree_leaves(blank), tree_leaves(true), strict=True) if torch.is_tensor(pair[0])]
+    return blank, lambda: [tensor.copy_(values) for tensor, values in pairs]
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import ssdnumba
 from ssdnumba.cli.devices import to_gpu, to_numpy
@@ -43,14 +44,13 @@ def room_for(allocations):
 @pytest.mark.parametrize("function", OPERATIONS, ids=lambda function: function.__name__)
 def test_whichever_allocation_fails(backend, function):
     arguments, untouched = (call_of(function, device_of(backend)) for _ in range(2))
-    tensors = [name for name, value in arguments.items() if torch.is_tensor(value)]
     for allocations in itertools.count():
         try:
             with room_for(allocations):
                 found = results_of(function, arguments)
             break
         except torch.OutOfMemoryError:
-            assert_equal(*([each[name] for name in tensors] for each in (arguments, untouched)))
+            assert_equal(*(filter(torch.is_tensor, tree_leaves(each)) for each in (arguments, untouched)))
     assert allocations > 0 or function in (ssdnumba.ssd_flush, ssdnumba.mixer_flush)
     assert_equal(found, results_of(function, untouched))
 

@@ -7,6 +7,9 @@ from ssdnumba import (
     add_rmsnorm,
     add_rmsnorm_backward,
     cumsum,
+    mamba3,
+    mamba3_backward,
+    mamba3_step,
     mixer,
     mixer_backward,
     mixer_flush,
@@ -23,6 +26,7 @@ from ssdnumba.ops.scan.kernels.arguments import DELIVER, REPLAY, RESUME, STREAM_
 from ssdnumba.ops.scan.plan import JOIN, STATES, TOTAL_DECAY
 from ssdnumba.samples import cutlass_inputs, mixer_inputs
 from tests.harness import forced_schedule
+from tests.ops.mamba3 import calls
 from tests.ops.scan.hard_inputs import OFFSETS, sample
 from tests.ops.scan.test_segments import result
 
@@ -181,7 +185,22 @@ def documents():
     call(mixer_backward, inputs | {"dy": inputs["zxbcdt"][..., :512]}, headdim=64)
 
 
+def mamba3_scans():
+    for dtype, sizes in ((BFLOAT16, (2, 64, 1, 128, 32)), (FLOAT32, (3, 7, 3, 71, 35))):
+        inputs = calls.inputs_for(np.diff(OFFSETS).tolist(), dtype, sizes, padding=3)
+        with forced_schedule(3, 0):
+            call(lambda **tensors: mamba3(**calls.with_tuples(tensors)), calls.of_forward(inputs))
+            call(lambda **tensors: mamba3_backward(**calls.with_tuples(tensors)), inputs)
+        token = calls.of_forward(calls.inputs_for([1], dtype, sizes, batch=3, states=False))
+        token |= {name: token[name][:, 0] for name in calls.BY_TOKEN} | {"state_indices": np.array([3, -1, 0])}
+        call(
+            lambda **tensors: mamba3_step(**calls.with_tuples(tensors)),
+            token | calls.random_state(calls.STATE, 4, token),
+        )
+
+
 FAMILIES = (
+    mamba3_scans,
     documents,
     mixers,
     layer_steps,

@@ -66,7 +66,7 @@ def random_state(names, rows, inputs, seed=1):
 
 
 def inputs_for(lengths, dtype=BFLOAT16, sizes=(4, 16, 2, 32, 8), batch=None, padding=0, states=True, seed=0):
-    """With `dy`. `sizes` are nheads, headdim, ngroups, dstate and nangles. The sequences are packed without a `batch`."""
+    """With `dy`. `sizes` are nheads, headdim, ngroups, dstate and nangles. Without a `batch` they are packed."""
     inputs = mamba3_inputs(batch or 1, sum(lengths) + padding, *sizes, dtype, seed)
     inputs["dy"] = np.random.default_rng(seed + 1).normal(0, 1, inputs["x"].shape).astype(dtype)
     if batch is None:

@@ -194,8 +194,11 @@ class Step(Kernel):
 
     entry = "ssdnumba.ops.mamba3.kernels.step:mamba3_step"
     threads = 256
-    blocks_per_sm = 2
     rows, columns = Count(8), Count(4)  # of `ssm`, in each thread
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 2 if self.vector.count > 1 else 1
 
 
 class StepArguments(NamedTuple):
