@@ -35,7 +35,7 @@ def test_the_look_ahead_crosses_chunks_and_stops_at_a_sequences_end(backend, len
 
 @gpu_backends
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
-@pytest.mark.parametrize("sizes", [(4, 64, 1, 128, 32), (2, 136, 1, 128, 64), (2, 328, 2, 64, 16)], ids=str)
+@pytest.mark.parametrize("sizes", [(8, 64, 1, 128, 32), (2, 136, 1, 128, 64), (2, 328, 2, 64, 16)], ids=str)
 @pytest.mark.parametrize("multiprocessors", [2, 132])
 def test_a_models_sizes(backend, dtype, sizes, multiprocessors):
     inputs = inputs_for([300], dtype, sizes, batch=1)

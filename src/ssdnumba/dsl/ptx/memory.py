@@ -111,6 +111,10 @@ def _load_vector_if(words: int, hints: str = "") -> str:
 def global_float_quad_if(wanted: int, address: Pointer) -> FloatQuad: ...
 
 
+@instruction(_load_vector_if(2))
+def global_float_pair_if(wanted: int, address: Pointer) -> FloatPair: ...
+
+
 @instruction(_load_vector_if(2, ".L2::256B"))
 def global_float_pair_of_row_if(wanted: int, address: Pointer) -> FloatPair:
     """L2 fetches 256 bytes around it at once, which the neighbours are about to ask for."""

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
 
-from ssdnumba.dsl.language import TensorMap
+from ssdnumba.dsl.language import Pointer, TensorMap
 from ssdnumba.dsl.numba_bridge import TensorMapType, Typed, cgutils, intrinsic, models, register_model, types
 from ssdnumba.dsl.ptx.inline import instruction
 
@@ -66,6 +66,13 @@ def load_box(address: int, tensor: TensorMap, corner: Coordinates, barrier: int)
 )
 def load_box_once(address: int, tensor: TensorMap, corner: Coordinates, barrier: int) -> None:
     """The same, for what is not read again. L2 drops it first."""
+
+
+@instruction(
+    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [<address>], [<source>], <size>, [<barrier>];"
+)
+def load_bytes(address: int, source: Pointer, size: int, barrier: int) -> None:
+    """As they lie. Both addresses and the size are multiples of 16."""
 
 
 @instruction("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [<tensor>, <corner>], [<address>];")

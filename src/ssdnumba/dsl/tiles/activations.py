@@ -8,6 +8,7 @@ from ssdnumba.dsl.ptx.arithmetic import at_least, at_most, exp2, fabs, reciproca
 from ssdnumba.dsl.tiles.tensor import DtParams
 
 LOG2E = math.log2(math.e)
+LOG_DECAY_FLOOR = -110.0  # exp of it is 0 in float32 already, and the floor keeps the sums small
 
 
 @device

@@ -1,6 +1,10 @@
-"""Where Mamba-3's running angles lie in global memory. The host fills this in without Numba.
+"""The record that Mamba-3 keeps for each chunk of each head. The host sizes it, so there is no Numba here.
 
-A phase is an angle in turns. A token's is that at its chunk's start, plus what the chunk has added up to the token.
+It has three float32 vectors over the chunk's tokens, and then the phases of each tile of dstate that has any angle.
+A phase is an angle in turns: a token's is that at the chunk's start, plus what the chunk has added up to the token.
+
+- The starts are float32. A NaN anywhere in the chunk shows in them.
+- What is added lies as (run, angle, token of the run). For 16-bit tiles it is in fixed point, good to 5e-5 radians.
 """
 
 from typing import NamedTuple
@@ -9,33 +13,37 @@ from ssdnumba.dsl.language import Count, Pointer, device
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE
 from ssdnumba.dsl.tiles.tensor import Tensor
 
-RUN = Count(4)  # tokens whose phases of one angle lie together
-TILE_ANGLES = TILE // 2  # each turns a pair of columns
+RUN = Count(4)  # tokens
+TILE_ANGLES = TILE // 2  # each turns a pair of columns. Those past the last angle are 0
+# A token's weight in its own output, that in the later ones, and the running sum of the log decays, in base 2.
+OWN_DT, DT, LOG_DECAY, VECTORS_BYTES = range(0, 16 * CHUNK, 4 * CHUNK)
+STARTS_BYTES = 4 * TILE_ANGLES
+
+
+@device
+def starts_offset(tile: int, size: int) -> int:
+    """`size` is that of the tiles' elements. With the number of tiles this is the record's own size."""
+    return VECTORS_BYTES + tile * (STARTS_BYTES + CHUNK * TILE_ANGLES * size)
+
+
+@device
+def run_offset(token: int, angle: int, size: int) -> int:
+    """Within one tile's values. `token` counts from the chunk's start."""
+    return ((token & -RUN.count) * TILE_ANGLES + angle * RUN.count) * size
+
+
+@device
+def added_offset(tile: int, token: int, angle: int, size: int) -> int:
+    return starts_offset(tile, size) + STARTS_BYTES + run_offset(token, angle, size)
 
 
 class Phases(NamedTuple):
-    """A packed sequence may end in a partial run and a partial chunk, so each is shifted by its own number."""
-
-    # (batch, head, run, angle, token). For 16-bit tiles it is in fixed point, which is 80 times finer than bfloat16.
-    added: Tensor
-    starts: Tensor  # (batch, head, chunk, angle), float32. A NaN anywhere in the chunk shows here
-    tiles: int  # of dstate, that have any angle. The angles that fill the last are 0
+    records: Tensor  # (batch, head, chunk), with the tiles' dtype
+    tiles: int
 
     @device
-    def of_head(self, batch: int, head: int, shift: int) -> "Phases":
-        added = Tensor(self.added.at(batch, head, shift, 0), self.added.dtype, self.added.strides)
-        starts = Tensor(self.starts.at(batch, head, shift, 0), self.starts.dtype, self.starts.strides)
-        return Phases(added, starts, self.tiles)
-
-    @device
-    def added_at(self, token: int, angle: int) -> Pointer:
-        """`token` is the first of a run."""
-        return self.added.at(0, 0, token // RUN.count, angle)
-
-    @device
-    def start_at(self, token: int, angle: int) -> Pointer:
-        """`token` is the first of a chunk."""
-        return self.starts.at(0, 0, token // CHUNK, angle)
+    def record_at(self, batch: int, head: int, chunk: int) -> Pointer:
+        return self.records.at(batch, head, chunk, 0)
 
 
 class Rotation(NamedTuple):
@@ -44,4 +52,3 @@ class Rotation(NamedTuple):
     phases: Phases
     B_bias: Tensor
     C_bias: Tensor
-    heads_per_group: int

@@ -3,16 +3,16 @@
 import math
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import device, unrolled
-from ssdnumba.dsl.ptx.arithmetic import bits_of, cos, float_from_bits, sin
-from ssdnumba.dsl.ptx.memory import FloatPair
+from ssdnumba.dsl.language import BF16, F32, Pointer, device
+from ssdnumba.dsl.ptx.arithmetic import bits_of, cos, float_from_bits, pack, sin
+from ssdnumba.dsl.ptx.memory import FloatPair, FloatQuad, set_global_float_pair, set_global_float_quad
 from ssdnumba.dsl.tiles.elements import load_element, store_element
-from ssdnumba.dsl.tiles.tensor import Matrix
+from ssdnumba.dsl.tiles.phases import run_offset
+from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
 
 TURN = 2 * math.pi
 _ROUNDER = 1.5 * 2**23  # float32 has no fractions at this size
 _SIXTEEN_BITS = 1.5 * 2**7  # and 16 bits of them at this one
-_ROWS_AT_A_TIME = 8
 
 
 @device
@@ -68,10 +68,12 @@ def store_pair(matrix: Matrix, row: int, pair: int, values: FloatPair) -> None:
 
 
 @device
-def torque_on_columns(values: Matrix, gradient: Matrix, pair: int) -> float:
-    """The sum over all rows."""
-    total = 0.0
-    for first in range(0, min(values.rows, gradient.rows), _ROWS_AT_A_TIME):
-        for i in unrolled(_ROWS_AT_A_TIME):
-            total += torque(load_pair(values, first + i, pair), load_pair(gradient, first + i, pair))
-    return total
+def store_torques(torques: Tensor, tile: Pointer, token: int, values: FloatQuad) -> None:
+    """Of one run, with the lane as the angle. A chunk's tile of them lies as its phases do, in bfloat16 or float32."""
+    if torques.dtype == F32.code:
+        set_global_float_quad(tile + run_offset(token, cuda.laneid, F32.size), values)
+    else:
+        first, second = pack(BF16, values[0], values[1]), pack(BF16, values[2], values[3])
+        set_global_float_pair(
+            tile + run_offset(token, cuda.laneid, BF16.size), (float_from_bits(first), float_from_bits(second))
+        )

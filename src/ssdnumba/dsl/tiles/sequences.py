@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ssdnumba.dsl.language import device, narrow, widen
 from ssdnumba.dsl.ptx.memory import global_word_from_l2
 from ssdnumba.dsl.tiles.elements import load_integer
-from ssdnumba.dsl.tiles.sizes import ceil_div
+from ssdnumba.dsl.tiles.sizes import CHUNK, ceil_div
 from ssdnumba.dsl.tiles.tensor import Sequences, Tensor
 
 NO_ROW = -1
@@ -114,12 +114,12 @@ def span_at(sequences: Sequences, number: int, length: int) -> Span:
 
 
 @device
-def shift_of(sequences: Sequences, sequence: int) -> int:
-    """How many partial intervals may lie before it in its row."""
-    return sequence if sequences.packed() else 0
+def chunk_in_row(sequences: Sequences, sequence: int, token: int) -> int:
+    """The number of the chunk that starts there. Each packed sequence before it may end in a partial one."""
+    return token // CHUNK + (sequence if sequences.packed() else 0)
 
 
 @device
-def boundary_of(sequences: Sequences, sequence: int, token: int, length: int) -> int:
-    """Numbers the starts of a row's intervals. The next number is the end, also that of a sequence's last."""
-    return token // length + 2 * shift_of(sequences, sequence)
+def boundary_in_row(sequences: Sequences, sequence: int, token: int, length: int) -> int:
+    """The number of an interval's start. The next is that of its end, also where the sequence ends too."""
+    return token // length + (2 * sequence if sequences.packed() else 0)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ssdnumba.dsl.language import F32, Count, Element, Long, Pointer, Static, device
+from ssdnumba.dsl.language import F32, Count, Element, Long, Pointer, Static, device, widen
 
 
 class Tensor(NamedTuple):
@@ -38,6 +38,8 @@ class Vector(Static):
     element: Element
     count: int
 
+    in_long_rows = True  # other threads are about to ask for the rest of 256 bytes
+
     @property
     def words(self) -> int:
         return self.count * self.element.size // 4
@@ -45,6 +47,11 @@ class Vector(Static):
     @property
     def values(self) -> Count:
         return Count(self.count)
+
+
+@dataclass(frozen=True)
+class VectorOfShortRow(Vector):
+    in_long_rows = False
 
 
 SCALAR = Vector(F32, 1)  # one element, of whatever dtype and stride its tensor has
@@ -84,6 +91,18 @@ class Matrix(NamedTuple):
 def tokens_of(tensor: Tensor, batch: int, token: int, count: int, head: int, width: int) -> Matrix:
     """Some tokens of one head or group, as (token, channel)."""
     return Matrix(tensor.at(batch, token, head, 0), tensor.dtype, tensor.strides[1], tensor.strides[3], count, width)
+
+
+@device
+def row_of(tensor: Tensor, address: Pointer, stride: Long, columns: int) -> Matrix:
+    """It is empty if the tensor is absent."""
+    return Matrix(address, tensor.dtype, widen(0), stride, int(tensor.present()), columns)
+
+
+@device
+def vector_of(tensor: Tensor, row: int, head: int, width: int) -> Matrix:
+    """Of a (row, head, channel) tensor."""
+    return row_of(tensor, tensor.at(row, head, 0, 0), tensor.strides[2], width)
 
 
 class Sequences(NamedTuple):

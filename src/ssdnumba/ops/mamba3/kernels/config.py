@@ -51,6 +51,8 @@ class Scan(NamedTuple):
 class Torques(NamedTuple):
     """Gradients of turning, in float32. That of an angle that a token adds is `whole` less that of the state there."""
 
+    of_tokens: Tensor  # (batch, term, chunk, tile of dstate): of k and q, in the order of the phases
+    terms: int  # of each head
     at_boundaries: Tensor  # (batch, boundary, head, angle): of the state between two intervals
     whole: Tensor  # (sequence, head, angle): of the initial state and all tokens together
     length: int  # of an interval
@@ -58,20 +60,26 @@ class Torques(NamedTuple):
 
 @dataclass(frozen=True)
 class AddPhases(Kernel):
-    """A warp takes one chunk of one head."""
+    """A block takes one chunk and tile of dstate, and each of its warps one head."""
 
+    angles: Element
+    shares_angles: bool  # between the heads
     starts_early: bool = False
 
     entry = "ssdnumba.ops.mamba3.kernels.phases:add_phases"
     heads = 8
     threads = heads * WARP
-    blocks_per_sm = 4
+    blocks_per_sm = 5
+    pitch = 4 * (CHUNK + 4)  # bytes for a head's tokens and the next one; the padding keeps the heads in distinct banks
+    rates_offset = 4 * heads * pitch
+    shared_bytes = rates_offset + 4 * CHUNK * WARP
 
 
 class AddPhasesArguments(NamedTuple):
     scan: Scan
+    log_decay: Tensor
     weights: Tensor
-    own_dt: Tensor
+    own_dt: Tensor  # for a scan that does not read the records
 
 
 @dataclass(frozen=True)
@@ -125,41 +133,56 @@ class GradStatesArguments(NamedTuple):
     entering: Tensor
     dentering: Tensor
     dx: Tensor
-    dk: Tensor
+    dk: Tensor  # if it is in memory
     dfirst_weight: Tensor  # (sequence, head), float32: of the weight that the first token gives the initial x and k
 
 
 @dataclass(frozen=True)
 class TurnBack(Kernel):
-    """A block takes one interval and tile of dstate, while some heads of a group stream past."""
+    """A block takes one chunk and tile of dstate, while a group's heads stream past."""
 
-    element: Element  # of dk and dq
     starts_early: bool = False
 
     entry = "ssdnumba.ops.mamba3.kernels.turn_back:turn_back"
-    tokens = Count(2 * RUN.count)  # of a warp
-    threads = 2 * CHUNK // tokens.count * WARP  # for the longest interval
-    exchange_bytes = 20 * threads  # four sums for the biases and one of torques, from each thread
-    shared_bytes = 2 * exchange_bytes + 16 * tokens.count * threads  # then each thread's own B and C
+    threads = CHUNK // RUN.count * WARP
+    inputs_offset = 2 * 16 * threads  # after each thread's sums for the biases, for two heads in turn
+    shared_bytes = inputs_offset + RUN.count * 16 * threads
 
 
 class TurnBackArguments(NamedTuple):
     scan: Scan
-    torques: Torques
+    torques: Tensor
     dk: Tensor
     dq: Tensor
     own_dt: Tensor
     g_dot_x: Tensor
-    dB: Tensor  # (split and batch, token, group, dstate)
+    dB: Tensor
     dC: Tensor
-    dB_bias: Tensor  # (interval, head, dstate), float32
+    dB_bias: Tensor  # (chunk, head, dstate), float32
     dC_bias: Tensor
-    dangles: Tensor  # if the heads share them: (group, split and batch, token, 1, angle), float32
+
+
+@dataclass(frozen=True)
+class GradAngles(Kernel):
+    """A block takes one interval and tile of dstate, for some heads in turn."""
+
+    angles: Element
+    starts_early: bool = False
+
+    entry = "ssdnumba.ops.mamba3.kernels.angles:grad_angles"
+    tokens = Count(4 * RUN.count)  # of a warp
+    threads = 2 * CHUNK // tokens.count * WARP  # for the longest interval
+    shared_bytes = 2 * 4 * threads  # each thread's sum of torques, for two heads in turn
+    blocks_per_sm = 3
+
+
+class GradAnglesArguments(NamedTuple):
+    scan: Scan
+    torques: Torques
+    dangles: Tensor  # if the heads share them: (split and batch, token, 1, angle), float32
     dturning_dt: Tensor  # (tile, batch, token, head), float32: what the angles add to the gradient of dt
     batch: int
-    intervals: int
-    heads: int  # in a split of a group
-    splits: int
+    heads: int  # in a split
     shares_angles: int
 
 
@@ -195,10 +218,14 @@ class Step(Kernel):
     entry = "ssdnumba.ops.mamba3.kernels.step:mamba3_step"
     threads = 256
     rows, columns = Count(8), Count(4)  # of `ssm`, in each thread
+    vector_bytes = 4 * WARP * columns.count
+    channels_offset = 3 * vector_bytes  # after k, q and the last k, in the columns that the block holds
+    decay_offset = channels_offset + 16 * threads
+    shared_bytes = decay_offset + 4
 
     @property
     def blocks_per_sm(self) -> int:
-        return 2 if self.vector.count > 1 else 1
+        return 3 if self.vector.count > 1 else 1
 
 
 class StepArguments(NamedTuple):

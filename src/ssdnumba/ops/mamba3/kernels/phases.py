@@ -1,112 +1,173 @@
-"""Sums the phases within each chunk, and turns B and C by them for a scan that cannot. A lane takes one angle."""
+"""Fills in each chunk's record, and turns B and C by its phases for a scan that cannot. A lane takes one angle."""
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.cuda import ALL_LANES
-from ssdnumba.dsl.language import F32, Count, device, unrolled
-from ssdnumba.dsl.ptx.arithmetic import bits_of, float_from_bits
+from ssdnumba.dsl.language import Count, Pointer, device, to_single, unrolled
+from ssdnumba.dsl.ptx.arithmetic import at_least, float_from_bits
 from ssdnumba.dsl.ptx.memory import (
-    FloatPair,
-    global_float_if,
-    global_float_pair_of_row_if,
-    global_float_quad_if,
     set_global_float,
+    set_global_float_pair,
     set_global_float_pair_if,
     set_global_float_quad_if,
+    set_shared_float,
+    set_shared_float_if,
+    set_shared_float_quad,
+    shared_float,
+    shared_float_pair,
+    shared_float_quad,
+    shared_memory,
 )
-from ssdnumba.dsl.ptx.registers import Floats, floats, words
+from ssdnumba.dsl.ptx.registers import Floats, doubles, floats
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
-from ssdnumba.dsl.tiles.elements import load_bits, to_float
-from ssdnumba.dsl.tiles.phases import RUN, TILE_ANGLES, Phases
+from ssdnumba.dsl.tiles.activations import LOG2E, LOG_DECAY_FLOOR
+from ssdnumba.dsl.tiles.elements import load_element
+from ssdnumba.dsl.tiles.phases import DT, LOG_DECAY, OWN_DT, RUN, TILE_ANGLES, added_offset, run_offset, starts_offset
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
-from ssdnumba.dsl.tiles.rotations import (
-    direction_of,
-    from_fixed_point,
-    load_pair,
-    store_pair,
-    to_fixed_point,
-    turned,
-    wrapped,
-)
-from ssdnumba.dsl.tiles.sequences import Span, shift_of, span_at
+from ssdnumba.dsl.tiles.rotations import load_pair, store_pair, to_fixed_point, turned, wrapped
+from ssdnumba.dsl.tiles.sequences import Span, span_at
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, WARP, ceil_div
 from ssdnumba.dsl.tiles.tensor import tokens_of
+from ssdnumba.dsl.tiles.warp_sums import running_sums
 from ssdnumba.ops.mamba3.kernels.config import AddPhases, AddPhasesArguments, Rotate, RotateArguments, Scan
-from ssdnumba.ops.mamba3.kernels.terms import load_at, load_bias, load_weights, plus, rate_of, weights_of
+from ssdnumba.ops.mamba3.kernels.terms import (
+    RUN_PAIRS,
+    load_at,
+    load_bias,
+    load_directions,
+    pair_of,
+    phase_size,
+    plus,
+    rate_of,
+    record_of,
+    weights_of,
+)
 
-BATCH = Count(16)  # tokens whose angles a lane asks for at once
+BATCH, TWO = Count(16), Count(2)  # tokens whose angles a lane asks for at once, and those whose weights it makes
+THREE_TOKENS = Count(9)  # dt, trap and log_decay of each
+STEP, OWN, EARLIER, LOG = range(4)  # vectors in shared memory
 
 
 def add_phases(kernel: AddPhases, args: AddPhasesArguments) -> None:
     """It leaves each chunk's total in place of its start."""
     join_earlier_kernels(kernel)
     scan, blocks = args.scan, ceil_div(args.scan.dims.nheads, kernel.heads)
-    span = span_at(scan.sequences, cuda.blockIdx.x // blocks, CHUNK)
-    head = cuda.blockIdx.x % blocks * kernel.heads + cuda.threadIdx.x // WARP
-    if head < scan.dims.nheads and span.live():
-        dt = _weigh(args, span, head, cuda.laneid), _weigh(args, span, head, WARP + cuda.laneid)
-        for tile in range(scan.phases.tiles):
-            _add_up(scan, span, head, tile * TILE_ANGLES + cuda.laneid, dt)
+    rest, first = cuda.blockIdx.x // blocks, cuda.blockIdx.x % blocks * kernel.heads
+    span, tile = span_at(scan.sequences, rest // scan.phases.tiles, CHUNK), rest % scan.phases.tiles
+    if span.live() == 0:
+        return
+    if kernel.shares_angles:
+        _stage_rates(kernel, scan, span, tile)
+    _stage_tokens(kernel, args, span, first)
+    cuda.syncthreads()
+    head = first + cuda.threadIdx.x // WARP
+    if head < scan.dims.nheads:
+        _add_up(kernel, scan, span, head, tile)
+        if tile == 0:
+            _store_vectors(kernel, args, span, head)
 
 
 @device
-def phases_of(scan: Scan, span: Span, head: int) -> Phases:
-    return scan.phases.of_head(span.extent.batch, head, shift_of(scan.sequences, span.sequence))
+def _staged_at(kernel: AddPhases, vector: int, head: int, token: int) -> int:
+    return shared_memory() + (vector * kernel.heads + head) * kernel.pitch + 4 * token
 
 
 @device
-def _weigh(args: AddPhasesArguments, span: Span, head: int, place: int) -> float:
-    """Returns the token's dt."""
-    inputs, batch, token, is_live = args.scan.inputs, span.extent.batch, span.token + place, place < span.tokens
-    dt, trap = load_at(inputs.dt, batch, token, head, is_live), load_at(inputs.trap, batch, token, head, is_live)
-    _, from_next = load_weights(inputs, batch, token + 1, head, token + 1 < span.extent.stop)
-    own, _ = weights_of(dt, trap)
-    if is_live:
-        set_global_float(args.own_dt.at(batch, token, head, 0), own)
-        set_global_float(args.weights.at(batch, token, head, 0), own + from_next)
-    return dt
+def _stage_tokens(kernel: AddPhases, args: AddPhasesArguments, span: Span, first_head: int) -> None:
+    """Through shared memory, because in global memory the heads are neighbours. The chunk's last token looks ahead."""
+    inputs, batch, ours = args.scan.inputs, span.extent.batch, cuda.threadIdx.x % kernel.heads
+    head, first, values = first_head + ours, cuda.threadIdx.x // kernel.heads, floats(THREE_TOKENS)
+    tokens = min(CHUNK + 1, span.extent.stop - span.token) if head < args.scan.dims.nheads else 0
+    for i in unrolled(3):
+        token, wanted = span.token + first + i * WARP, first + i * WARP < tokens
+        values[3 * i], values[3 * i + 1] = (
+            load_at(inputs.dt, batch, token, head, wanted),
+            load_at(inputs.trap, batch, token, head, wanted),
+        )
+        values[3 * i + 2] = load_at(args.log_decay, batch, token, head, wanted & (i < 2))
+    for i in unrolled(3):
+        token, (own, earlier) = first + i * WARP, weights_of(values[3 * i], values[3 * i + 1])
+        set_shared_float_if(token <= CHUNK, _staged_at(kernel, EARLIER, ours, token), earlier)
+        if i < 2:
+            set_shared_float(_staged_at(kernel, STEP, ours, token), values[3 * i])
+            set_shared_float(_staged_at(kernel, OWN, ours, token), own)
+            set_shared_float(_staged_at(kernel, LOG, ours, token), at_least(values[3 * i + 2], LOG_DECAY_FLOOR) * LOG2E)
 
 
 @device
-def _add_up(scan: Scan, span: Span, head: int, angle: int, dt: FloatPair) -> None:
-    angles, phases, tokens = scan.inputs.angles, phases_of(scan, span, head), span.tokens
-    address, wanted = angles.at(span.extent.batch, span.token, head, angle), tokens if angle < scan.dims.nangles else 0
-    raw, added, phase = words(BATCH), floats(RUN), 0.0
-    for first in range(0, tokens, len(raw)):
-        for i in unrolled(len(raw)):
-            raw[i] = load_bits(address, angles.dtype, first + i < wanted)
-            address += angles.strides[1]
-        ours = cuda.selp(first < WARP, dt[0], dt[1])
-        for run in unrolled(len(raw) // len(added)):
-            for i in unrolled(len(added)):
-                at = run * len(added) + i
-                step = cuda.shfl_sync(ALL_LANES, ours, first + at)
-                phase = added[i] = wrapped(cuda.fma(step, rate_of(to_float(raw[at], angles.dtype)), phase))
-            place = first + run * len(added)
-            _store_run(phases, span.token + place, angle, place < tokens, added)
-    set_global_float(phases.start_at(span.token, angle), phase)
+def _store_vectors(kernel: AddPhases, args: AddPhasesArguments, span: Span, head: int) -> None:
+    """A lane takes two tokens."""
+    warp, token, logs, batch = cuda.threadIdx.x // WARP, 2 * cuda.laneid, doubles(TWO), span.extent.batch
+    own, earlier = shared_float_pair(_staged_at(kernel, OWN, warp, token)), _staged_at(kernel, EARLIER, warp, token)
+    weights = own[0] + shared_float(earlier + 4), own[1] + shared_float(earlier + 8)
+    logs[0], logs[1] = shared_float_pair(_staged_at(kernel, LOG, warp, token))
+    running_sums(logs, 5)
+    ours = record_of(args.scan, span, head) + 4 * token
+    set_global_float_pair(ours + OWN_DT, own)
+    set_global_float_pair(ours + DT, weights)
+    set_global_float_pair(ours + LOG_DECAY, (to_single(logs[0]), to_single(logs[1])))
+    for i in unrolled(2):
+        if token + i < span.tokens:
+            set_global_float(args.weights.at(batch, span.token + token + i, head, 0), weights[i])
+            if args.own_dt.present():
+                set_global_float(args.own_dt.at(batch, span.token + token + i, head, 0), own[i])
 
 
 @device
-def _store_run(phases: Phases, token: int, angle: int, wanted: bool, added: Floats) -> None:
-    address, is_wide = phases.added_at(token, angle), phases.added.dtype == F32.code
+def _load_rates(rates: Floats, kernel: AddPhases, scan: Scan, span: Span, head: int, tile: int, first: int) -> None:
+    angles, angle = scan.inputs.angles.typed(kernel.angles), tile * TILE_ANGLES + cuda.laneid
+    address, tokens = (
+        angles.at(span.extent.batch, span.token + first, head, angle),
+        span.tokens - first if angle < scan.dims.nangles else 0,
+    )
+    for i in unrolled(len(rates)):
+        rates[i] = load_element(address, angles.dtype, i < tokens)
+        address += angles.strides[1]
+    for i in unrolled(len(rates)):
+        rates[i] = rate_of(rates[i])
+
+
+@device
+def _rates_at(kernel: AddPhases, token: int) -> int:
+    return shared_memory() + kernel.rates_offset + run_offset(token, cuda.laneid, 4)
+
+
+@device
+def _stage_rates(kernel: AddPhases, scan: Scan, span: Span, tile: int) -> None:
+    """Each warp makes those of two runs, for all."""
+    rates, first = floats(RUN_PAIRS), cuda.threadIdx.x // WARP * 2 * RUN.count
+    _load_rates(rates, kernel, scan, span, 0, tile, first)
+    for run in unrolled(2):
+        set_shared_float_quad(_rates_at(kernel, first + run * RUN.count), quad_of(rates, run))
+
+
+@device
+def _add_up(kernel: AddPhases, scan: Scan, span: Span, head: int, tile: int) -> None:
+    rates, added, size, record, phase = (
+        floats(BATCH),
+        floats(RUN),
+        phase_size(scan.phases),
+        record_of(scan, span, head),
+        0.0,
+    )
+    address = record + added_offset(tile, 0, cuda.laneid, size)
+    for first in range(0, span.tokens, len(rates)):
+        if not kernel.shares_angles:
+            _load_rates(rates, kernel, scan, span, head, tile, first)
+        for run in unrolled(len(rates) // RUN.count):
+            if kernel.shares_angles:
+                set_quad(rates, run, shared_float_quad(_rates_at(kernel, first + run * RUN.count)))
+            dt = shared_float_quad(_staged_at(kernel, STEP, cuda.threadIdx.x // WARP, first + run * RUN.count))
+            for i in unrolled(RUN.count):
+                phase = added[i] = wrapped(cuda.fma(dt[i], rates[run * RUN.count + i], phase))
+            _store_run(address, size, added)
+            address += run_offset(RUN.count, 0, size)
+    set_global_float(record + starts_offset(tile, size) + 4 * cuda.laneid, phase)
+
+
+@device
+def _store_run(address: Pointer, size: int, added: Floats) -> None:
     first, second = to_fixed_point(added[0], added[1]), to_fixed_point(added[2], added[3])
-    set_global_float_quad_if(wanted & is_wide, address, quad_of(added, 0))
-    set_global_float_pair_if(wanted & (not is_wide), address, (float_from_bits(first), float_from_bits(second)))
-
-
-@device
-def fetch_run(raw: Floats, run: int, phases: Phases, token: int, angle: int, wanted: bool, is_wide: bool) -> None:
-    """The phases that one run has added, as they are stored."""
-    if is_wide:
-        set_quad(raw, run, global_float_quad_if(wanted, phases.added_at(token, angle)))
-    else:
-        raw[4 * run], raw[4 * run + 1] = global_float_pair_of_row_if(wanted, phases.added_at(token, angle))
-
-
-@device
-def added_phase(raw: Floats, token: int, is_wide: bool) -> float:
-    """Of a token among those fetched."""
-    return cuda.selp(is_wide, raw[token], from_fixed_point(bits_of(raw[token & -4 | token >> 1 & 1]), token & 1))
+    set_global_float_quad_if(size == 4, address, quad_of(added, 0))
+    set_global_float_pair_if(size == 2, address, (float_from_bits(first), float_from_bits(second)))
 
 
 def rotate(kernel: Rotate, args: RotateArguments) -> None:
@@ -115,21 +176,14 @@ def rotate(kernel: Rotate, args: RotateArguments) -> None:
     rest, tile = cuda.blockIdx.x // tiles, cuda.blockIdx.x % tiles
     span, head = span_at(scan.sequences, rest // dims.nheads, CHUNK), rest % dims.nheads
     batch, tokens, pair = span.extent.batch, span.live(), tile * TILE_ANGLES + cuda.laneid
-    phases, raw, is_wide = phases_of(scan, span, head), floats(RUN), scan.phases.added.dtype == F32.code
-    turns = (tile < phases.tiles) & (tokens > 0)
-    start = global_float_if(turns, phases.start_at(span.token, pair))
+    directions, pairs = floats(RUN_PAIRS), floats(RUN_PAIRS)
     for source, bias, target in ((inputs.B, inputs.B_bias, args.k), (inputs.C, inputs.C_bias, args.q)):
         values = tokens_of(source, batch, span.token, tokens, head // dims.heads_per_group, dims.dstate)
-        results, offset = (
-            tokens_of(target, batch, span.token, tokens, head, dims.dstate),
-            load_bias(bias, head, pair, dims.dstate),
-        )
-        for first in range(cuda.threadIdx.x // WARP * len(raw), tokens, kernel.threads // WARP * len(raw)):
-            fetch_run(raw, 0, phases, span.token + first, pair, turns, is_wide)
-            pairs = (
-                load_pair(values, first, pair), load_pair(values, first + 1, pair),
-                load_pair(values, first + 2, pair), load_pair(values, first + 3, pair),
-            )  # fmt: skip
-            for i in unrolled(len(raw)):
-                direction = direction_of(start + added_phase(raw, i, is_wide))
-                store_pair(results, first + i, pair, turned(plus(pairs[i], offset), direction))
+        results = tokens_of(target, batch, span.token, tokens, head, dims.dstate)
+        offset = load_bias(bias, head, pair, dims.dstate)
+        for first in range(cuda.threadIdx.x // WARP * RUN.count, tokens, kernel.threads // WARP * RUN.count):
+            for i in unrolled(RUN.count):
+                pairs[2 * i], pairs[2 * i + 1] = plus(load_pair(values, first + i, pair), offset)
+            load_directions(directions, scan, record_of(scan, span, head), tile, first, wanted=True)
+            for i in unrolled(RUN.count):
+                store_pair(results, first + i, pair, turned(pair_of(pairs, i), pair_of(directions, i)))

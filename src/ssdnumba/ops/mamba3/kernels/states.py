@@ -9,20 +9,19 @@ from ssdnumba.dsl.ptx.registers import floats
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
 from ssdnumba.dsl.tiles.block_sums import share_with_block, sum_over_block
 from ssdnumba.dsl.tiles.elements import load_element, store_element
-from ssdnumba.dsl.tiles.phases import TILE_ANGLES
+from ssdnumba.dsl.tiles.phases import TILE_ANGLES, starts_offset
 from ssdnumba.dsl.tiles.rotations import (
     TURN,
     direction_of,
     load_pair,
     store_pair,
     torque,
-    torque_on_columns,
     turned,
     wrapped,
 )
-from ssdnumba.dsl.tiles.sequences import Extent, boundary_of, extent_of, shift_of
+from ssdnumba.dsl.tiles.sequences import Extent, boundary_in_row, chunk_in_row, extent_of
 from ssdnumba.dsl.tiles.sizes import CHUNK, ceil_div
-from ssdnumba.dsl.tiles.tensor import Matrix, Tensor, tokens_of
+from ssdnumba.dsl.tiles.tensor import Matrix, Tensor, tokens_of, vector_of
 from ssdnumba.ops.mamba3.kernels.config import (
     CarryStates,
     CarryStatesArguments,
@@ -30,7 +29,7 @@ from ssdnumba.ops.mamba3.kernels.config import (
     GradStatesArguments,
     Scan,
 )
-from ssdnumba.ops.mamba3.kernels.terms import load_bias, load_weights, on_circle, plus, vector_of
+from ssdnumba.ops.mamba3.kernels.terms import load_bias, load_weights, on_circle, phase_size, plus
 
 BATCH = Count(16)  # loads that a thread has in flight
 
@@ -117,13 +116,15 @@ def carry_states(kernel: CarryStates, args: CarryStatesArguments) -> None:
 def _carry_phase(ours: Head, angle: int, phase: float) -> float:
     """Puts each chunk's start in place of its total. Returns the phase at the end."""
     scan, (batch, start, stop, _, _, _), totals = ours.scan, ours.extent, floats(BATCH)
-    phases = scan.phases.of_head(batch, ours.head, shift_of(scan.sequences, ours.sequence))
-    for first in range(start, stop, len(totals) * CHUNK):
+    address = scan.phases.record_at(batch, ours.head, chunk_in_row(scan.sequences, ours.sequence, start))
+    address += starts_offset(angle // TILE_ANGLES, phase_size(scan.phases)) + 4 * (angle % TILE_ANGLES)
+    chunks, stride = ceil_div(stop - start, CHUNK), scan.phases.records.strides[2]
+    for first in range(0, chunks, len(totals)):
         for i in unrolled(len(totals)):
-            totals[i] = global_float_if(i * CHUNK < stop - first, phases.start_at(first + i * CHUNK, angle))
+            totals[i] = global_float_if(first + i < chunks, address + (first + i) * stride)
         for i in unrolled(len(totals)):
-            if i * CHUNK < stop - first:  # fixed point would lose a NaN within the chunk
-                set_global_float(phases.start_at(first + i * CHUNK, angle), cuda.fma(totals[i], 0.0, phase))
+            if first + i < chunks:  # fixed point would lose a NaN within the chunk
+                set_global_float(address + (first + i) * stride, cuda.fma(totals[i], 0.0, phase))
             phase = wrapped(phase + totals[i])
     return phase
 
@@ -166,16 +167,25 @@ def _find_torques(args: GradStatesArguments, ours: Head, angle: int) -> None:
     dangle = _load(ours.vector(args.dfinal.angle, dims.nangles), 0, angle)
     if ours.has_tokens():
         k, dk = ours.vector(args.final.B, dims.dstate), ours.vector(args.dfinal.B, dims.dstate)
-        leaving = torque_on_columns(ours.matrix(args.final.ssm), ours.matrix(args.dfinal.ssm), angle)
+        leaving = _torque_on_columns(ours.matrix(args.final.ssm), ours.matrix(args.dfinal.ssm), angle)
         leaving += torque(load_pair(k, 0, angle), load_pair(dk, 0, angle))
-        entering = torque_on_columns(ours.matrix(args.entering), ours.matrix(args.dentering), angle)
-        first = boundary_of(ours.scan.sequences, ours.sequence, start, torques.length)
+        entering = _torque_on_columns(ours.matrix(args.entering), ours.matrix(args.dentering), angle)
+        first = boundary_in_row(ours.scan.sequences, ours.sequence, start, torques.length)
         last = first + ceil_div(stop - start, torques.length)
         set_global_float(torques.at_boundaries.at(batch, first, ours.head, angle), entering)
         set_global_float(torques.at_boundaries.at(batch, last, ours.head, angle), leaving)
         set_global_float(torques.whole.at(ours.sequence, ours.head, angle, 0), dangle + leaving)
         dangle += leaving - entering
     _store(ours.vector(args.dinitial.angle, dims.nangles), 0, angle, dangle)
+
+
+@device
+def _torque_on_columns(values: Matrix, gradient: Matrix, pair: int) -> float:
+    total = 0.0
+    for first in range(0, min(values.rows, gradient.rows), BATCH.count // 2):
+        for i in unrolled(BATCH.count // 2):
+            total += torque(load_pair(values, first + i, pair), load_pair(gradient, first + i, pair))
+    return total
 
 
 @device
@@ -193,7 +203,7 @@ def _grad_vector(
     `gradients` are those of the final state, the tokens and the initial state.
     """
     (dfinal, dtokens, dinitial), width, share = gradients, own.columns, 0.0
-    last = ours.last_token(dtokens, ours.head, width if dfinal.present() else 0)
+    last = ours.last_token(dtokens, ours.head, width if dfinal.present() and dtokens.present() else 0)
     for channel in range(cuda.threadIdx.x, width, kernel.threads):
         given, product = _load(ours.vector(dfinal, width), 0, channel), 0.0
         _store(last, 0, channel, _load(last, 0, channel) + given)

@@ -1,15 +1,26 @@
-"""One token. The time is that of moving `ssm` in and out, so a thread asks for its part first.
+"""One token. The time is that of moving `ssm` in and out, so L2 is asked for that first.
 
-Each thread makes the k and q of its own columns, which is quicker than waiting for them from another.
+Meanwhile the block's first threads make k and q, and its last ones each channel's weights. With `ssm` in their
+registers they could not have all those loads in flight at once.
 """
 
 from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import Count, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import cos, exp2, opaque, sin
-from ssdnumba.dsl.ptx.memory import FloatPair, prefetch
+from ssdnumba.dsl.ptx.memory import (
+    FloatPair,
+    FloatQuad,
+    prefetch,
+    set_shared_float_if,
+    set_shared_float_pair,
+    set_shared_float_quad,
+    shared_float,
+    shared_float_pair,
+    shared_float_quad,
+    shared_memory,
+)
 from ssdnumba.dsl.ptx.registers import Floats, floats, part_of
 from ssdnumba.dsl.ptx.threads import let_next_kernel_start, wait_for_earlier_kernels
 from ssdnumba.dsl.tiles.activations import LOG2E, silu
@@ -17,33 +28,29 @@ from ssdnumba.dsl.tiles.elements import load_or_zero, store_element
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.rotations import TURN, load_pair, store_pair, turned, wrapped
 from ssdnumba.dsl.tiles.sequences import NO_ROW, likely_row, pool_row
-from ssdnumba.dsl.tiles.tensor import Matrix
-from ssdnumba.dsl.tiles.vectors import fetch_vector, store_values, value_of
+from ssdnumba.dsl.tiles.tensor import Matrix, vector_of
+from ssdnumba.dsl.tiles.vectors import block_value, fetch_block, store_values
 from ssdnumba.dsl.tiles.warp_sums import sum_of_own_row
 from ssdnumba.ops.mamba3.kernels.config import Step, StepArguments
-from ssdnumba.ops.mamba3.kernels.terms import load_at, load_bias, on_circle, plus, rate_of, vector_of, weights_of
+from ssdnumba.ops.mamba3.kernels.terms import load_at, load_bias, on_circle, plus, rate_of, weights_of
 
 ROWS, COLUMNS = Step.rows, Step.columns
-VALUES, ANGLES = Count(ROWS.count * COLUMNS.count), Count(COLUMNS.count // 2)
+VALUES = Count(ROWS.count * COLUMNS.count)
+K, Q, LAST_K = range(0, Step.channels_offset, Step.vector_bytes)
 
 
 class Columns(NamedTuple):
     """A thread's."""
 
-    angles: Floats
-    k: Floats
-    q: Floats
-    last_k: Floats
+    k: FloatQuad
+    q: FloatQuad
+    last_k: FloatQuad
 
 
 def mamba3_step(kernel: Step, args: StepArguments) -> None:
-    inputs, dims, state = args.inputs, args.dims, args.state
+    dims = args.dims
     batch, head, lanes = cuda.blockIdx.x // dims.nheads, cuda.blockIdx.x % dims.nheads, 1 << args.lane_bits
-    place, mine, ours = (
-        cuda.threadIdx.x & (lanes - 1),
-        cuda.laneid % ROWS.count,
-        (cuda.threadIdx.x >> args.lane_bits) * ROWS.count,
-    )
+    place, mine, ours = _place_of_thread(args)
     if kernel.starts_early:
         let_next_kernel_start()
         likely = _rows_of(args, likely_row(args.indices, batch, args.pool), head, ours)
@@ -57,33 +64,48 @@ def mamba3_step(kernel: Step, args: StepArguments) -> None:
         return
 
     raw, sums, at_a_time = floats(VALUES), floats(ROWS), (cuda.blockDim.x >> args.lane_bits) * ROWS.count
-    columns = Columns(floats(ANGLES), floats(COLUMNS), floats(COLUMNS), floats(COLUMNS))
+    channels = shared_memory() + kernel.channels_offset
     for first in range(0, dims.headdim, at_a_time):  # both loops usually run once
-        channel = first + ours + mine
-        is_real, x, z, skip = channel < dims.headdim, 0.0, 0.0, 0.0
         clear(sums)
         for start in range(0, dims.dstate, lanes * COLUMNS.count):
-            column = start + opaque(place) * COLUMNS.count  # hoisted addresses would spill
-            batch, head, row = opaque(batch), opaque(head), opaque(row)
-            ssm = _rows_of(args, row, head, first + ours)
-            _fetch_rows(raw, kernel, ssm, column)
-            dt, trap = load_or_zero(inputs.dt, batch, head, True), load_or_zero(inputs.trap, batch, head, True)
-            x, last_x = load_at(inputs.x, batch, head, channel, is_real), load_at(state.x, row, head, channel, is_real)
-            z, skip = load_at(args.z, batch, head, channel, is_real), load_or_zero(args.D, head, channel, is_real)
-            log_decay = load_or_zero(args.log_decay, batch, head, True)
-            _make_columns(columns, args, batch, row, head, column // 2, dt)
-            (own, earlier), decay = weights_of(dt, trap), exp2(log_decay * LOG2E)
+            batch, head, row, thread = (
+                opaque(batch),
+                opaque(head),
+                opaque(row),
+                opaque(cuda.threadIdx.x),
+            )  # or they spill
+            if start or first:
+                cuda.syncthreads()  # everyone has read what was shared
+            if thread < 2 * lanes:
+                _share_pair(args, batch, row, head, start // 2 + thread, first + at_a_time >= dims.headdim)
+            if start == 0 and cuda.blockDim.x - 1 - thread < at_a_time:
+                _share_channel(kernel, args, batch, row, head, first, cuda.blockDim.x - 1 - thread)
+            place, mine, ours = _place_of_thread(args)
+            column, ssm = start + place * COLUMNS.count, _rows_of(args, opaque(row), head, first + ours)
+            fetch_block(raw, kernel.vector, ssm, 0, column)
+            cuda.syncthreads()
+            decay, shared = shared_float(shared_memory() + kernel.decay_offset), shared_memory() + 16 * place
+            columns = Columns(
+                shared_float_quad(shared + K), shared_float_quad(shared + Q), shared_float_quad(shared + LAST_K)
+            )
+            ssm = _rows_of(args, opaque(row), head, first + ours)
             for i in unrolled(ROWS.count):
-                owner = cuda.laneid - mine + i
-                weights = cuda.shfl_sync(ALL_LANES, own * x, owner), cuda.shfl_sync(ALL_LANES, earlier * last_x, owner)
-                sums[i] += _update_row(kernel, ssm, raw, columns, i, column, decay, weights)
-            if first + at_a_time >= dims.headdim:
-                cuda.syncthreads()  # everyone has read the angles and the last k
-                if ours == 0:
-                    _store_columns(columns, args, row, head, column // 2)
-        y = cuda.fma(skip, x, sum_of_own_row(sums, args.lane_bits)) * (silu(z) if args.z.present() else 1.0)
-        store_element(args.y.at(batch, head, channel, 0), args.y.dtype, is_real & (place < ROWS.count), y)
-        store_element(state.x.at(row, head, channel, 0), state.x.dtype, is_real & (place < ROWS.count), x)
+                sums[i] += _update_row(
+                    kernel, ssm, raw, columns, i, column, decay, shared_float_pair(channels + 16 * (ours + i))
+                )
+        place, mine, ours = _place_of_thread(args)
+        (skipped, gate), channel = shared_float_pair(channels + 16 * (ours + mine) + 8), first + ours + mine
+        y = (skipped + sum_of_own_row(sums, args.lane_bits)) * gate
+        store_element(
+            args.y.at(batch, head, channel, 0), args.y.dtype, (channel < dims.headdim) & (place < ROWS.count), y
+        )
+
+
+@device
+def _place_of_thread(args: StepArguments) -> tuple[int, int, int]:
+    """Among the lanes that share its rows; which of those rows it makes y for; and the first of them."""
+    thread = opaque(cuda.threadIdx.x)  # kept in registers, these would spill
+    return thread & ((1 << args.lane_bits) - 1), thread % ROWS.count, (thread >> args.lane_bits) * ROWS.count
 
 
 @device
@@ -93,39 +115,45 @@ def _rows_of(args: StepArguments, row: int, head: int, first: int) -> Matrix:
 
 
 @device
-def _fetch_rows(raw: Floats, kernel: Step, ssm: Matrix, column: int) -> None:
-    vectors = COLUMNS.count // kernel.vector.count
-    for index in unrolled(ROWS.count * vectors):
-        i, at = index // vectors, column + index % vectors
-        fetch_vector(raw, index, kernel.vector, ssm.at(i, at), ssm.dtype, ssm.holds(i, at))
+def _share_pair(args: StepArguments, batch: int, row: int, head: int, pair: int, moves_on: bool) -> None:
+    """Two columns of k, q and the last k. The angle stays in radians: a change of unit at each token would drift."""
+    inputs, dstate, group, angles = args.inputs, args.dims.dstate, head // args.dims.heads_per_group, args.state.angle
+    kept, has_angle, shared = (
+        vector_of(args.state.B, row, head, dstate),
+        pair < args.dims.nangles,
+        shared_memory() + 8 * cuda.threadIdx.x,
+    )
+    last, given = load_at(angles, row, head, pair, has_angle), load_at(inputs.angles, batch, head, pair, has_angle)
+    B, C = (
+        load_pair(vector_of(inputs.B, batch, group, dstate), 0, pair),
+        load_pair(vector_of(inputs.C, batch, group, dstate), 0, pair),
+    )
+    B_bias, C_bias = load_bias(inputs.B_bias, head, pair, dstate), load_bias(inputs.C_bias, head, pair, dstate)
+    dt = load_or_zero(inputs.dt, batch, head, True)
+    set_shared_float_pair(shared + LAST_K, load_pair(kept, 0, pair))
+    angle = on_circle(cuda.fma(wrapped(dt * rate_of(given)), TURN, last))
+    k = turned(plus(B, B_bias), (cos(angle), sin(angle)))
+    set_shared_float_pair(shared + K, k)
+    set_shared_float_pair(shared + Q, turned(plus(C, C_bias), (cos(angle), sin(angle))))
+    if moves_on:
+        store_element(angles.at(row, head, pair, 0), angles.dtype, has_angle, angle)
+        store_pair(kept, 0, pair, k)
 
 
 @device
-def _make_columns(
-    columns: Columns, args: StepArguments, batch: int, row: int, head: int, first: int, dt: float
-) -> None:
-    """The angle stays in radians, since a change of unit at every token would make it drift."""
-    inputs, dims, group = args.inputs, args.dims, head // args.dims.heads_per_group
-    for i in unrolled(ANGLES.count):
-        pair, has_angle = first + i, first + i < dims.nangles
-        last, given = (
-            load_at(args.state.angle, row, head, pair, has_angle),
-            load_at(inputs.angles, batch, head, pair, has_angle),
-        )
-        B = plus(
-            load_pair(vector_of(inputs.B, batch, group, dims.dstate), 0, pair),
-            load_bias(inputs.B_bias, head, pair, dims.dstate),
-        )
-        C = plus(
-            load_pair(vector_of(inputs.C, batch, group, dims.dstate), 0, pair),
-            load_bias(inputs.C_bias, head, pair, dims.dstate),
-        )
-        columns.last_k[2 * i], columns.last_k[2 * i + 1] = load_pair(
-            vector_of(args.state.B, row, head, dims.dstate), 0, pair
-        )
-        angle = columns.angles[i] = on_circle(cuda.fma(wrapped(dt * rate_of(given)), TURN, last))
-        columns.k[2 * i], columns.k[2 * i + 1] = turned(B, (cos(angle), sin(angle)))
-        columns.q[2 * i], columns.q[2 * i + 1] = turned(C, (cos(angle), sin(angle)))
+def _share_channel(kernel: Step, args: StepArguments, batch: int, row: int, head: int, first: int, index: int) -> None:
+    """Its factors of k and of the last k, D x, and the gate."""
+    inputs, kept, channel, is_real = args.inputs, args.state.x, first + index, first + index < args.dims.headdim
+    dt, trap = load_or_zero(inputs.dt, batch, head, True), load_or_zero(inputs.trap, batch, head, True)
+    x, last_x = load_at(inputs.x, batch, head, channel, is_real), load_at(kept, row, head, channel, is_real)
+    z, skip = load_at(args.z, batch, head, channel, is_real), load_or_zero(args.D, head, channel, is_real)
+    log_decay = load_or_zero(args.log_decay, batch, head, True)
+    (own, earlier), gate = weights_of(dt, trap), cuda.selp(args.z.present(), silu(z), 1.0)
+    set_shared_float_quad(
+        shared_memory() + kernel.channels_offset + 16 * index, (own * x, earlier * last_x, skip * x, gate)
+    )
+    set_shared_float_if(index == 0, shared_memory() + kernel.decay_offset, exp2(log_decay * LOG2E))
+    store_element(kept.at(row, head, channel, 0), kept.dtype, is_real, x)
 
 
 @device
@@ -136,7 +164,7 @@ def _update_row(
     values, vector, share = floats(COLUMNS), kernel.vector, 0.0
     vectors = COLUMNS.count // vector.count
     for e in unrolled(COLUMNS.count):
-        before = value_of(raw, i * vectors + e // vector.count, e % vector.count, vector, ssm.dtype)
+        before = block_value(raw, vector, i, e, ssm.dtype)
         values[e] = cuda.fma(cuda.fma(weights[1], columns.last_k[e], before), decay, weights[0] * columns.k[e])
         share = cuda.fma(values[e], columns.q[e], share)
     for v in unrolled(vectors):
@@ -144,11 +172,3 @@ def _update_row(
             ssm.at(i, column + v), vector, ssm.dtype, ssm.holds(i, column + v), part_of(values, vector.values, v)
         )
     return share
-
-
-@device
-def _store_columns(columns: Columns, args: StepArguments, row: int, head: int, first: int) -> None:
-    angle, k = args.state.angle, vector_of(args.state.B, row, head, args.dims.dstate)
-    for i in unrolled(ANGLES.count):
-        store_element(angle.at(row, head, first + i, 0), angle.dtype, first + i < args.dims.nangles, columns.angles[i])
-        store_pair(k, 0, first + i, (columns.k[2 * i], columns.k[2 * i + 1]))

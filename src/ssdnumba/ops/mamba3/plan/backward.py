@@ -2,10 +2,12 @@
 
 from ssdnumba.dsl.language import ELEMENTS
 from ssdnumba.dsl.tiles.phases import TILE_ANGLES
-from ssdnumba.dsl.tiles.sizes import TILE, WARP, ceil_div
-from ssdnumba.dtypes import FLOAT32
+from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, WARP, ceil_div
+from ssdnumba.dtypes import BFLOAT16, FLOAT32
 from ssdnumba.ops.mamba3 import cpu
 from ssdnumba.ops.mamba3.kernels.config import (
+    GradAngles,
+    GradAnglesArguments,
     GradStates,
     GradStatesArguments,
     GradWeights,
@@ -18,18 +20,20 @@ from ssdnumba.ops.mamba3.plan.forward import Prelude
 from ssdnumba.ops.mamba3.plan.records import state_of
 from ssdnumba.ops.scan.plan import SSD_BACKWARD, interval_count, interval_length
 from ssdnumba.plan.builder import Builder
-from ssdnumba.plan.copies import copy
+from ssdnumba.plan.copies import clear, copy
 from ssdnumba.plan.operand import Operands, tensor_of
 from ssdnumba.plan.operation import Call, Verdict, can_start_early
 from ssdnumba.plan.row_sums import add_rows
 
-WAVES = 2  # of blocks that turn the gradients back. With fewer, a group's heads are split
+WAVES = 2  # of blocks for the gradient of the angles. With fewer intervals than that, the heads are split
 
 
 class _Backward(Prelude):
     def plan(self) -> None:
         builder, operands = self.builder, self.operands
         self.length = interval_length(self.rotates_on_chip)
+        self.intervals = interval_count(self.problem, self.length)
+        self.terms = ceil_div(self.problem.headdim, TILE) if self.rotates_on_chip else 1  # in a head's dk and dq
         for name in ("final_state_ssm", "final_state_B"):  # they turn with the angles
             if f"d{name}" in operands and not builder.on_cpu:
                 operands[name] = builder.scratch(operands[f"d{name}"].shape, FLOAT32)
@@ -39,36 +43,63 @@ class _Backward(Prelude):
             builder.call_on_host(cpu.after_scan, operands)
         else:
             self._grad_states()
-            self._turn_back()
+            if not self.rotates_on_chip:
+                self._turn_back()
+            if self.bias_shares:
+                add_rows(builder, self.bias_shares, operands, self.intervals * self.terms)
+            self._grad_angles()
             self._grad_weights()
         if "entering" in operands:
             copy(builder, "copy of the initial state's gradient", operands["dentering"], operands["dinitial_state_ssm"])
 
     def _scan(self) -> None:
         builder, problem, operands = self.builder, self.problem, self.operands
-        for name in ("dweights", "down_dt", "g_dot_x"):
-            operands[name] = builder.scratch(operands["dt"].shape, problem.state_dtype)
+        operands |= {
+            name: builder.scratch(operands["dt"].shape, problem.state_dtype) for name in ("dweights", "down_dt")
+        }
         if "entering" in operands:
             operands["dentering"] = builder.scratch(problem.state_shape, problem.state_dtype)
-        operands["dk"], operands["dq"] = self.for_each_head(), self.for_each_head()
         if not builder.on_cpu:
-            boundaries = self.in_a_row(self.length) + (problem.nseqs if problem.packed else 1)
-            shape = problem.batch, boundaries, problem.nheads, self.turned_tiles * TILE_ANGLES
-            operands["torques"] = builder.scratch(shape, FLOAT32)
+            self._allocate_sums()
         given = self.for_scan(
-            "dy", "dx", "dz", "dD", "dlog_decay", "down_dt", "g_dot_x", "torques", ddt="dweights",
+            "dy", "dx", "dz", "dD", "dlog_decay", "down_dt", "boundary_torques", ddt="dweights",
             dinitial_state="dentering", final_state="final_state_ssm", dfinal_state="dfinal_state_ssm",
-            **{"dk": "dk", "dq": "dq"} if self.rotates_on_chip else {"dB": "dk", "dC": "dq"},
         )  # fmt: skip
+        if self.rotates_on_chip:
+            given |= self.for_scan("dB", "dC", "token_torques", dlast_k="dfinal_state_B")
+            given |= {f"{name}_shares": shares for name, shares in self.bias_shares.items()}
+        else:
+            operands |= {"dk": self.for_each_head(), "dq": self.for_each_head()}
+            operands["g_dot_x"] = builder.scratch(operands["dt"].shape, problem.state_dtype)
+            given |= self.for_scan("g_dot_x", dB="dk", dC="dq")
         SSD_BACKWARD.plan_into(builder, self.options, **given)
+
+    def _allocate_sums(self) -> None:
+        builder, problem, operands, tiles = self.builder, self.problem, self.operands, self.turned_tiles
+        boundaries = self.in_a_row(self.length) + (problem.nseqs if problem.packed else 1)
+        operands["boundary_torques"] = builder.scratch(
+            (problem.batch, boundaries, problem.nheads, tiles * TILE_ANGLES), FLOAT32
+        )
+        operands["whole_torques"] = builder.scratch((problem.nseqs, problem.nheads, self.dims.nangles), FLOAT32)
+        shape = problem.batch, problem.nheads * self.terms, self.in_a_row(CHUNK), tiles, CHUNK * TILE_ANGLES
+        operands["token_torques"] = builder.scratch(shape, BFLOAT16 if self.tile_dtype == BFLOAT16 else FLOAT32)
+        self.bias_shares: Operands = {
+            name: builder.scratch((self.intervals * self.terms, *operands[name].shape), FLOAT32)
+            for name in ("dB_bias", "dC_bias")
+            if name in operands
+        }
+        for name, shares in self.bias_shares.items() if self.rotates_on_chip and problem.packed else ():
+            clear(builder, f"zeros for the shares in {name} of intervals with no tokens", shares)
 
     @property
     def _torques(self) -> Torques:
-        return Torques(tensor_of(self.operands["torques"]), tensor_of(self.operands["whole_torques"]), self.length)
+        of_tokens, at_boundaries, whole = (
+            tensor_of(self.operands[f"{name}_torques"]) for name in ("token", "boundary", "whole")
+        )
+        return Torques(of_tokens, self.terms, at_boundaries, whole, self.length)
 
     def _grad_states(self) -> None:
         builder, operands, heads = self.builder, self.operands, (self.problem.nseqs, self.problem.nheads)
-        operands["whole_torques"] = builder.scratch((*heads, self.dims.nangles), FLOAT32)
         if "entering" in operands:
             operands["dfirst_weight"] = builder.scratch(heads, FLOAT32)
         states = (
@@ -80,40 +111,31 @@ class _Backward(Prelude):
         builder.launch("the gradients at the sequences' ends", kernel, heads[0] * heads[1], arguments)
 
     def _turn_back(self) -> None:
-        builder, problem, operands, dims = self.builder, self.problem, self.operands, self.dims
-        intervals = interval_count(problem, self.length)
-        tasks = intervals * problem.ngroups * ceil_div(problem.dstate, TILE)
-        most = max(1, WAVES * builder.gpu.multiprocessors // max(1, tasks))
-        heads = ceil_div(dims.heads_per_group, most)
-        splits = ceil_div(dims.heads_per_group, heads)
-        operands["dturning_dt"] = builder.scratch((self.turned_tiles, *operands["dt"].shape), FLOAT32)
+        names, targets = ("token_torques", *TurnBackArguments._fields[2:]), self.operands | self.bias_shares
+        arguments = TurnBackArguments._make((self.record, *(tensor_of(targets.get(name)) for name in names)))
+        blocks = self.intervals * self.problem.ngroups * ceil_div(self.problem.dstate, TILE)
+        self.builder.launch("dk and dq, turned back", TurnBack(can_start_early(self.builder)), blocks, arguments)
 
-        sums = [(self._shares(intervals, "dB_bias", "dC_bias"), intervals)]
-        if splits > 1:
-            sums.append((self._shares(splits, "dB", "dC"), splits))
-        shares_angles = operands["angles"].shape[2] == 1
-        if shares_angles:
-            sums.append((self._shares(problem.ngroups * splits, "dangles"), problem.ngroups * splits))
-        targets = operands | {name: share for shares, _ in sums for name, share in shares.items()}
-        names = "dk", "dq", "own_dt", "g_dot_x", "dB", "dC", "dB_bias", "dC_bias", "dangles", "dturning_dt"
-        counts = problem.batch, intervals, heads, splits, int(shares_angles)
-        arguments = TurnBackArguments._make(
-            (self.record, self._torques, *(tensor_of(targets.get(name)) for name in names), *counts)
+    def _grad_angles(self) -> None:
+        builder, problem, operands, kernel = (
+            self.builder,
+            self.problem,
+            self.operands,
+            GradAngles(ELEMENTS[self.operands["angles"].dtype], can_start_early(self.builder)),
         )
-        kernel = TurnBack(ELEMENTS[self.tile_dtype], can_start_early(builder))
+        tasks, dangles = self.intervals * self.turned_tiles, operands["dangles"]
+        most = max(1, WAVES * builder.gpu.multiprocessors * kernel.blocks_per_sm // max(1, tasks))
+        heads = ceil_div(problem.nheads, most)
+        splits, shares_angles = ceil_div(problem.nheads, heads), dangles.shape[2] == 1
+        if shares_angles:
+            dangles = builder.scratch((splits * problem.batch, *dangles.shape[1:]), FLOAT32)
+        operands["dturning_dt"] = builder.scratch((self.turned_tiles, *operands["dt"].shape), FLOAT32)
+        targets = tensor_of(dangles), tensor_of(operands["dturning_dt"])
+        arguments = GradAnglesArguments(self.record, self._torques, *targets, problem.batch, heads, int(shares_angles))
         threads = self.length // kernel.tokens.count * WARP
-        builder.launch("the gradients of k and q, turned back", kernel, tasks * splits, arguments, threads)
-        for shares, rows in sums:
-            if shares:
-                add_rows(builder, shares, operands, rows)
-
-    def _shares(self, count: int, *names: str) -> Operands:
-        """Of those gradients that are wanted. A tensor of tokens has them along its batch axis."""
-        shapes = {name: self.operands[name].shape for name in names if name in self.operands}
-        return {
-            name: self.builder.scratch((count * shape[0], *shape[1:]) if len(shape) == 4 else (count, *shape), FLOAT32)
-            for name, shape in shapes.items()
-        }
+        builder.launch("the gradient of the angles", kernel, tasks * splits, arguments, threads)
+        if shares_angles:
+            add_rows(builder, {"dangles": dangles}, operands, splits)
 
     def _grad_weights(self) -> None:
         names = "dweights", "down_dt", "dturning_dt", "dfirst_weight", "ddt", "dtrap"

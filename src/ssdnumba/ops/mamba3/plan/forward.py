@@ -1,8 +1,8 @@
 """Plans what comes before the scan, and with that the forward."""
 
-from ssdnumba.dsl.tiles.phases import RUN, TILE_ANGLES
+from ssdnumba.dsl.language import ELEMENTS
+from ssdnumba.dsl.tiles.phases import TILE_ANGLES, starts_offset
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, ceil_div
-from ssdnumba.dtypes import FLOAT32
 from ssdnumba.ops.mamba3 import cpu
 from ssdnumba.ops.mamba3.kernels.config import (
     AddPhases,
@@ -14,7 +14,7 @@ from ssdnumba.ops.mamba3.kernels.config import (
     Scan,
 )
 from ssdnumba.ops.mamba3.plan.records import dims_of, inputs_of, state_of
-from ssdnumba.ops.scan.plan import SSD, Problem, choose_backend, interval_count, rotation_of, tile_dtype
+from ssdnumba.ops.scan.plan import SSD, Problem, choose_backend, interval_count, phases_of, tile_dtype
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.copies import scratch_along
 from ssdnumba.plan.operand import Operand, Operands, dtypes_of, tensor_of
@@ -41,7 +41,7 @@ class Prelude:
 
     def plan(self) -> None:
         builder, problem, operands = self.builder, self.problem, self.operands
-        for name in ("weights", "own_dt"):  # a scan reads one head at a time
+        for name in ("weights",) if self.rotates_on_chip else ("weights", "own_dt"):  # a scan reads one head at a time
             operands[name] = scratch_along(builder, operands["dt"].shape, problem.state_dtype, axis=1)
         if "initial_state_ssm" in operands:
             operands["entering"] = builder.scratch(problem.state_shape, problem.state_dtype)
@@ -66,7 +66,7 @@ class Prelude:
         same += ("x", "log_decay", "D", "z", "cu_seqlens", "own_dt")
         renamed |= {"dt": "weights", "initial_state": "entering"}
         if self.rotates_on_chip:
-            same += ("B", "C", "B_bias", "C_bias", "added_phases", "start_phases")
+            same += ("B", "C", "B_bias", "C_bias", "records")
         else:
             renamed |= {"B": "k", "C": "q"}
         names = dict(zip(same, same, strict=True)) | renamed
@@ -75,20 +75,21 @@ class Prelude:
     @property
     def record(self) -> Scan:
         sequences = sequences_of(self.operands, self.problem.nseqs, self.problem.seqlen)
-        return Scan(inputs_of(self.operands), self.dims, sequences, rotation_of(self.operands, self.problem).phases)
+        return Scan(inputs_of(self.operands), self.dims, sequences, phases_of(self.operands["records"]))
 
     def _launch(self) -> None:
         builder, problem, operands, early = self.builder, self.problem, self.operands, can_start_early(self.builder)
-        heads, angles = (problem.batch, problem.nheads), self.turned_tiles * TILE_ANGLES
-        operands["added_phases"] = builder.scratch(
-            (*heads, self.in_a_row(RUN.count), angles, RUN.count), self.tile_dtype
-        )
-        operands["start_phases"] = builder.scratch((*heads, self.in_a_row(CHUNK), angles), FLOAT32)
+        size = self.tile_dtype.itemsize
+        shape = problem.batch, problem.nheads, self.in_a_row(CHUNK), starts_offset(self.turned_tiles, size) // size
+        operands["records"] = builder.scratch(shape, self.tile_dtype)
         scan, chunks = self.record, interval_count(problem, CHUNK)
 
-        adding = AddPhasesArguments(scan, tensor_of(operands["weights"]), tensor_of(operands["own_dt"]))
-        blocks = chunks * ceil_div(problem.nheads, AddPhases.heads)
-        builder.launch("the tokens' weights, and their phases within each chunk", AddPhases(early), blocks, adding)
+        kernel = AddPhases(ELEMENTS[operands["angles"].dtype], operands["angles"].byte_strides[2] == 0, early)
+        adding = AddPhasesArguments(
+            scan, *(tensor_of(operands.get(name)) for name in ("log_decay", "weights", "own_dt"))
+        )
+        blocks = chunks * self.turned_tiles * ceil_div(problem.nheads, kernel.heads)
+        builder.launch("the tokens' weights, and their phases within each chunk", kernel, blocks, adding)
 
         initial, final = state_of(operands, "initial_state"), state_of(operands, "final_state")
         carrying = CarryStatesArguments(scan, initial, final, tensor_of(operands.get("entering")))

@@ -24,7 +24,8 @@ def plan_step(builder: Builder, call: Call) -> Verdict:
     kernel = Step(common_vector([ssm], Step.columns.count, dims.dstate), can_start_early(builder))
     rows, lanes = kernel.rows.count, ceil_div(dims.dstate, kernel.columns.count)
     lane_bits = (min(WARP, max(rows, lanes)) - 1).bit_length()
-    threads = min(kernel.threads, round_up(ceil_div(dims.headdim, rows) << lane_bits, WARP))
+    # The first two rows' threads each make a pair of k and q.
+    threads = min(kernel.threads, round_up(max(2, ceil_div(dims.headdim, rows)) << lane_bits, WARP))
     log_decay, D, z, y, indices = (
         tensor_of(operands.get(name)) for name in ("log_decay", "D", "z", "out", "state_indices")
     )

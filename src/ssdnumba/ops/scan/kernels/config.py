@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ssdnumba.dsl.language import Count, Kernel, Pointer
 from ssdnumba.dsl.tiles.sizes import TILE, WARP, WARPGROUP
-from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
+from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor, Vector
 from ssdnumba.ops.scan.kernels.arguments import Carry, Documents, GradBCJob, Schedule, Snapshots
 
 
@@ -117,7 +117,7 @@ class GradDtArguments(NamedTuple):
     dA: Tensor
     dbias: Tensor
     dD: Tensor
-    # Like dt, for a scan with `own_dt`: its gradient, and g . x for what `grad_bc` left out.
+    # Like dt, for a scan with `own_dt`: its gradient, and any g . x for what `grad_bc` left out.
     down_dt: Tensor
     g_dot_x: Tensor
 
@@ -126,12 +126,16 @@ class GradDtArguments(NamedTuple):
 class StateTorques(Kernel):
     """A warp takes one interval, head and tile of dstate."""
 
+    vector: Vector  # of the saved states
     starts_early: bool = False
 
     entry = "ssdnumba.ops.scan.kernels.torques:state_torques"
     warps = 4
     threads = warps * WARP
-    blocks_per_sm = 8
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 5 if self.vector.words == 2 else 2
 
 
 class StateTorquesArguments(NamedTuple):

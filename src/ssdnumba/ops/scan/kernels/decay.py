@@ -8,7 +8,7 @@ from ssdnumba.dsl.language import F32, Count, Real, device, to_single
 from ssdnumba.dsl.ptx.arithmetic import at_least, exp2, nearest_integer
 from ssdnumba.dsl.ptx.memory import global_half_if, global_word_if, prefetch, set_shared_float_quad, shared_float
 from ssdnumba.dsl.ptx.registers import Floats, Words, floats
-from ssdnumba.dsl.tiles.activations import LOG2E, activate_dt
+from ssdnumba.dsl.tiles.activations import LOG2E, LOG_DECAY_FLOOR, activate_dt
 from ssdnumba.dsl.tiles.elements import load_or_zero, to_float
 from ssdnumba.dsl.tiles.quads import quad_of
 from ssdnumba.dsl.tiles.sizes import CHUNK, WARP
@@ -17,7 +17,6 @@ from ssdnumba.dsl.tiles.warp_sums import running_sums
 
 LANE_TOKENS = Count(4)
 RAW_WORDS = Count(2 * LANE_TOKENS.count)  # dt, then the extra log decays
-LOG_DECAY_FLOOR = -110.0  # exp of it is 0 in float32 already, and the floor keeps the sums small
 
 
 class HeadParams(NamedTuple):

@@ -25,14 +25,14 @@ from ssdnumba.dsl.ptx.memory import (
 )
 from ssdnumba.dsl.ptx.registers import Floats, Words, doubles, floats, words
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels, uniform
-from ssdnumba.dsl.tiles.activations import LOG2E, sigmoid, softplus
+from ssdnumba.dsl.tiles.activations import LOG2E, LOG_DECAY_FLOOR, sigmoid, softplus
 from ssdnumba.dsl.tiles.elements import load_bits, load_element, store_element, to_float
 from ssdnumba.dsl.tiles.sizes import WARP, ceil_div
 from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.dsl.tiles.warp_sums import running_sums, sum_lanes
 from ssdnumba.ops.scan.kernels.arguments import GradBCJob
 from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments
-from ssdnumba.ops.scan.kernels.decay import LOG_DECAY_FLOOR, head_params
+from ssdnumba.ops.scan.kernels.decay import head_params
 from ssdnumba.ops.scan.kernels.intervals import Interval, bc_diagonal_at, interval_at, term_sums_at
 
 TOKENS = Count(4)  # in a lane
@@ -97,6 +97,7 @@ def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
         _store_staged(kernel, args, args.dlog_decay, kernel.staged_bytes, interval, first_head)
     if job.omits_own:
         _store_staged(kernel, args, args.down_dt, 2 * kernel.staged_bytes, interval, first_head)
+    if args.g_dot_x.present():
         _store_staged(kernel, args, args.g_dot_x, 3 * kernel.staged_bytes, interval, first_head)
     dA, dbias, dD = sum_lanes(dA, 0, 4), sum_lanes(dbias, 0, 4), sum_lanes(dD, 0, 4)
     if cuda.laneid == 0:

@@ -10,7 +10,7 @@ from ssdnumba.dsl.tiles.fragments import fragment_row, holds_diagonal
 from ssdnumba.dsl.tiles.sequences import span_at
 from ssdnumba.dsl.tiles.sizes import WARPGROUP, ceil_div
 from ssdnumba.dsl.tiles.tensor import Matrix, Sequences, Tensor, tokens_of
-from ssdnumba.ops.scan.kernels.arguments import GradBCJob, Heads, Intervals, Side
+from ssdnumba.ops.scan.kernels.arguments import B_SIDE, GradBCJob, Heads, Intervals, Side
 from ssdnumba.ops.scan.kernels.heads import HeadTile
 from ssdnumba.ops.scan.kernels.schedule import NO_SLOT
 
@@ -137,12 +137,44 @@ def bc_diagonal_at(job: GradBCJob, interval: Interval, part: int, group: int) ->
 
 
 @device
-def store_bc_diagonal(job: GradBCJob, task: Task, offset: int, diagonal: FloatPair) -> None:
-    start = bc_diagonal_at(job, task.interval, task.part, task.group)
+def store_bc_diagonal(job: GradBCJob, task: Task, group: int, offset: int, diagonal: FloatPair, wanted: bool) -> None:
+    start = bc_diagonal_at(job, task.interval, task.part, group)
     for i in range(2):
         row = offset + fragment_row() + 8 * i
-        if task.split == 0 and holds_diagonal() and row < task.interval.live:
+        if wanted and holds_diagonal() and row < task.interval.live:
             set_global_float(start + 4 * row, diagonal[i])
+
+
+@device
+def store_token_sums(
+    job: GradBCJob,
+    task: Task,
+    head_tile: int,
+    side: int,
+    offset: int,
+    through_state: FloatPair,
+    pairs: FloatPair,
+    own: FloatPair,
+) -> None:
+    """One side's, at this thread's two rows from `offset` on. `own` is only in the threads that hold the diagonal."""
+    sums = term_sums_at(job, task.interval, term_of(job, task, head_tile))
+    targets, row = (sums.v, sums.column) if side == B_SIDE else (sums.row, sums.g_dot_x), offset + fragment_row()
+    for i in range(2):
+        first, second = (through_state[i], pairs[i]) if side == B_SIDE else (through_state[i] + pairs[i], own[i])
+        if holds_diagonal() and row + 8 * i < task.interval.live:
+            set_global_float(targets[0] + 4 * row + 32 * i, first)
+            set_global_float(targets[1] + 4 * row + 32 * i, second)
+
+
+@device
+def sequence_of(job: GradBCJob, interval: Interval) -> int:
+    return interval.number - interval.token // job.intervals.length if job.sequences.packed() else interval.batch
+
+
+@device
+def ends_inside(job: GradBCJob, interval: Interval) -> bool:
+    """Whether its sequence goes on after it."""
+    return 0 <= interval.slots[1] < job.intervals.first_edge
 
 
 @device

@@ -1,10 +1,11 @@
 """From a scan's tensors to its launches. Pure, and needs no GPU. Other operations use the scan through these names.
 
-For Mamba-3 the planners take some operands that `ssd` lacks:
+For Mamba-3 the planners take some operands that `ssd` lacks. A token then has another weight in its own output than dt.
 
-- `own_dt`, a token's weight in its own output. dB, dC and ddt then leave that share out, and the backward also fills
-  `down_dt`, `g_dot_x` and, on a GPU, `torques`.
-- On Hopper, those of `rotation_of`. B and C are then turned on the chip, and each head gets a `dk` and a `dq`.
+- `own_dt` is that weight. dB and dC leave its share out, and `g_dot_x` gets what it takes to add that.
+- On Hopper, those of `rotation_of` hold it instead, and B and C are turned on the chip. dB and dC are then whole, and
+  the backward also takes those of `GradQKArguments`.
+- The backward fills `down_dt`, and on a GPU `boundary_torques`.
 """
 
 from ssdnumba.ops.scan import spec
@@ -12,7 +13,7 @@ from ssdnumba.ops.scan.plan.backend import choose_backend
 from ssdnumba.ops.scan.plan.backward import plan_backward, plan_state_gradient
 from ssdnumba.ops.scan.plan.forward import plan_chunked, plan_forward
 from ssdnumba.ops.scan.plan.portable import tile_dtype
-from ssdnumba.ops.scan.plan.records import dt_params_of, interval_count, rotation_of
+from ssdnumba.ops.scan.plan.records import dt_params_of, interval_count, phases_of
 from ssdnumba.ops.scan.plan.saved import interval_length, kept_states
 from ssdnumba.ops.scan.plan.segments import plan_join, plan_total_decay
 from ssdnumba.ops.scan.spec import Problem
@@ -33,7 +34,7 @@ __all__ = [
     "interval_count",
     "interval_length",
     "kept_states",
-    "rotation_of",
+    "phases_of",
     "tile_dtype",
 ]
 

@@ -6,6 +6,7 @@ from functools import partial
 from ssdnumba.dsl.language import ELEMENTS
 from ssdnumba.dsl.tiles.phases import TILE_ANGLES
 from ssdnumba.dsl.tiles.sizes import TILE, ceil_div, round_up
+from ssdnumba.dsl.tiles.tensor import VectorOfShortRow
 from ssdnumba.dtypes import FLOAT16, FLOAT32
 from ssdnumba.ops.scan.cpu.backward import backward, state_gradient
 from ssdnumba.ops.scan.cpu.forward import forward
@@ -14,8 +15,8 @@ from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments, StateTorqu
 from ssdnumba.ops.scan.kernels.hopper.config import (
     GradBC,
     GradBCArguments,
-    RotatingGradBC,
-    RotatingGradBCArguments,
+    GradQK,
+    GradQKArguments,
     SideMaps,
 )
 from ssdnumba.ops.scan.kernels.portable.config import PortableGradBC
@@ -35,7 +36,7 @@ from ssdnumba.ops.scan.plan.saved import intervals_of, saved_states_of, slot_cou
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder, check_countable
 from ssdnumba.plan.documents import with_marks
-from ssdnumba.plan.operand import Operand, Operands, dtypes_of, tensor_of
+from ssdnumba.plan.operand import Operand, Operands, common_vector, dtypes_of, tensor_of
 from ssdnumba.plan.operation import Call, Verdict, can_start_early
 from ssdnumba.plan.row_sums import add_rows
 from ssdnumba.plan.sequences import sequences_of
@@ -99,8 +100,8 @@ class _Backward:
         self._chunk_scan(_mirrored(operands, g) | {"out": operands["dx"], "saved": E}, reverse=True)
         job = self._grad_bc(g, S, E)
         self._grad_dt(job)
-        if "torques" in operands:
-            self._torques(job)
+        if "boundary_torques" in operands:
+            self._torques(job, S)
 
     def _chunk_scan(self, operands: Operands, reverse: bool) -> None:
         with self.builder.scope():
@@ -114,19 +115,18 @@ class _Backward:
         return self.builder.scratch((slots, *self.problem.state_shape[1:]), self.tile_dtype)
 
     def _grad_bc(self, g: Operand, S: Operand, E: Operand) -> GradBCJob:
-        builder, problem, operands = self.builder, self.problem, self.operands
-        names = "dC", "dB"
-        variant: type[GradBC | PortableGradBC] = GradBC if self.on_hopper else PortableGradBC
-        if rotates(operands):
-            problem, names, variant = problem._replace(ngroups=problem.nheads), ("dq", "dk"), RotatingGradBC
-        element, heads, batch, seqlen = ELEMENTS[self.tile_dtype], heads_of(problem), problem.batch, problem.seqlen
+        """Returns its job as `grad_dt` should see it."""
+        builder, problem, operands, heads = self.builder, self.problem, self.operands, heads_of(self.problem)
+        element, batch, seqlen, turns = ELEMENTS[self.tile_dtype], problem.batch, problem.seqlen, rotates(operands)
+        variant = GradQK if turns else GradBC if self.on_hopper else PortableGradBC
         tasks = self.interval_count * problem.ngroups * variant.blocks_per_task
         resident = builder.gpu.multiprocessors * variant(element, TILE).blocks_per_sm
-        width, splits = schedule.choose_shares(tasks, problem.dstate, heads.head_tiles_per_group, resident)
+        widest = TILE if turns else 2 * TILE
+        width, splits = schedule.choose_shares(tasks, problem.dstate, widest, heads.head_tiles_per_group, resident)
         parts = ceil_div(problem.dstate, width)
         targets = [
             operands[name] if splits == 1 else builder.scratch((splits * batch, *operands[name].shape[1:]), FLOAT32)
-            for name in names
+            for name in ("dC", "dB")
         ]
         sides = (g, operands["C"], by_channel(S)), (operands["x"], operands["B"], by_channel(E))
         C_side, B_side = (Side(*map(tensor_of, (*side, target))) for side, target in zip(sides, targets, strict=True))
@@ -134,14 +134,14 @@ class _Backward:
         sums = Sums(
             tensor_of(builder.scratch((places, terms, 4), FLOAT32)),
             tensor_of(builder.scratch((self.interval_count, terms, 8), FLOAT32)),
-            tensor_of(builder.scratch((parts, problem.ngroups, places), FLOAT32)),
+            tensor_of(builder.scratch((parts, problem.nheads if turns else problem.ngroups, places), FLOAT32)),
             parts,
         )
         sequences, dt_params = (
             sequences_of(operands, problem.nseqs, problem.seqlen),
             dt_params_of(operands, problem.options),
         )
-        counts = batch, problem.ngroups, splits, int("own_dt" in operands)
+        counts = batch, problem.ngroups, splits, int("down_dt" in operands)
         job = GradBCJob((C_side, B_side), sums, self.intervals, sequences, heads, dt_params, *counts)
         arguments: tuple[object, ...] = job
         if self.on_hopper:
@@ -150,12 +150,14 @@ class _Backward:
                 SideMaps(tokens_map(values), tokens_map(bc), tensor_map(states)) for values, bc, states in sides
             )
             arguments = GradBCArguments(C_maps, B_maps, job)
-            if rotates(operands):
-                arguments = RotatingGradBCArguments(arguments, rotation_of(operands, self.problem))
+            if turns:
+                names = "dlast_k", "dC_bias_shares", "dB_bias_shares", "token_torques"
+                dlast_k, of_C, of_B, torques = (tensor_of(operands.get(name)) for name in names)
+                arguments = GradQKArguments(arguments, rotation_of(operands), dlast_k, (of_C, of_B), torques)
         builder.launch("the gradients of B and C", variant(element, width), tasks * parts * splits, arguments)
         if splits > 1:
-            add_rows(builder, dict(zip(names, targets, strict=True)), operands, splits)
-        return job
+            add_rows(builder, dict(zip(("dC", "dB"), targets, strict=True)), operands, splits)
+        return job._replace(heads=heads_of(problem._replace(ngroups=problem.nheads))) if turns else job
 
     def _grad_dt(self, job: GradBCJob) -> None:
         builder, operands, nheads = self.builder, self.operands, self.problem.nheads
@@ -176,9 +178,11 @@ class _Backward:
         if wanted := {name: share for name, share in shares.items() if name in operands}:
             add_rows(builder, wanted, operands, self.interval_count)
 
-    def _torques(self, job: GradBCJob) -> None:
-        torques, nheads = self.operands["torques"], self.problem.nheads
-        tiles, kernel = torques.shape[3] // TILE_ANGLES, StateTorques(can_start_early(self.builder))
+    def _torques(self, job: GradBCJob, S: Operand) -> None:
+        torques, nheads = self.operands["boundary_torques"], self.problem.nheads
+        vector = common_vector([S], 4, self.problem.dstate)  # only the tiles that turn are read
+        kernel = StateTorques(VectorOfShortRow(vector.element, vector.count), can_start_early(self.builder))
+        tiles = torques.shape[3] // TILE_ANGLES
         blocks = self.interval_count * ceil_div(nheads * tiles, kernel.warps)
         arguments = StateTorquesArguments(job, tensor_of(torques), nheads, tiles)
         self.builder.launch("the gradients of turning the states", kernel, blocks, arguments)

@@ -1,6 +1,7 @@
 """Plans a chunk scan on the Hopper backend."""
 
 import functools
+from typing import Any
 
 from ssdnumba.dsl.language import ELEMENTS
 from ssdnumba.dsl.tiles.sizes import TILE, ceil_div, round_up
@@ -130,8 +131,8 @@ def _launch(
     if grouped and choice.bundling.mixes_heads:
         channels = grouped["x"].shape[3]
         operands, heads = grouped, Heads(channels, problem.dstate, ceil_div(channels, TILE), ceil_div(channels, TILE))
-    variant = functools.partial(
-        _rotating_chunk_scan if rotates(operands) else _chunk_scan,
+    variant: Any = functools.partial(
+        _chunk_scan,
         element=ELEMENTS[problem.dtype],
         dstate=dstate,
         time_fastest=axis == TOKEN_AXIS,
@@ -142,6 +143,9 @@ def _launch(
         saves_states="saved" in operands or "out" not in operands,
         makes_output="out" in operands,
     )
+    rotation = rotation_of(operands) if rotates(operands) else None
+    if rotation:
+        variant = functools.partial(_rotating_chunk_scan, **variant.keywords, turned_tiles=rotation.phases.tiles)
     kernel = variant(head_tiles=choice.bundling.head_tiles, mixes_heads=choice.bundling.mixes_heads)
     builder.alternatives += [variant(head_tiles=each.head_tiles, mixes_heads=each.mixes_heads) for each in bundlings]
     x, B, C, z, dy, dz = (tensor_map(operands.get(name), axis, problem.packed) for name in (*TILED_INPUTS, "dz"))
@@ -164,10 +168,11 @@ def _launch(
         intervals=intervals,
         snapshots=snapshots_of(operands, problem.row_tokens),
     )
-    if not rotates(operands):
+    if rotation:
+        purpose, rotating = (
+            f"k and q on the chip, {choice}",
+            functools.partial(RotatingChunkScanArguments, rotation=rotation),
+        )
+        launch_chunk_scan(builder, problem, operands, choice, kernel, arguments, purpose, rotating)
+    else:
         launch_chunk_scan(builder, problem, operands, choice, kernel, arguments, str(choice))
-        return
-    rotating = functools.partial(
-        RotatingChunkScanArguments, rotation=rotation_of(operands, problem), own_dt=tensor_of(operands["own_dt"])
-    )
-    launch_chunk_scan(builder, problem, operands, choice, kernel, arguments, f"k and q on the chip, {choice}", rotating)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ssdnumba.dsl.tiles.phases import TILE_ANGLES, Phases, Rotation
+from ssdnumba.dsl.tiles.phases import Phases, Rotation, starts_offset
 from ssdnumba.dsl.tiles.sizes import TILE, ceil_div
 from ssdnumba.dsl.tiles.tensor import DtParams
 from ssdnumba.dtypes import FLOAT32
@@ -41,15 +41,20 @@ def dt_params_of(operands: Operands, options: Any) -> DtParams:
     return DtParams(dt, A, bias, log_decay, int(options.dt_softplus), lower, upper)
 
 
-def rotation_of(operands: Operands, problem: Problem) -> Rotation:
-    added, starts = operands["added_phases"], operands["start_phases"]
-    phases = Phases(tensor_of(added), tensor_of(starts), starts.shape[3] // TILE_ANGLES)
-    B_bias, C_bias = (tensor_of(operands.get(name)) for name in ("B_bias", "C_bias"))
-    return Rotation(phases, B_bias, C_bias, problem.nheads // problem.ngroups)
+def phases_of(records: Operand) -> Phases:
+    """They are (batch, head, chunk, element)."""
+    first, size = starts_offset(0, records.dtype.itemsize), records.dtype.itemsize
+    return Phases(tensor_of(records), (records.shape[3] * size - first) // (starts_offset(1, size) - first))
+
+
+def rotation_of(operands: Operands) -> Rotation:
+    return Rotation(
+        phases_of(operands["records"]), tensor_of(operands.get("B_bias")), tensor_of(operands.get("C_bias"))
+    )
 
 
 def rotates(operands: Collection[str]) -> bool:
-    return "added_phases" in operands
+    return "records" in operands
 
 
 def interval_count(problem: Problem, length: int) -> int:

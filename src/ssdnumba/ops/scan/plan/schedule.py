@@ -186,14 +186,14 @@ def candidates(
     return sorted(found, key=operator.itemgetter(0, 1))
 
 
-def choose_shares(tasks: int, dstate: int, head_tiles: int, resident: int) -> tuple[int, int]:
+def choose_shares(tasks: int, dstate: int, widest: int, head_tiles: int, resident: int) -> tuple[int, int]:
     """The width of a part of dstate, and the splits of a group's head tiles, for the gradients of B and C.
 
     With few intervals, splits fill the GPU, and their gradients are added afterwards. With fewer still, so do parts.
     """
-    blocks = max(1, tasks * ceil_div(dstate, 2 * TILE))
+    blocks = max(1, tasks * ceil_div(dstate, widest))
     splits = ceil_div(head_tiles, max(SHORTEST_SPLIT, ceil_div(head_tiles, max(1, resident // blocks))))
-    return TILE if dstate <= TILE or 2 * blocks * splits <= resident else 2 * TILE, splits
+    return TILE if dstate <= TILE or 2 * blocks * splits <= resident else widest, splits
 
 
 @functools.lru_cache(4096)

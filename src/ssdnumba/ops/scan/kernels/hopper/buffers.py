@@ -93,9 +93,8 @@ def inputs_at(kernel: ChunkScan, stage: int, head_tile: int, head: int) -> Input
 
 
 @device
-def own_dt_at(kernel: ChunkScan, stage: int) -> int:
-    """A vector that the prologue adds to the stage."""
-    return shared_memory() + kernel.prologue_offset + stage * 4 * CHUNK
+def record_at(kernel: ChunkScan, stage: int) -> int:
+    return shared_memory() + kernel.stages_offset + stage * kernel.stage_bytes + kernel.record_offset
 
 
 @device

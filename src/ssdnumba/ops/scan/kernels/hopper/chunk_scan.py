@@ -1,8 +1,8 @@
 """The Hopper chunk scan: gives each warp its role.
 
 A prologue is one more warpgroup. It changes each stage in place, between the `loads` and the `inputs`, and the
-consumers know nothing of it. Each has its own kernel here, so the plain scan neither compiles its code nor takes its
-tensors.
+consumers know nothing of it. The loader brings it a record with each chunk, from a tensor of (batch, head, chunk).
+Each prologue has its own kernel here, so the plain scan neither compiles its code nor takes its tensors.
 """
 
 from ssdnumba.dsl import cuda
@@ -19,6 +19,7 @@ from ssdnumba.dsl.ptx.threads import (
 )
 from ssdnumba.dsl.ptx.tma import declare_tensor_maps, prefetch_tensor_map
 from ssdnumba.dsl.tiles.sizes import WARP
+from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.ops.scan.kernels.handover import claim_work_range
 from ssdnumba.ops.scan.kernels.hopper.buffers import handover_at, set_up_pipelines, work_tile_count_at
 from ssdnumba.ops.scan.kernels.hopper.config import (
@@ -40,18 +41,18 @@ from ssdnumba.ops.scan.kernels.schedule import Cut, WorkRange, settled, work_til
 
 def chunk_scan(kernel: ChunkScan, args: ChunkScanArguments) -> None:
     declare_tensor_maps()
-    _scan(kernel, args)
+    _scan(kernel, args, records=args.y)  # it reads none
 
 
 def rotating_chunk_scan(kernel: RotatingChunkScan, args: RotatingChunkScanArguments) -> None:
     declare_tensor_maps()
-    if _scan(kernel, args.scan):
+    if _scan(kernel, args.scan, args.rotation.phases.records):
         release_registers(kernel.prologue_registers)
         rotate_stages(kernel, args, uniform(shared_word(work_tile_count_at(kernel))))
 
 
 @device
-def _scan(kernel: ChunkScan, args: ChunkScanArguments) -> bool:
+def _scan(kernel: ChunkScan, args: ChunkScanArguments, records: Tensor) -> bool:
     """Every role but the prologue. Returns whether this warp is one of the prologue's."""
     let_next_kernel_start()
     warp = uniform(cuda.threadIdx.x // WARP)
@@ -82,7 +83,7 @@ def _scan(kernel: ChunkScan, args: ChunkScanArguments) -> bool:
     if warp < 4:
         release_registers(kernel.producer_registers)
         if warp == 0:
-            load_inputs(kernel, args, schedule, work_range, work_tiles)
+            load_inputs(kernel, args, records, schedule, work_range, work_tiles)
         elif warp == 1:
             store_outputs(kernel, args, work_tiles)
         else:

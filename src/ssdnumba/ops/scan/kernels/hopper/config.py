@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from ssdnumba.dsl.language import Count, Element, TensorMap
 from ssdnumba.dsl.tiles.order import Order
-from ssdnumba.dsl.tiles.phases import Rotation
-from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, TILE, TILE_BYTES, WARP, WARPGROUP
+from ssdnumba.dsl.tiles.phases import TILE_ANGLES, Rotation, starts_offset
+from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, TILE, TILE_BYTES, WARP, WARPGROUP, round_up
 from ssdnumba.dsl.tiles.tensor import DtParams, Sequences, Tensor
 from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, GradBCJob, Heads, Intervals, Schedule, Snapshots, States
 from ssdnumba.ops.scan.kernels.config import DstatePart
 from ssdnumba.ops.scan.kernels.precision import Rounding
 
 SHARED_LIMIT = 227 * 1024
+SWIZZLE_BYTES = 1024  # a tile starts at a multiple of these
 SAVE_INTERVAL = 2 * CHUNK  # tokens between the backward's saved states, which then take no more memory than x
 MAX_DSTATE = 256
 MAX_ROTATED_DSTATE = 128  # ptxas wants a product's registers at launch, when four warpgroups have too few for more
@@ -25,6 +26,7 @@ ENOUGH_STAGES = 3  # a fourth gains less than room for the saved states
 CONTROL_BYTES = 1024  # the barriers and the queue of work tiles
 MIXED_HEADS = 4  # the most that a block's head tiles may hold between them
 WARP_CHANNELS = TILE // 4
+BIASES_BYTES = 2 * 4 * TILE  # of B and C, for one tile of dstate
 TRIANGLE_BYTES = 36 * 128  # the 8 x 8 matrices of a tile that reach its diagonal or lie on one side of it
 
 
@@ -135,9 +137,23 @@ class ChunkScan(Rounding):
         return self.state_tiles * (2 if self.makes_output else 1)
 
     @property
-    def stage_bytes(self) -> int:
-        """B, C, each head tile's x, then each head's decays."""
+    def record_offset(self) -> int:
+        """In a stage it follows B, C, each head tile's x, and each head's decays."""
         return (self.bc_tiles + self.head_tiles) * TILE_BYTES + self.heads * DECAYS_BYTES
+
+    @property
+    def record_bytes(self) -> int:
+        """Of what the loader brings for a prologue with each chunk."""
+        return 0
+
+    @property
+    def prologue_bytes(self) -> int:
+        """That it has to itself."""
+        return 0
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.record_offset + round_up(self.record_bytes, SWIZZLE_BYTES)
 
     @property
     def score_bytes(self) -> int:
@@ -146,10 +162,6 @@ class ChunkScan(Rounding):
     @property
     def diagonals_bytes(self) -> int:
         return SCORE_STAGES * max(2, self.heads) * 4 * CHUNK
-
-    @property
-    def prologue_bytes(self) -> int:
-        return 0
 
     @property
     def pipelines_limit(self) -> int:
@@ -202,6 +214,8 @@ class ChunkScan(Rounding):
 class RotatingChunkScan(ChunkScan):
     """For Mamba-3. Each head has a k and a q of its own, so a block takes one head tile."""
 
+    turned_tiles: int = 1  # of dstate
+
     entry = "ssdnumba.ops.scan.kernels.hopper.chunk_scan:rotating_chunk_scan"
     has_prologue = True
     prologue_registers = Count(128)
@@ -211,9 +225,16 @@ class RotatingChunkScan(ChunkScan):
         return Count(240)
 
     @property
+    def record_bytes(self) -> int:
+        return starts_offset(self.turned_tiles, self.element.size)
+
+    @property
     def prologue_bytes(self) -> int:
-        """Each stage's `own_dt`, then both biases."""
-        return 4 * (MAX_STAGES * CHUNK + 2 * self.dstate)
+        return self.state_tiles * BIASES_BYTES
+
+    @property
+    def bias_values(self) -> Count:
+        return Count(16 * self.state_tiles)
 
 
 class Maps(NamedTuple):
@@ -246,7 +267,6 @@ class ChunkScanArguments(NamedTuple):
 class RotatingChunkScanArguments(NamedTuple):
     scan: ChunkScanArguments
     rotation: Rotation
-    own_dt: Tensor  # like dt, float32: a token's weight in its own output
 
 
 GRAD_BC_CONSUMERS = 3  # warpgroups
@@ -268,7 +288,6 @@ class GradBC(Rounding, DstatePart):
     blocks_per_task = 1
     threads = (1 + GRAD_BC_CONSUMERS) * WARPGROUP
     launch_registers = 128
-    omits_own = False
 
     @property
     def producer_registers(self) -> Count:
@@ -315,11 +334,39 @@ class GradBC(Rounding, DstatePart):
 
 
 @dataclass(frozen=True)
-class RotatingGradBC(GradBC):
-    """The gradients of Mamba-3's k and q. To its job each head is a group."""
+class GradQK(GradBC):
+    """Mamba-3's gradients of B and C, over one interval and one tile of dstate. Its stages are those of `GradBC`."""
 
-    entry = "ssdnumba.ops.scan.kernels.hopper.grad_bc:rotating_grad_bc"
-    omits_own = True
+    entry = "ssdnumba.ops.scan.kernels.hopper.grad_qk:grad_qk"
+    record_bytes = starts_offset(1, 2)
+    torques_bytes = 2 * 4 * SAVE_INTERVAL * TILE_ANGLES  # of both sides
+
+    @property
+    def stages(self) -> int:
+        return 2
+
+    @property
+    def stages_offset(self) -> int:
+        """Before the stages lie two chunks each of C, B, q and k."""
+        return 8 * TILE_BYTES
+
+    @property
+    def torques_offset(self) -> int:
+        """Before them lie the two records of each stage."""
+        return self.vectors_offset + self.stages * 2 * self.record_bytes
+
+    @property
+    def column_sums_offset(self) -> int:
+        """Each warp's."""
+        return self.torques_offset + self.torques_bytes
+
+    @property
+    def biases_offset(self) -> int:
+        return self.column_sums_offset + self.threads // WARP * 4 * TILE
+
+    @property
+    def control_offset(self) -> int:
+        return self.biases_offset + BIASES_BYTES
 
 
 class SideMaps(NamedTuple):
@@ -334,6 +381,9 @@ class GradBCArguments(NamedTuple):
     job: GradBCJob
 
 
-class RotatingGradBCArguments(NamedTuple):
+class GradQKArguments(NamedTuple):
     grad_bc: GradBCArguments
     rotation: Rotation
+    dlast_k: Tensor  # (sequence, head, dstate): what each sequence's last k gets besides
+    bias_shares: tuple[Tensor, Tensor]  # of C and B: (interval and head tile of the head, head, dstate), float32
+    torques: Tensor  # (batch, head tile, chunk, tile of dstate): each token's

@@ -11,62 +11,35 @@ two thirds of the register file, so the products come half a tile at a time.
 """
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import device
 from ssdnumba.dsl.ptx.barriers import fence_for_async_readers
 from ssdnumba.dsl.ptx.threads import claim_registers, join_earlier_kernels, release_registers, uniform
 from ssdnumba.dsl.ptx.tma import declare_tensor_maps, prefetch_tensor_map
 from ssdnumba.dsl.tiles.sizes import WARP
-from ssdnumba.ops.scan.kernels.hopper.config import GradBC, GradBCArguments, RotatingGradBC, RotatingGradBCArguments
+from ssdnumba.ops.scan.kernels.hopper.config import GradBC, GradBCArguments
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import set_up_pipelines
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_consumers import sum_gradients, sum_pairs_within
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_producers import load_interval, store_sums, sum_interval_decays
-from ssdnumba.ops.scan.kernels.hopper.rotation import rotate_interval
-from ssdnumba.ops.scan.kernels.intervals import Task, task_at
+from ssdnumba.ops.scan.kernels.intervals import task_at
 
 
 def grad_bc(kernel: GradBC, args: GradBCArguments) -> None:
     declare_tensor_maps()
-    task, warp = _find_task(kernel, args)
-    if task.interval.tokens:
-        _set_up(kernel)
-        _take_role(kernel, args, task, warp, task.group)
-
-
-def rotating_grad_bc(kernel: RotatingGradBC, args: RotatingGradBCArguments) -> None:
-    declare_tensor_maps()
-    task, warp = _find_task(kernel, args.grad_bc)
-    if task.interval.tokens:
-        _set_up(kernel)
-        if warp >= 4:
-            rotate_interval(kernel, args, task, warp // 4 - 1)
-        _take_role(kernel, args.grad_bc, task, warp, task.group // args.rotation.heads_per_group)
-
-
-@device
-def _find_task(kernel: GradBC, args: GradBCArguments) -> tuple[Task, int]:
-    """With the warp's number."""
     if cuda.threadIdx.x == WARP:
         C, B = args.C_maps, args.B_maps
         for tensor_map in (C.bc, B.bc, B.values, B.states, C.values, C.states):
             prefetch_tensor_map(tensor_map)
     join_earlier_kernels(kernel)
-    return task_at(args.job, cuda.blockIdx.x), uniform(cuda.threadIdx.x // WARP)
-
-
-@device
-def _set_up(kernel: GradBC) -> None:
+    task, warp = task_at(args.job, cuda.blockIdx.x), uniform(cuda.threadIdx.x // WARP)
+    if task.interval.tokens == 0:
+        return
     if cuda.threadIdx.x == 0:
         set_up_pipelines(kernel)
         fence_for_async_readers()
     cuda.syncthreads()
-
-
-@device
-def _take_role(kernel: GradBC, args: GradBCArguments, task: Task, warp: int, bc_group: int) -> None:
     if warp < 4:
         release_registers(kernel.producer_registers)
         if warp == 0:
-            load_interval(kernel, args, task, bc_group)
+            load_interval(kernel, args, task)
         elif warp == 1:
             store_sums(kernel, args.job, task)
         else:

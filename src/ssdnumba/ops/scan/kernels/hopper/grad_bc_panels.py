@@ -115,7 +115,7 @@ def multiply_bc(kernel: GradBC, job: GradBCJob, task: Task, panel: Panel) -> Non
     _multiply(G, bc_at(kernel, C_SIDE, 0), bc_at(kernel, B_SIDE, 0), kernel.width, panel)
     if not panel.crosses:
         if gap < HALF:
-            store_bc_diagonal(job, task, panel.row, own_diagonal(G))
+            store_bc_diagonal(job, task, task.group, panel.row, own_diagonal(G), wanted=task.split == 0)
         for at in unrolled(len(G)):
             G[at] = cuda.selp(gap > _ahead(at), G[at], 0.0)
     round_into(pairs, kernel.element, G)
@@ -134,7 +134,7 @@ def add_pairs(W: Floats, kernel: GradBC, stage: int, panel: Panel) -> FloatPair:
         scale_columns(V, columns)
     else:
         _store_diagonal(sums.g_dot_x, V, panel)
-        _decay_within(V, decays.log_decay, panel, kernel.omits_own)
+        _decay_within(V, decays.log_decay, panel)
     upper, lower = 0.0, 0.0
     for square in unrolled(2):
         G = shared_quad(bc_products_at(kernel, panel.number, square))
@@ -161,8 +161,8 @@ def _store_diagonal(vector: int, products: Floats, panel: Panel) -> None:
 
 
 @device
-def _decay_within(products: Floats, log_decay: int, panel: Panel, omits_own: bool) -> None:
-    rows, gap = at_rows(log_decay + 4 * panel.row), panel.gap() - int(omits_own)
+def _decay_within(products: Floats, log_decay: int, panel: Panel) -> None:
+    rows, gap = at_rows(log_decay + 4 * panel.row), panel.gap()
     for j in unrolled(HALF // 8):
         columns = at_columns(log_decay + 4 * panel.column, j)
         for k in unrolled(4):

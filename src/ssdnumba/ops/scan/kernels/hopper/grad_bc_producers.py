@@ -42,19 +42,19 @@ from ssdnumba.ops.scan.kernels.intervals import Task, leaving_unit, state_dots_o
 
 
 @device
-def load_interval(kernel: GradBC, args: GradBCArguments, task: Task, bc_group: int) -> None:
+def load_interval(kernel: GradBC, args: GradBCArguments, task: Task) -> None:
     job, pipeline = args.job, pipelines_of(kernel).inputs
     if elected():
         arrive_expecting(pipelines_of(kernel).bc.full_barrier(0), 4 * kernel.dstate_tiles * TILE_BYTES)
-        _load_bc(kernel, job, task, C_SIDE, args.C_maps.bc, bc_group)
-        _load_bc(kernel, job, task, B_SIDE, args.B_maps.bc, bc_group)
+        load_bc(kernel, job, task, C_SIDE, args.C_maps.bc)
+        load_bc(kernel, job, task, B_SIDE, args.B_maps.bc)
     for position in range(task.head_tiles):
         head_tile = head_tile_at(job.heads, task.first_head_tile + position)
         pipeline.acquire(position)
         if elected():
             arrive_expecting(pipeline.full_barrier(position), kernel.stage_bytes)
-            _load_side(kernel, job, task, head_tile, position, B_SIDE, args.B_maps)
-            _load_side(kernel, job, task, head_tile, position, C_SIDE, args.C_maps)
+            load_side(kernel, job, task, head_tile, position, B_SIDE, args.B_maps)
+            load_side(kernel, job, task, head_tile, position, C_SIDE, args.C_maps)
 
 
 @device
@@ -65,15 +65,15 @@ def _corner(kernel: GradBC, job: GradBCJob, task: Task, chunk: int, head: int, c
 
 
 @device
-def _load_bc(kernel: GradBC, job: GradBCJob, task: Task, side: int, bc: TensorMap, group: int) -> None:
+def load_bc(kernel: GradBC, job: GradBCJob, task: Task, side: int, bc: TensorMap) -> None:
     for chunk in range(2):
         for part in range(kernel.dstate_tiles):
-            at = _corner(kernel, job, task, chunk, group, task.part * kernel.width + part * TILE)
+            at = _corner(kernel, job, task, chunk, task.group, task.part * kernel.width + part * TILE)
             load_box(bc_at(kernel, side, chunk).tile(part).address, bc, at, pipelines_of(kernel).bc.full_barrier(0))
 
 
 @device
-def _load_side(
+def load_side(
     kernel: GradBC, job: GradBCJob, task: Task, head_tile: HeadTile, position: int, side: int, maps: SideMaps
 ) -> None:
     """L2 is better spent on dt, which is read for each head, and on the sums for `grad_dt`."""

@@ -7,10 +7,17 @@ from ssdnumba.dsl.ptx.barriers import arrive_expecting, fence_for_async_readers
 from ssdnumba.dsl.ptx.memory import set_global_quad
 from ssdnumba.dsl.ptx.registers import counter, floats, words
 from ssdnumba.dsl.ptx.threads import elected, wait_for_earlier_kernels
-from ssdnumba.dsl.ptx.tma import Coordinates, commit_stores, load_box, store_box, wait_until_stores_have_read
+from ssdnumba.dsl.ptx.tma import (
+    Coordinates,
+    commit_stores,
+    load_box,
+    load_bytes,
+    store_box,
+    wait_until_stores_have_read,
+)
 from ssdnumba.dsl.tiles.boxes import Rows, corner, rows_from, rows_of
 from ssdnumba.dsl.tiles.pipeline import PipelineState
-from ssdnumba.dsl.tiles.sequences import NO_ROW
+from ssdnumba.dsl.tiles.sequences import NO_ROW, chunk_in_row
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, TILE_BYTES, WARP
 from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.ops.scan.kernels.arguments import Heads, Schedule
@@ -32,6 +39,7 @@ from ssdnumba.ops.scan.kernels.hopper.buffers import (
     output_at,
     pipelines_of,
     post_work_tile,
+    record_at,
     saved_slot,
     take_work_tile,
 )
@@ -57,9 +65,14 @@ def _rows_of_chunk(kernel: ChunkScan, args: ChunkScanArguments, work: WorkTile, 
 
 @device
 def load_inputs(
-    kernel: ChunkScan, args: ChunkScanArguments, schedule: Schedule, work_range: WorkRange, work_tiles: int
+    kernel: ChunkScan,
+    args: ChunkScanArguments,
+    records: Tensor,
+    schedule: Schedule,
+    work_range: WorkRange,
+    work_tiles: int,
 ) -> None:
-    """Find each work tile, tell the other warps, and load its x, B and C."""
+    """Find each work tile, tell the other warps, and load its x, B and C, and any records for a prologue."""
     inputs = PipelineState(pipelines_of(kernel).inputs, counter())
     for index in range(work_tiles):
         work = work_tile_at(schedule, args.sequences, work_range, index)
@@ -75,22 +88,31 @@ def load_inputs(
             work = with_a_chunk(work)
         post_work_tile(kernel, index, work, bundle)
         for chunk in range(work.first_chunk, work.end_chunk):
-            _load_stage(kernel, args, work, bundle.head_tiles, chunk, inputs.position())
+            _load_stage(kernel, args, records, work, bundle.head_tiles, chunk, inputs.position())
             inputs.advance()
 
 
 @device
 def _load_stage(
-    kernel: ChunkScan, args: ChunkScanArguments, work: WorkTile, head_tiles: HeadTiles, chunk: int, position: int
+    kernel: ChunkScan,
+    args: ChunkScanArguments,
+    records: Tensor,
+    work: WorkTile,
+    head_tiles: HeadTiles,
+    chunk: int,
+    position: int,
 ) -> None:
     pipeline, order, rows = pipelines_of(kernel).inputs, kernel.input_order, _rows_of_chunk(kernel, args, work, chunk)
     needs_C = kernel.makes_output and chunk >= work.first_output_chunk
-    inputs, full = (
-        inputs_at(kernel, pipeline.acquire(position), 0, 0),
-        pipelines_of(kernel).loads.full_barrier(position),
-    )
+    stage, full = pipeline.acquire(position), pipelines_of(kernel).loads.full_barrier(position)
+    inputs = inputs_at(kernel, stage, 0, 0)
     if elected():
-        arrive_expecting(full, TILE_BYTES * (kernel.head_tiles + kernel.state_tiles * (2 if needs_C else 1)))
+        tiles = kernel.head_tiles + kernel.state_tiles * (2 if needs_C else 1)
+        arrive_expecting(full, tiles * TILE_BYTES + kernel.record_bytes)
+        if kernel.has_prologue:
+            number = chunk_in_row(args.sequences, work.sequence, work.tokens(chunk, kernel.reverse)[0])
+            record = records.at(work.batch, head_tiles[0].head, number, 0)
+            load_bytes(record_at(kernel, stage), record, kernel.record_bytes, full)
         for i in range(kernel.head_tiles):
             at = corner(order, rows, head_tiles[i].head, head_tiles[i].channel)
             load_box(inputs.x.tile(i).address, args.maps.x, at, full)

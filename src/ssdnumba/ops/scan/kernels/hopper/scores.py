@@ -21,12 +21,13 @@ from ssdnumba.dsl.tiles.fragments import (
     fragment_row,
     store_diagonal,
 )
+from ssdnumba.dsl.tiles.phases import OWN_DT
 from ssdnumba.dsl.tiles.pipeline import PipelineState
 from ssdnumba.dsl.tiles.products import finish, start_shared_product
 from ssdnumba.dsl.tiles.quads import quad_of
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE_PAIRS, TILE_VALUES
 from ssdnumba.dsl.tiles.swizzled import store_square
-from ssdnumba.ops.scan.kernels.hopper.buffers import inputs_at, own_dt_at, pipelines_of, scores_at, take_work_tile
+from ssdnumba.ops.scan.kernels.hopper.buffers import inputs_at, pipelines_of, record_at, scores_at, take_work_tile
 from ssdnumba.ops.scan.kernels.hopper.config import SCORE_STAGES, ChunkScan, ChunkScanArguments
 from ssdnumba.ops.scan.kernels.hopper.producers import load_gates
 from ssdnumba.ops.scan.kernels.hopper.triangles import store_triangle_square
@@ -112,5 +113,5 @@ def _score_head(
                 store_triangle_square(target.others, warp, square, quad_of(pairs, square), is_lower=kernel.reverse)
             else:
                 store_square(target.others, square, quad_of(pairs, square))
-    own, own_dt = diagonal_of(products, warp), at_rows(own_dt_at(kernel, stage)) if kernel.has_prologue else dt
+    own, own_dt = diagonal_of(products, warp), at_rows(record_at(kernel, stage) + OWN_DT) if kernel.has_prologue else dt
     store_diagonal(target.diagonal, cuda.fma(own[0], own_dt[0], skip), cuda.fma(own[1], own_dt[1], skip))

@@ -14,8 +14,6 @@ from ssdnumba.dsl.tiles.fragments import (
     clear,
     clear_diagonal,
     dot_rows,
-    fragment_row,
-    holds_diagonal,
     own_diagonal,
     scale,
     store_matrix,
@@ -36,9 +34,8 @@ from ssdnumba.ops.scan.kernels.intervals import (
     saved_state,
     state_dots_of,
     store_bc_diagonal,
+    store_token_sums,
     task_at,
-    term_of,
-    term_sums_at,
 )
 from ssdnumba.ops.scan.kernels.portable.buffers import decay_and_mask, fill_decays, precise_decays, tile_at, weigh_by_dt
 from ssdnumba.ops.scan.kernels.portable.config import PortableGradBC
@@ -77,7 +74,7 @@ def portable_grad_bc(kernel: PortableGradBC, job: GradBCJob) -> None:
         _load_their_bc(kernel, job, task, theirs, column)
         add_product(G, bc, other.transposed(), TILE)
     if block.side == C_SIDE:
-        store_bc_diagonal(job, task, 0, own_diagonal(G))
+        store_bc_diagonal(job, task, task.group, 0, own_diagonal(G), wanted=task.split == 0)
     clear_diagonal(G)
     clear(gradient)
     clear(weights)
@@ -136,7 +133,8 @@ def _add_head_tile(
     if has_dot:
         start_load(other, saved_state(theirs.states, heads, their_slot, head_tile).from_column(column))
     second = _add_state_term(gradient, kernel, job, block, index, last)
-    _store_token_sums(job, block, index, (first[0] + second[0], first[1] + second[1]), pairs, diagonal)
+    through_state = first[0] + second[0], first[1] + second[1]
+    store_token_sums(job, block.task, index, block.side, 0, through_state, pairs, diagonal)
     _wait_for_tiles()
     share = _dot_tiles(state, other) * _unit(kernel, job, block, index, column) if has_dot else 0.0
     if cuda.laneid == 0:
@@ -187,20 +185,6 @@ def _add_pairs(
     for i in unrolled(len(weights)):
         weights[i] += products[i]
     return sums, diagonal
-
-
-@device
-def _store_token_sums(
-    job: GradBCJob, block: Block, head_tile: int, through_state: FloatPair, pairs: FloatPair, own: FloatPair
-) -> None:
-    """Of this thread's two rows. `own` is only in the threads that hold the diagonal."""
-    sums = term_sums_at(job, block.task.interval, term_of(job, block.task, head_tile))
-    targets = (sums.v, sums.column) if block.side == B_SIDE else (sums.row, sums.g_dot_x)
-    for i in range(2):
-        first, second = (through_state[i], pairs[i]) if block.side == B_SIDE else (through_state[i] + pairs[i], own[i])
-        if holds_diagonal() and fragment_row() + 8 * i < block.task.interval.live:
-            set_global_float(targets[0] + 4 * fragment_row() + 32 * i, first)
-            set_global_float(targets[1] + 4 * fragment_row() + 32 * i, second)
 
 
 @device
