@@ -19,7 +19,7 @@ test-mutations: .venv-test/installed
 	$(PYTEST) $(PARALLEL) -m mutation tests/test_mutations.py
 
 kernels: .venv-test/installed
-	$(TEST)/ssdnumba precompile --dstate 64 128 192 256 --dtype bfloat16 float16 --chunked --backward
+	$(TEST)/ssdnumba precompile --dstate 64 128 192 256 --dtype bfloat16 float16 --chunked --mamba3 --backward
 
 test-gpu: kernels
 	$(PYTEST) $(PARALLEL) --require-gpu -m gpu

@@ -82,7 +82,8 @@ def main() -> None:
             for case in cases
             for chunk in peers.CHUNK_SIZES
         ]
-        peers.warm_cache(models.warming_jobs(cases) if suites == ["model"] else scans)
+        others = {("model",): models.warming_jobs(cases), ("mamba3",): [mamba3.run_peer]}
+        peers.warm_cache(others.get(tuple(suites), scans))
         return
 
     console, results = Console(), {}

@@ -108,3 +108,9 @@ def scan(_: list[Case]) -> list[Measurement]:
 
 def step(_: list[Case]) -> list[Measurement]:
     return [partial(_step, batch) for batch in (1, 16, 256)]
+
+
+def run_peer() -> None:
+    """Once, for its kernels to be compiled."""
+    combined, tensors = peers.mamba_ssm("mamba3.mamba3_siso_combined").mamba3_siso_combined, inputs(CASE, 0)
+    training_step(lambda leaves: (combined(*in_their_order(leaves)),), tensors, combined(*in_their_order(tensors)))

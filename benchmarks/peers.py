@@ -49,6 +49,7 @@ def _compile(jobs: Sequence[Callable[[], object]], share: int, shares: int) -> N
 
     mamba_ssm_models()
     importlib.import_module("mamba_ssm.models.mixer_seq_simple")
+    mamba_ssm("mamba3.mamba3_siso_combined")
     triton.testing.do_bench = lambda call, **_: (call(), [0.0] * 3)[1]  # the timing process does its own tuning
     for index, tuner in enumerate(each for each in gc.get_objects() if type(each) is triton.runtime.Autotuner):
         smallest = min(tuner.configs, key=lambda each: math.prod(each.kwargs.values()))  # others may not fit the GPU

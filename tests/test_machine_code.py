@@ -11,7 +11,7 @@ from ssdnumba.dtypes import BFLOAT16, FLOAT16
 from ssdnumba.ops.decode.kernels.config import BufferedStep, Decode
 from ssdnumba.ops.rmsnorm.kernels.config import NORM_FIRST, Norm
 from ssdnumba.ops.scan.kernels.config import GradDt
-from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, GradBC
+from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, GradBC, GradQK, RotatingChunkScan
 from ssdnumba.ops.scan.kernels.portable.config import Portable, PortableChunkScan, PortableGradBC
 from ssdnumba.plan.catalogue import Model, kernels_for
 from ssdnumba.plan.operation import HOPPER
@@ -25,7 +25,9 @@ SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (1
 
 def every_variant(capability):
     sizes = itertools.product((BFLOAT16, FLOAT16), ((64, 64), (64, 128), (64, 192), (64, 256), (80, 128)))
-    found = (kernels_for(Model(dtype, *size, backward=True, chunked=True), capability) for dtype, size in sizes)
+    found = (
+        kernels_for(Model(dtype, *size, backward=True, chunked=True, mamba3=True), capability) for dtype, size in sizes
+    )
     return list(dict.fromkeys(itertools.chain(*found)))
 
 
@@ -46,6 +48,7 @@ SOME_CHUNK_SCANS = [
     ChunkScan(BF16, 128, 2, saves_states=True, makes_output=False),
     ChunkScan(BF16, 128, 2, reverse=True, saves_states=True),
     ChunkScan(F16, 128, 1, reverse=True, saves_states=True),
+    RotatingChunkScan(BF16, 128, 1, gated=True, saves_states=True),
 ]
 OTHER_KERNELS = [v for v in EVERY_VARIANT if not isinstance(v, ChunkScan) and "'f16'" not in repr(v)]
 # Of the norms that split a group, those that need the most registers.
@@ -60,6 +63,8 @@ def short_name(value):
 
 def expected_products(kernel):
     """The wgmma instructions in each main loop. One sums over 16 values."""
+    if isinstance(kernel, GradQK):
+        return {4 + 4 + 2}  # V, G, and half a chunk of W
     if isinstance(kernel, GradBC):
         halves = 2 * kernel.dstate_tiles  # of a gradient. The pairs within the chunks take four products
         return {4 * (2 * halves + 1), 4 * 4, 4 * halves}

@@ -256,6 +256,20 @@ for backend, name, *change, caught_by in [
     ("portable", "a step's log_decay", "ops/decode/kernels/decode_step.py", "(dt, A, log)", "(dt, A, 0.0)", "steps"),
 ]:
     FAULTS[backend][name] = Fault(*change, caught_by, DECAYS)
+AHEAD, IN_A_STEP = "look_ahead and 63", "goes_on_as_another"
+MAMBA3, AROUND, IN_GRAD_QK = "ops/mamba3/cpu.py", "ops/mamba3/kernels", "ops/scan/kernels/hopper/grad_qk_sides.py"
+for backend, name, *change, caught_by in [
+    ("cpu", "mamba3", MAMBA3, "+= terms.earlier[1:]", "+= terms.earlier[:-1]", AHEAD),
+    ("cpu", "mamba3_backward", MAMBA3, "dadded = dangle + torques", "dadded = torques", AHEAD),
+    ("cpu", "mamba3_step", MAMBA3, "ssm.astype(dtype) + earlier *", "ssm.astype(dtype) + own *", IN_A_STEP),
+    ("portable", "the look-ahead", f"{AROUND}/phases.py", "min(CHUNK + 1, span", "min(CHUNK, span", AHEAD),
+    ("portable", "mamba3_step", f"{AROUND}/step.py", "earlier * last_x", "own * last_x", IN_A_STEP),
+    ("portable", "a NaN angle", f"{AROUND}/states.py", "cuda.fma(totals[i], 0.0, phase)", "phase", "nan and angles"),
+    ("portable", "the states' torques", "ops/scan/kernels/torques.py", "second += torque", "second -= torque", AHEAD),
+    ("hopper", "the prologue", "ops/scan/kernels/hopper/rotation.py", " + 2 * (token & 2)", "", AHEAD),
+    ("hopper", "pairs across the middle", IN_GRAD_QK, "exp2(middle - logs[e]) * dt[e]", "dt[e]", "any_decay and 400"),
+]:
+    FAULTS[backend][name] = Fault(*change, caught_by, "ops/mamba3/test_hard_cases.py")
 UNDER_ANOTHER_NAME = {"ssd": "mask", "ssd_backward": "dx", "ssd_step": "step"}
 
 CASES = [(backend, name) for backend, faults in FAULTS.items() for name in faults]

@@ -52,12 +52,11 @@ def test_a_cut_in_the_middle_of_a_sequence(backend, handover, multiprocessors):
 
 
 @every_backend
-@pytest.mark.parametrize("strength", [1, 100])
-def test_angles_that_go_round_thousands_of_times(backend, strength):
+def test_angles_that_go_round_thousands_of_times(backend):
     """A plain running sum of the torques would leave the gradient of the angles mostly rounding."""
-    inputs = inputs_for([65536 if backend != "cpu" else 8192], sizes=(2, 16, 1, 32, 8), batch=1, states=False)
-    inputs["angles"], inputs["dt"] = abs(inputs["angles"]), np.full_like(inputs["dt"], 0.3 if backend != "cpu" else 2.4)
-    inputs["log_decay"] = np.full_like(inputs["dt"], -0.02 * strength)
+    inputs = inputs_for([65536], sizes=(2, 8, 1, 16, 4), batch=1, states=False)
+    inputs["angles"], inputs["dt"] = abs(inputs["angles"]), np.full_like(inputs["dt"], 0.3)
+    inputs["log_decay"][:] = -0.02, -2
     found = calls.forward(backend, inputs) | calls.backward(backend, inputs)
     assert_as_in_float64(found, inputs, found.keys() - {"final_state_angle"})
 

@@ -28,6 +28,7 @@ from ssdnumba.dsl.tiles.elements import load_or_zero, store_element
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.rotations import TURN, load_pair, store_pair, turned, wrapped
 from ssdnumba.dsl.tiles.sequences import NO_ROW, likely_row, pool_row
+from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import Matrix, vector_of
 from ssdnumba.dsl.tiles.vectors import block_value, fetch_block, store_values
 from ssdnumba.dsl.tiles.warp_sums import sum_of_own_row
@@ -50,12 +51,9 @@ class Columns(NamedTuple):
 def mamba3_step(kernel: Step, args: StepArguments) -> None:
     dims = args.dims
     batch, head, lanes = cuda.blockIdx.x // dims.nheads, cuda.blockIdx.x % dims.nheads, 1 << args.lane_bits
-    place, mine, ours = _place_of_thread(args)
     if kernel.starts_early:
         let_next_kernel_start()
-        likely = _rows_of(args, likely_row(args.indices, batch, args.pool), head, ours)
-        if likely.holds(mine, (place - mine) * COLUMNS.count):
-            prefetch(likely.at(mine, (place - mine) * COLUMNS.count))
+        _prefetch(args, likely_row(args.indices, batch, args.pool), head)
         wait_for_earlier_kernels()
     row = pool_row(args.indices, batch, args.pool)
     if row == NO_ROW:
@@ -68,12 +66,8 @@ def mamba3_step(kernel: Step, args: StepArguments) -> None:
     for first in range(0, dims.headdim, at_a_time):  # both loops usually run once
         clear(sums)
         for start in range(0, dims.dstate, lanes * COLUMNS.count):
-            batch, head, row, thread = (
-                opaque(batch),
-                opaque(head),
-                opaque(row),
-                opaque(cuda.threadIdx.x),
-            )  # or they spill
+            batch, head, row = opaque(batch), opaque(head), opaque(row)  # hoisted addresses would spill
+            thread = opaque(cuda.threadIdx.x)
             if start or first:
                 cuda.syncthreads()  # everyone has read what was shared
             if thread < 2 * lanes:
@@ -99,6 +93,19 @@ def mamba3_step(kernel: Step, args: StepArguments) -> None:
         store_element(
             args.y.at(batch, head, channel, 0), args.y.dtype, (channel < dims.headdim) & (place < ROWS.count), y
         )
+
+
+@device
+def _prefetch(args: StepArguments, row: int, head: int) -> None:
+    """Into L2, which stays coherent with the kernel before. The small states are needed first."""
+    state, dims, thread, (place, mine, ours) = args.state, args.dims, cuda.threadIdx.x, _place_of_thread(args)
+    if row != NO_ROW and thread < WARP:
+        for tensor, width in ((state.angle, dims.nangles), (state.B, dims.dstate), (state.x, dims.headdim)):
+            if 8 * thread < width:
+                prefetch(tensor.at(row, head, 8 * thread, 0))
+    ssm, column = _rows_of(args, row, head, ours), (place - mine) * COLUMNS.count
+    if ssm.holds(mine, column):
+        prefetch(ssm.at(mine, column))
 
 
 @device

@@ -25,8 +25,6 @@ from ssdnumba.plan.operand import Operands, tensor_of
 from ssdnumba.plan.operation import Call, Verdict, can_start_early
 from ssdnumba.plan.row_sums import add_rows
 
-WAVES = 2  # of blocks for the gradient of the angles. With fewer intervals than that, the heads are split
-
 
 class _Backward(Prelude):
     def plan(self) -> None:
@@ -124,7 +122,8 @@ class _Backward(Prelude):
             GradAngles(ELEMENTS[self.operands["angles"].dtype], can_start_early(self.builder)),
         )
         tasks, dangles = self.intervals * self.turned_tiles, operands["dangles"]
-        most = max(1, WAVES * builder.gpu.multiprocessors * kernel.blocks_per_sm // max(1, tasks))
+        # With too few intervals to fill the GPU, the heads are split.
+        most = max(1, builder.gpu.multiprocessors * kernel.blocks_per_sm // max(1, tasks))
         heads = ceil_div(problem.nheads, most)
         splits, shares_angles = ceil_div(problem.nheads, heads), dangles.shape[2] == 1
         if shares_angles:

@@ -13,7 +13,7 @@ from ssdnumba.runtime.driver import Gpu
 
 # For a block to take one chunk at dstate 128, with and without its output, by its head tiles.
 HOPPER_TIMES = {1: (0.95, 0.48), 2: (1.7, 0.68)}
-ROTATING_TIMES = 1.3, 0.9  # the same with Mamba-3's prologue
+ROTATING_TIMES = 1.8, 1.1  # the same with Mamba-3's prologue
 SAVE_TIME = 0.15  # more, if it saves states
 UNGATING_FACTOR = 1.7  # if it also turns z and dy into dz and g
 MIXING_FACTOR = 1.3
