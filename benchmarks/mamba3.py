@@ -64,10 +64,8 @@ def _scan(library: str, combined: Callable[..., Any], shares_angles: bool) -> Ro
 
     sets = [inputs(CASE, seed, shares_angles) for seed in range(2)]
     dy = torch.randn_like(sets[0]["x"])
-    errors, calls = (
-        _errors(function, sets[0], dy, library == "ssdnumba"),
-        [partial(training_step, function, t, dy) for t in sets],
-    )
+    errors = _errors(function, sets[0], dy, library == "ssdnumba")
+    calls = [partial(training_step, function, t, dy) for t in sets]
     return {
         "angles": "a broadcast" if shares_angles else "float32 for each head",
         "library": library,
@@ -86,8 +84,11 @@ def _step(batch: int) -> Row:
     states = [tuple(part.clone() for part in first) for _ in range(max(2, ROTATING_BYTES // size))]
     calls = [partial(mamba3_step, state, **token) for state in states]
     oracle.require_close("y", calls[0](), oracle.mamba3(tensors)[:, 2], None, BOUNDS.outputs)
-    took, floor, indices = device_microseconds(calls), 2 * size / copy_rate(), torch.randperm(batch, device="cuda")
-    peer, theirs = peers.mamba_ssm("mamba3.mamba3_siso_step"), [each.contiguous() for each in in_their_order(token)]
+    took = device_microseconds(calls)
+    floor = 2 * size / copy_rate()
+    indices = torch.randperm(batch, device="cuda")
+    peer = peers.mamba_ssm("mamba3.mamba3_siso_step")
+    theirs = [each.contiguous() for each in in_their_order(token)]
     return {
         "batch": batch,
         "ssdnumba us": took,
@@ -112,5 +113,6 @@ def step(_: list[Case]) -> list[Measurement]:
 
 def run_peer() -> None:
     """Once, for its kernels to be compiled."""
-    combined, tensors = peers.mamba_ssm("mamba3.mamba3_siso_combined").mamba3_siso_combined, inputs(CASE, 0)
+    combined = peers.mamba_ssm("mamba3.mamba3_siso_combined").mamba3_siso_combined
+    tensors = inputs(CASE, 0)
     training_step(lambda leaves: (combined(*in_their_order(leaves)),), tensors, combined(*in_their_order(tensors)))

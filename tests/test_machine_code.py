@@ -93,7 +93,7 @@ def check(kernel, capability, folder):
     elif isinstance(kernel, BufferedStep):  # it trades a few spills for more blocks, but its state stays in registers
         assert int(re.search(r"(\d+) bytes stack frame", binary.log)[1]) < 4 * kernel.state_words.count
     else:
-        assert "0 bytes stack frame" in binary.log
+        assert " 0 bytes stack frame" in binary.log
 
 
 MAIN_KERNELS = [

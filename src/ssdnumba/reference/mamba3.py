@@ -35,7 +35,8 @@ def mamba3(
     x, dt, log_decay, B, C, trap, angles = map(float64_of, (x, dt, log_decay, B, C, trap, angles))
     B_bias, C_bias, skip = (np.zeros(1) if each is None else float64_of(each) for each in (B_bias, C_bias, D))
     (batch, seqlen, nheads, headdim), (ngroups, dstate) = x.shape, B.shape[2:]
-    sequences, group = sequences_of(batch, seqlen, cu_seqlens), np.arange(nheads) // (nheads // ngroups)
+    sequences = sequences_of(batch, seqlen, cu_seqlens)
+    group = np.arange(nheads) // (nheads // ngroups)
     shapes = angles.shape[3:], (headdim, dstate), (dstate,), (headdim,)
     states = [np.zeros((len(sequences), nheads, *shape)) for shape in shapes]
     if initial_state is not None:

@@ -22,9 +22,9 @@ def assert_as_in_float64(found, inputs, names):
     wanted = calls.forward("cpu", exact) | calls.backward("cpu", exact)
     bounds = MIXER_BOUNDS[inputs["x"].dtype]
     for name in names:
-        assert worst_error(found[name], wanted[name], None) <= (
-            bounds.gradients if name[0] == "d" else bounds.outputs
-        ), name
+        bound = bounds.gradients if name.startswith("d") else bounds.outputs
+        assert worst_error(found[name], wanted[name], None) <= bound, name
+    return wanted
 
 
 @every_backend
@@ -58,7 +58,9 @@ def test_angles_that_go_round_thousands_of_times(backend):
     inputs["angles"], inputs["dt"] = abs(inputs["angles"]), np.full_like(inputs["dt"], 0.3)
     inputs["log_decay"][:] = -0.02, -2
     found = calls.forward(backend, inputs) | calls.backward(backend, inputs)
-    assert_as_in_float64(found, inputs, found.keys() - {"final_state_angle"})
+    wanted = assert_as_in_float64(found, inputs, found.keys() - {"final_state_angle"})
+    for name in ("dangles", "ddt"):  # for each head, since the one that forgets fast is the hard one
+        assert worst_error(found[name], wanted[name], 2) <= BOUNDS.gradients, name
 
 
 @every_backend

@@ -3,11 +3,19 @@
 import math
 
 from ssdnumba.dsl import cuda
-from ssdnumba.dsl.language import BF16, F32, Pointer, device
+from ssdnumba.dsl.language import BF16, F32, Pointer, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import bits_of, cos, float_from_bits, pack, sin
-from ssdnumba.dsl.ptx.memory import FloatPair, FloatQuad, set_global_float_pair, set_global_float_quad
-from ssdnumba.dsl.tiles.elements import load_element, store_element
-from ssdnumba.dsl.tiles.phases import run_offset
+from ssdnumba.dsl.ptx.memory import (
+    FloatPair,
+    FloatQuad,
+    global_float_pair_if,
+    global_float_quad_if,
+    set_global_float_pair,
+    set_global_float_quad,
+)
+from ssdnumba.dsl.ptx.registers import Floats
+from ssdnumba.dsl.tiles.elements import load_element, store_element, unpack
+from ssdnumba.dsl.tiles.phases import RUN, run_offset
 from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
 
 TURN = 2 * math.pi
@@ -77,3 +85,20 @@ def store_torques(torques: Tensor, tile: Pointer, token: int, values: FloatQuad)
         set_global_float_pair(
             tile + run_offset(token, cuda.laneid, BF16.size), (float_from_bits(first), float_from_bits(second))
         )
+
+
+@device
+def add_torques(totals: Floats, torques: Tensor, tile: Pointer, first: int, tokens: int) -> None:
+    """Those of the runs from `first` on, as far as there are `tokens`."""
+    if torques.dtype == F32.code:
+        address = tile + run_offset(first, cuda.laneid, F32.size)
+        for run in unrolled(len(totals) // RUN.count):
+            values = global_float_quad_if(run * RUN.count < tokens, address + run_offset(run * RUN.count, 0, F32.size))
+            for i in unrolled(RUN.count):
+                totals[run * RUN.count + i] += values[i]
+    else:
+        address = tile + run_offset(first, cuda.laneid, BF16.size)
+        for run in unrolled(len(totals) // RUN.count):
+            pairs = global_float_pair_if(run * RUN.count < tokens, address + run_offset(run * RUN.count, 0, BF16.size))
+            for i in unrolled(RUN.count):
+                totals[run * RUN.count + i] += unpack(BF16, bits_of(pairs[i >> 1]))[i & 1]

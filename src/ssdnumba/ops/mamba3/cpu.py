@@ -17,8 +17,10 @@ Tokens = tuple[int, slice] | int  # a sequence's, or in a step one row of the ba
 def _turned(values: Array, angles: Array) -> Array:
     width, result = 2 * angles.shape[-1], values.copy()
     even, odd = values[..., 0:width:2], values[..., 1:width:2]
-    cos, sin = np.cos(angles).astype(values.dtype), np.sin(angles).astype(values.dtype)
-    result[..., 0:width:2], result[..., 1:width:2] = even * cos - odd * sin, odd * cos + even * sin
+    cos = np.cos(angles).astype(values.dtype)
+    sin = np.sin(angles).astype(values.dtype)
+    result[..., 0:width:2] = even * cos - odd * sin
+    result[..., 1:width:2] = odd * cos + even * sin
     return result
 
 
@@ -38,11 +40,14 @@ class _Terms:
     """Of some tokens. Heads are the axis before any channels."""
 
     def __init__(self, arrays: Arrays, tokens: Tokens) -> None:
-        self.dt, self.mix = arrays["dt"][tokens].astype(FLOAT64), sigmoid(arrays["trap"][tokens].astype(FLOAT64))
-        self.own, self.earlier = self.mix * self.dt, (1 - self.mix) * self.dt  # the weights of this token and the last
+        self.dt = arrays["dt"][tokens].astype(FLOAT64)
+        self.mix = sigmoid(arrays["trap"][tokens].astype(FLOAT64))
+        self.own = self.mix * self.dt
+        self.earlier = (1 - self.mix) * self.dt  # the weights of this token and the last
         self.tanh = np.tanh(arrays["angles"][tokens].astype(FLOAT64))
         self.added = math.pi * self.dt[..., None] * self.tanh
-        dtype, heads_per_group = accumulation_dtype(arrays["x"].dtype), self.dt.shape[-1] // arrays["B"].shape[-2]
+        dtype = accumulation_dtype(arrays["x"].dtype)
+        heads_per_group = self.dt.shape[-1] // arrays["B"].shape[-2]
         self.B, self.C = (
             np.add(arrays[name][tokens].repeat(heads_per_group, -2), arrays.get(f"{name}_bias", 0), dtype=dtype)
             for name in "BC"
@@ -143,5 +148,6 @@ def step(arrays: Arrays) -> None:
         decay = np.exp(arrays["log_decay"][index].astype(dtype))[:, None, None]
         before = ssm.astype(dtype) + earlier * last_x.astype(dtype)[..., None] * last_k.astype(dtype)[:, None]
         state = decay * before + own * x[..., None] * k[:, None]
-        angle[...], ssm[...], last_k[...], last_x[...] = _on_circle(angles, angle), state, k, x
+        angle[...] = _on_circle(angles, angle)
+        ssm[...], last_k[...], last_x[...] = state, k, x
         out[index] = skip_and_gate(arrays, index, (state @ q[..., None])[..., 0], x)

@@ -7,13 +7,11 @@ its known values at both ends of each interval.
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.cuda import ALL_LANES
-from ssdnumba.dsl.language import BF16, F32, device, unrolled
-from ssdnumba.dsl.ptx.arithmetic import bits_of, opaque, reciprocal
+from ssdnumba.dsl.language import F32, device, unrolled
+from ssdnumba.dsl.ptx.arithmetic import opaque, reciprocal
 from ssdnumba.dsl.ptx.memory import (
     FloatPair,
     global_float_if,
-    global_float_pair_of_row_if,
-    global_float_quad_if,
     set_global_float,
     set_shared_float,
     shared_float,
@@ -21,11 +19,10 @@ from ssdnumba.dsl.ptx.memory import (
 )
 from ssdnumba.dsl.ptx.registers import Floats, floats, words
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
-from ssdnumba.dsl.tiles.elements import load_bits, store_element, to_float, unpack
+from ssdnumba.dsl.tiles.elements import load_bits, store_element, to_float
 from ssdnumba.dsl.tiles.fragments import clear
-from ssdnumba.dsl.tiles.phases import RUN, TILE_ANGLES, run_offset
-from ssdnumba.dsl.tiles.quads import set_quad
-from ssdnumba.dsl.tiles.rotations import TURN
+from ssdnumba.dsl.tiles.phases import TILE_ANGLES
+from ssdnumba.dsl.tiles.rotations import TURN, add_torques
 from ssdnumba.dsl.tiles.sequences import Span, boundary_in_row, chunk_in_row, span_at
 from ssdnumba.dsl.tiles.sizes import CHUNK, WARP, ceil_div
 from ssdnumba.dsl.tiles.tensor import Tensor
@@ -38,17 +35,20 @@ TOKENS = GradAngles.tokens
 
 def grad_angles(kernel: GradAngles, args: GradAnglesArguments) -> None:
     join_earlier_kernels(kernel)
-    scan, splits, dangles = args.scan, ceil_div(args.scan.dims.nheads, args.heads), floats(TOKENS)
+    scan = args.scan
+    splits = ceil_div(args.scan.dims.nheads, args.heads)
+    dangles = floats(TOKENS)
     rest, split = cuda.blockIdx.x // splits, cuda.blockIdx.x % splits
-    span, tile = span_at(scan.sequences, rest // scan.phases.tiles, args.torques.length), rest % scan.phases.tiles
+    span = span_at(scan.sequences, rest // scan.phases.tiles, args.torques.length)
+    tile = rest % scan.phases.tiles
     end = min((split + 1) * args.heads, scan.dims.nheads)
     clear(dangles)
     for head in range(split * args.heads, end if span.tokens else 0):
         _add_head(dangles, kernel, args, span, head, tile)
-        if not args.shares_angles:
+        if not kernel.shares_angles:
             _store(dangles, args, args.dangles.typed(kernel.angles), span, span.extent.batch, head, tile)
             clear(dangles)
-    if args.shares_angles:
+    if kernel.shares_angles:
         _store(dangles, args, args.dangles.typed(F32), span, split * args.batch + span.extent.batch, 0, tile)
 
 
@@ -59,40 +59,25 @@ def _first_token() -> int:
 
 @device
 def _load_torques(torques: Floats, args: GradAnglesArguments, span: Span, head: int, tile: int) -> None:
-    given, terms, first, raw = args.torques.of_tokens, args.torques.terms, _first_token(), floats(TOKENS)
-    chunk, left = chunk_in_row(args.scan.sequences, span.sequence, span.token) + first // CHUNK, span.live() - first
+    given, terms, first = args.torques.of_tokens, args.torques.terms, _first_token()
+    chunk = chunk_in_row(args.scan.sequences, span.sequence, span.token) + first // CHUNK
     clear(torques)
     for term in range(head * terms, (head + 1) * terms):
-        address = given.at(span.extent.batch, term, chunk, tile)
-        if given.dtype == F32.code:
-            address += run_offset(first % CHUNK, cuda.laneid, F32.size)
-            for run in unrolled(TOKENS.count // RUN.count):
-                token = run * RUN.count
-                set_quad(raw, run, global_float_quad_if(token < left, address + run_offset(token, 0, F32.size)))
-        else:
-            address += run_offset(first % CHUNK, cuda.laneid, BF16.size)
-            for run in unrolled(TOKENS.count // RUN.count):
-                token = run * RUN.count
-                raw[token], raw[token + 2] = global_float_pair_of_row_if(
-                    token < left, address + run_offset(token, 0, BF16.size)
-                )
-            for pair in unrolled(TOKENS.count // 2):
-                raw[2 * pair], raw[2 * pair + 1] = unpack(BF16, bits_of(raw[2 * pair]))
-        for token in unrolled(TOKENS.count):
-            torques[token] += raw[token]
+        add_torques(torques, given, given.at(span.extent.batch, term, chunk, tile), first % CHUNK, span.live() - first)
 
 
 @device
 def _add_head(dangles: Floats, kernel: GradAngles, args: GradAnglesArguments, span: Span, head: int, tile: int) -> None:
-    scan, angles, known, batch = (
-        args.scan,
-        args.scan.inputs.angles.typed(kernel.angles),
-        args.torques.at_boundaries,
-        span.extent.batch,
-    )
-    raw, torques, ddt, angle = words(TOKENS), floats(TOKENS), floats(TOKENS), tile * TILE_ANGLES + cuda.laneid
+    scan = args.scan
+    angles = args.scan.inputs.angles.typed(kernel.angles)
+    known = args.torques.at_boundaries
+    batch = span.extent.batch
+    raw = words(TOKENS)
+    torques, ddt = floats(TOKENS), floats(TOKENS)
+    angle = tile * TILE_ANGLES + cuda.laneid
     first, left = span.token + _first_token(), span.live() - _first_token()
-    address, tokens = angles.at(batch, first, head, angle), opaque(left if angle < scan.dims.nangles else 0)
+    address = angles.at(batch, first, head, angle)
+    tokens = opaque(left if angle < scan.dims.nangles else 0)
     for token in unrolled(TOKENS.count):
         raw[token] = load_bits(address, angles.dtype, token < tokens)
         address += angles.strides[1]
@@ -110,9 +95,11 @@ def _add_head(dangles: Floats, kernel: GradAngles, args: GradAnglesArguments, sp
     for step in unrolled(TOKENS.count):
         token = TOKENS.count - 1 - step
         later += torques[token] + drift
-        dadded, rate = cuda.selp(token < tokens, later * TURN, 0.0), rate_of(to_float(raw[token], angles.dtype))
+        dadded = cuda.selp(token < tokens, later * TURN, 0.0)
+        rate = rate_of(to_float(raw[token], angles.dtype))
         slope = cuda.shfl_sync(ALL_LANES, dt, token) * cuda.fma(rate, -2.0 * rate, 0.5)
-        ddt[token], dangles[token] = dadded * rate, cuda.fma(dadded, slope, dangles[token])
+        ddt[token] = dadded * rate
+        dangles[token] = cuda.fma(dadded, slope, dangles[token])
     own_ddt = sum_of_own_row(ddt, 5)
     if cuda.laneid < min(TOKENS.count, left):
         set_global_float(args.dturning_dt.at(tile, batch, first + cuda.laneid, head), own_ddt)
@@ -121,7 +108,8 @@ def _add_head(dangles: Floats, kernel: GradAngles, args: GradAnglesArguments, sp
 @device
 def _sum_over_warps(kernel: GradAngles, torques: Floats, head: int) -> FloatPair:
     """That of the whole interval, and that of the later warps."""
-    sums, total, later = shared_memory() + 4 * (head & 1) * kernel.threads, 0.0, 0.0
+    sums = shared_memory() + 4 * (head & 1) * kernel.threads
+    total, later = 0.0, 0.0
     for token in unrolled(TOKENS.count):
         total += torques[token]
     set_shared_float(sums + 4 * cuda.threadIdx.x, total)
@@ -129,7 +117,8 @@ def _sum_over_warps(kernel: GradAngles, torques: Floats, head: int) -> FloatPair
     total = 0.0
     for warp in unrolled(kernel.threads // WARP):
         theirs = cuda.selp(warp < cuda.blockDim.x // WARP, shared_float(sums + 4 * (warp * WARP + cuda.laneid)), 0.0)
-        total, later = total + theirs, later + cuda.selp(warp > cuda.threadIdx.x // WARP, theirs, 0.0)
+        total = total + theirs
+        later = later + cuda.selp(warp > cuda.threadIdx.x // WARP, theirs, 0.0)
     return total, later
 
 

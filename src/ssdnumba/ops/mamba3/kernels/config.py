@@ -88,9 +88,9 @@ class CarryStates(Kernel):
 
     starts_early: bool = False
 
-    entry = "ssdnumba.ops.mamba3.kernels.states:carry_states"
+    entry = "ssdnumba.ops.mamba3.kernels.carry_states:carry_states"
     threads = WARPGROUP
-    blocks_per_sm = 3
+    blocks_per_sm = 2
 
 
 class CarryStatesArguments(NamedTuple):
@@ -106,7 +106,7 @@ class Rotate(Kernel):
 
     starts_early: bool = False
 
-    entry = "ssdnumba.ops.mamba3.kernels.phases:rotate"
+    entry = "ssdnumba.ops.mamba3.kernels.rotate:rotate"
     threads = WARPGROUP
     blocks_per_sm = 5
 
@@ -119,7 +119,7 @@ class RotateArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class GradStates(CarryStates):
-    entry = "ssdnumba.ops.mamba3.kernels.states:grad_states"
+    entry = "ssdnumba.ops.mamba3.kernels.grad_states:grad_states"
     shared_bytes = 4 * WARP
 
 
@@ -167,13 +167,17 @@ class GradAngles(Kernel):
     """A block takes one interval and tile of dstate, for some heads in turn."""
 
     angles: Element
+    shares_angles: bool  # between the heads, whose gradients it then adds up
     starts_early: bool = False
 
     entry = "ssdnumba.ops.mamba3.kernels.angles:grad_angles"
     tokens = Count(4 * RUN.count)  # of a warp
     threads = 2 * CHUNK // tokens.count * WARP  # for the longest interval
     shared_bytes = 2 * 4 * threads  # each thread's sum of torques, for two heads in turn
-    blocks_per_sm = 3
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 2 if self.shares_angles else 3
 
 
 class GradAnglesArguments(NamedTuple):
@@ -183,7 +187,6 @@ class GradAnglesArguments(NamedTuple):
     dturning_dt: Tensor  # (tile, batch, token, head), float32: what the angles add to the gradient of dt
     batch: int
     heads: int  # in a split
-    shares_angles: int
 
 
 @dataclass(frozen=True)
@@ -225,7 +228,7 @@ class Step(Kernel):
 
     @property
     def blocks_per_sm(self) -> int:
-        return 3 if self.vector.count > 1 else 1
+        return 1 if self.vector.count == 1 else 3 if self.starts_early else 2  # more would spill
 
 
 class StepArguments(NamedTuple):

@@ -1,4 +1,4 @@
-"""Fills in each chunk's record, and turns B and C by its phases for a scan that cannot. A lane takes one angle."""
+"""Fills in each chunk's record: the tokens' weights and decays, and the phases they add. A lane takes one angle."""
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import Count, Pointer, device, to_single, unrolled
@@ -22,20 +22,15 @@ from ssdnumba.dsl.tiles.activations import LOG2E, LOG_DECAY_FLOOR
 from ssdnumba.dsl.tiles.elements import load_element
 from ssdnumba.dsl.tiles.phases import DT, LOG_DECAY, OWN_DT, RUN, TILE_ANGLES, added_offset, run_offset, starts_offset
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
-from ssdnumba.dsl.tiles.rotations import load_pair, store_pair, to_fixed_point, turned, wrapped
+from ssdnumba.dsl.tiles.rotations import to_fixed_point, wrapped
 from ssdnumba.dsl.tiles.sequences import Span, span_at
-from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, WARP, ceil_div
-from ssdnumba.dsl.tiles.tensor import tokens_of
+from ssdnumba.dsl.tiles.sizes import CHUNK, WARP, ceil_div
 from ssdnumba.dsl.tiles.warp_sums import running_sums
-from ssdnumba.ops.mamba3.kernels.config import AddPhases, AddPhasesArguments, Rotate, RotateArguments, Scan
+from ssdnumba.ops.mamba3.kernels.config import AddPhases, AddPhasesArguments, Scan
 from ssdnumba.ops.mamba3.kernels.terms import (
     RUN_PAIRS,
     load_at,
-    load_bias,
-    load_directions,
-    pair_of,
     phase_size,
-    plus,
     rate_of,
     record_of,
     weights_of,
@@ -51,7 +46,8 @@ def add_phases(kernel: AddPhases, args: AddPhasesArguments) -> None:
     join_earlier_kernels(kernel)
     scan, blocks = args.scan, ceil_div(args.scan.dims.nheads, kernel.heads)
     rest, first = cuda.blockIdx.x // blocks, cuda.blockIdx.x % blocks * kernel.heads
-    span, tile = span_at(scan.sequences, rest // scan.phases.tiles, CHUNK), rest % scan.phases.tiles
+    span = span_at(scan.sequences, rest // scan.phases.tiles, CHUNK)
+    tile = rest % scan.phases.tiles
     if span.live() == 0:
         return
     if kernel.shares_angles:
@@ -73,18 +69,20 @@ def _staged_at(kernel: AddPhases, vector: int, head: int, token: int) -> int:
 @device
 def _stage_tokens(kernel: AddPhases, args: AddPhasesArguments, span: Span, first_head: int) -> None:
     """Through shared memory, because in global memory the heads are neighbours. The chunk's last token looks ahead."""
-    inputs, batch, ours = args.scan.inputs, span.extent.batch, cuda.threadIdx.x % kernel.heads
-    head, first, values = first_head + ours, cuda.threadIdx.x // kernel.heads, floats(THREE_TOKENS)
+    inputs, batch = args.scan.inputs, span.extent.batch
+    ours = cuda.threadIdx.x % kernel.heads
+    head = first_head + ours
+    first = cuda.threadIdx.x // kernel.heads
+    values = floats(THREE_TOKENS)
     tokens = min(CHUNK + 1, span.extent.stop - span.token) if head < args.scan.dims.nheads else 0
     for i in unrolled(3):
         token, wanted = span.token + first + i * WARP, first + i * WARP < tokens
-        values[3 * i], values[3 * i + 1] = (
-            load_at(inputs.dt, batch, token, head, wanted),
-            load_at(inputs.trap, batch, token, head, wanted),
-        )
+        values[3 * i] = load_at(inputs.dt, batch, token, head, wanted)
+        values[3 * i + 1] = load_at(inputs.trap, batch, token, head, wanted)
         values[3 * i + 2] = load_at(args.log_decay, batch, token, head, wanted & (i < 2))
     for i in unrolled(3):
-        token, (own, earlier) = first + i * WARP, weights_of(values[3 * i], values[3 * i + 1])
+        token = first + i * WARP
+        (own, earlier) = weights_of(values[3 * i], values[3 * i + 1])
         set_shared_float_if(token <= CHUNK, _staged_at(kernel, EARLIER, ours, token), earlier)
         if i < 2:
             set_shared_float(_staged_at(kernel, STEP, ours, token), values[3 * i])
@@ -95,8 +93,12 @@ def _stage_tokens(kernel: AddPhases, args: AddPhasesArguments, span: Span, first
 @device
 def _store_vectors(kernel: AddPhases, args: AddPhasesArguments, span: Span, head: int) -> None:
     """A lane takes two tokens."""
-    warp, token, logs, batch = cuda.threadIdx.x // WARP, 2 * cuda.laneid, doubles(TWO), span.extent.batch
-    own, earlier = shared_float_pair(_staged_at(kernel, OWN, warp, token)), _staged_at(kernel, EARLIER, warp, token)
+    warp = cuda.threadIdx.x // WARP
+    token = 2 * cuda.laneid
+    logs = doubles(TWO)
+    batch = span.extent.batch
+    own = shared_float_pair(_staged_at(kernel, OWN, warp, token))
+    earlier = _staged_at(kernel, EARLIER, warp, token)
     weights = own[0] + shared_float(earlier + 4), own[1] + shared_float(earlier + 8)
     logs[0], logs[1] = shared_float_pair(_staged_at(kernel, LOG, warp, token))
     running_sums(logs, 5)
@@ -113,11 +115,10 @@ def _store_vectors(kernel: AddPhases, args: AddPhasesArguments, span: Span, head
 
 @device
 def _load_rates(rates: Floats, kernel: AddPhases, scan: Scan, span: Span, head: int, tile: int, first: int) -> None:
-    angles, angle = scan.inputs.angles.typed(kernel.angles), tile * TILE_ANGLES + cuda.laneid
-    address, tokens = (
-        angles.at(span.extent.batch, span.token + first, head, angle),
-        span.tokens - first if angle < scan.dims.nangles else 0,
-    )
+    angles = scan.inputs.angles.typed(kernel.angles)
+    angle = tile * TILE_ANGLES + cuda.laneid
+    address = angles.at(span.extent.batch, span.token + first, head, angle)
+    tokens = span.tokens - first if angle < scan.dims.nangles else 0
     for i in unrolled(len(rates)):
         rates[i] = load_element(address, angles.dtype, i < tokens)
         address += angles.strides[1]
@@ -141,13 +142,11 @@ def _stage_rates(kernel: AddPhases, scan: Scan, span: Span, tile: int) -> None:
 
 @device
 def _add_up(kernel: AddPhases, scan: Scan, span: Span, head: int, tile: int) -> None:
-    rates, added, size, record, phase = (
-        floats(BATCH),
-        floats(RUN),
-        phase_size(scan.phases),
-        record_of(scan, span, head),
-        0.0,
-    )
+    rates = floats(BATCH)
+    added = floats(RUN)
+    size = phase_size(scan.phases)
+    record = record_of(scan, span, head)
+    phase = 0.0
     address = record + added_offset(tile, 0, cuda.laneid, size)
     for first in range(0, span.tokens, len(rates)):
         if not kernel.shares_angles:
@@ -168,22 +167,3 @@ def _store_run(address: Pointer, size: int, added: Floats) -> None:
     first, second = to_fixed_point(added[0], added[1]), to_fixed_point(added[2], added[3])
     set_global_float_quad_if(size == 4, address, quad_of(added, 0))
     set_global_float_pair_if(size == 2, address, (float_from_bits(first), float_from_bits(second)))
-
-
-def rotate(kernel: Rotate, args: RotateArguments) -> None:
-    join_earlier_kernels(kernel)
-    scan, inputs, dims, tiles = args.scan, args.scan.inputs, args.scan.dims, ceil_div(args.scan.dims.dstate, TILE)
-    rest, tile = cuda.blockIdx.x // tiles, cuda.blockIdx.x % tiles
-    span, head = span_at(scan.sequences, rest // dims.nheads, CHUNK), rest % dims.nheads
-    batch, tokens, pair = span.extent.batch, span.live(), tile * TILE_ANGLES + cuda.laneid
-    directions, pairs = floats(RUN_PAIRS), floats(RUN_PAIRS)
-    for source, bias, target in ((inputs.B, inputs.B_bias, args.k), (inputs.C, inputs.C_bias, args.q)):
-        values = tokens_of(source, batch, span.token, tokens, head // dims.heads_per_group, dims.dstate)
-        results = tokens_of(target, batch, span.token, tokens, head, dims.dstate)
-        offset = load_bias(bias, head, pair, dims.dstate)
-        for first in range(cuda.threadIdx.x // WARP * RUN.count, tokens, kernel.threads // WARP * RUN.count):
-            for i in unrolled(RUN.count):
-                pairs[2 * i], pairs[2 * i + 1] = plus(load_pair(values, first + i, pair), offset)
-            load_directions(directions, scan, record_of(scan, span, head), tile, first, wanted=True)
-            for i in unrolled(RUN.count):
-                store_pair(results, first + i, pair, turned(pair_of(pairs, i), pair_of(directions, i)))

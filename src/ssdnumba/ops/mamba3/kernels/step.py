@@ -50,7 +50,8 @@ class Columns(NamedTuple):
 
 def mamba3_step(kernel: Step, args: StepArguments) -> None:
     dims = args.dims
-    batch, head, lanes = cuda.blockIdx.x // dims.nheads, cuda.blockIdx.x % dims.nheads, 1 << args.lane_bits
+    batch, head = cuda.blockIdx.x // dims.nheads, cuda.blockIdx.x % dims.nheads
+    lanes = 1 << args.lane_bits
     if kernel.starts_early:
         let_next_kernel_start()
         _prefetch(args, likely_row(args.indices, batch, args.pool), head)
@@ -61,7 +62,8 @@ def mamba3_step(kernel: Step, args: StepArguments) -> None:
             store_element(args.y.at(batch, head, channel, 0), args.y.dtype, True, 0.0)
         return
 
-    raw, sums, at_a_time = floats(VALUES), floats(ROWS), (cuda.blockDim.x >> args.lane_bits) * ROWS.count
+    raw, sums = floats(VALUES), floats(ROWS)
+    at_a_time = (cuda.blockDim.x >> args.lane_bits) * ROWS.count
     channels = shared_memory() + kernel.channels_offset
     for first in range(0, dims.headdim, at_a_time):  # both loops usually run once
         clear(sums)
@@ -75,10 +77,12 @@ def mamba3_step(kernel: Step, args: StepArguments) -> None:
             if start == 0 and cuda.blockDim.x - 1 - thread < at_a_time:
                 _share_channel(kernel, args, batch, row, head, first, cuda.blockDim.x - 1 - thread)
             place, mine, ours = _place_of_thread(args)
-            column, ssm = start + place * COLUMNS.count, _rows_of(args, opaque(row), head, first + ours)
+            column = start + place * COLUMNS.count
+            ssm = _rows_of(args, opaque(row), head, first + ours)
             fetch_block(raw, kernel.vector, ssm, 0, column)
             cuda.syncthreads()
-            decay, shared = shared_float(shared_memory() + kernel.decay_offset), shared_memory() + 16 * place
+            decay = shared_float(shared_memory() + kernel.decay_offset)
+            shared = shared_memory() + 16 * place
             columns = Columns(
                 shared_float_quad(shared + K), shared_float_quad(shared + Q), shared_float_quad(shared + LAST_K)
             )
@@ -88,7 +92,8 @@ def mamba3_step(kernel: Step, args: StepArguments) -> None:
                     kernel, ssm, raw, columns, i, column, decay, shared_float_pair(channels + 16 * (ours + i))
                 )
         place, mine, ours = _place_of_thread(args)
-        (skipped, gate), channel = shared_float_pair(channels + 16 * (ours + mine) + 8), first + ours + mine
+        (skipped, gate) = shared_float_pair(channels + 16 * (ours + mine) + 8)
+        channel = first + ours + mine
         y = (skipped + sum_of_own_row(sums, args.lane_bits)) * gate
         store_element(
             args.y.at(batch, head, channel, 0), args.y.dtype, (channel < dims.headdim) & (place < ROWS.count), y
@@ -98,12 +103,14 @@ def mamba3_step(kernel: Step, args: StepArguments) -> None:
 @device
 def _prefetch(args: StepArguments, row: int, head: int) -> None:
     """Into L2, which stays coherent with the kernel before. The small states are needed first."""
-    state, dims, thread, (place, mine, ours) = args.state, args.dims, cuda.threadIdx.x, _place_of_thread(args)
+    state, dims, thread = args.state, args.dims, cuda.threadIdx.x
+    (place, mine, ours) = _place_of_thread(args)
     if row != NO_ROW and thread < WARP:
         for tensor, width in ((state.angle, dims.nangles), (state.B, dims.dstate), (state.x, dims.headdim)):
             if 8 * thread < width:
                 prefetch(tensor.at(row, head, 8 * thread, 0))
-    ssm, column = _rows_of(args, row, head, ours), (place - mine) * COLUMNS.count
+    ssm = _rows_of(args, row, head, ours)
+    column = (place - mine) * COLUMNS.count
     if ssm.holds(mine, column):
         prefetch(ssm.at(mine, column))
 
@@ -117,24 +124,23 @@ def _place_of_thread(args: StepArguments) -> tuple[int, int, int]:
 
 @device
 def _rows_of(args: StepArguments, row: int, head: int, first: int) -> Matrix:
-    ssm, channels = args.state.ssm, 0 if row == NO_ROW else args.dims.headdim - first
+    ssm = args.state.ssm
+    channels = 0 if row == NO_ROW else args.dims.headdim - first
     return Matrix(ssm.at(row, head, first, 0), ssm.dtype, ssm.strides[2], ssm.strides[3], channels, args.dims.dstate)
 
 
 @device
 def _share_pair(args: StepArguments, batch: int, row: int, head: int, pair: int, moves_on: bool) -> None:
     """Two columns of k, q and the last k. The angle stays in radians: a change of unit at each token would drift."""
-    inputs, dstate, group, angles = args.inputs, args.dims.dstate, head // args.dims.heads_per_group, args.state.angle
-    kept, has_angle, shared = (
-        vector_of(args.state.B, row, head, dstate),
-        pair < args.dims.nangles,
-        shared_memory() + 8 * cuda.threadIdx.x,
-    )
+    inputs, dstate = args.inputs, args.dims.dstate
+    group = head // args.dims.heads_per_group
+    angles = args.state.angle
+    kept = vector_of(args.state.B, row, head, dstate)
+    has_angle = pair < args.dims.nangles
+    shared = shared_memory() + 8 * cuda.threadIdx.x
     last, given = load_at(angles, row, head, pair, has_angle), load_at(inputs.angles, batch, head, pair, has_angle)
-    B, C = (
-        load_pair(vector_of(inputs.B, batch, group, dstate), 0, pair),
-        load_pair(vector_of(inputs.C, batch, group, dstate), 0, pair),
-    )
+    B = load_pair(vector_of(inputs.B, batch, group, dstate), 0, pair)
+    C = load_pair(vector_of(inputs.C, batch, group, dstate), 0, pair)
     B_bias, C_bias = load_bias(inputs.B_bias, head, pair, dstate), load_bias(inputs.C_bias, head, pair, dstate)
     dt = load_or_zero(inputs.dt, batch, head, True)
     set_shared_float_pair(shared + LAST_K, load_pair(kept, 0, pair))
@@ -150,12 +156,16 @@ def _share_pair(args: StepArguments, batch: int, row: int, head: int, pair: int,
 @device
 def _share_channel(kernel: Step, args: StepArguments, batch: int, row: int, head: int, first: int, index: int) -> None:
     """Its factors of k and of the last k, D x, and the gate."""
-    inputs, kept, channel, is_real = args.inputs, args.state.x, first + index, first + index < args.dims.headdim
+    inputs, kept = args.inputs, args.state.x
+    channel = first + index
+    is_real = first + index < args.dims.headdim
     dt, trap = load_or_zero(inputs.dt, batch, head, True), load_or_zero(inputs.trap, batch, head, True)
     x, last_x = load_at(inputs.x, batch, head, channel, is_real), load_at(kept, row, head, channel, is_real)
-    z, skip = load_at(args.z, batch, head, channel, is_real), load_or_zero(args.D, head, channel, is_real)
+    z = load_at(args.z, batch, head, channel, is_real)
+    skip = load_or_zero(args.D, head, channel, is_real)
     log_decay = load_or_zero(args.log_decay, batch, head, True)
-    (own, earlier), gate = weights_of(dt, trap), cuda.selp(args.z.present(), silu(z), 1.0)
+    (own, earlier) = weights_of(dt, trap)
+    gate = cuda.selp(args.z.present(), silu(z), 1.0)
     set_shared_float_quad(
         shared_memory() + kernel.channels_offset + 16 * index, (own * x, earlier * last_x, skip * x, gate)
     )
@@ -168,7 +178,9 @@ def _update_row(
     kernel: Step, ssm: Matrix, raw: Floats, columns: Columns, i: int, column: int, decay: float, weights: FloatPair
 ) -> float:
     """Returns this thread's share of S q, from the state before it is rounded."""
-    values, vector, share = floats(COLUMNS), kernel.vector, 0.0
+    values = floats(COLUMNS)
+    vector = kernel.vector
+    share = 0.0
     vectors = COLUMNS.count // vector.count
     for e in unrolled(COLUMNS.count):
         before = block_value(raw, vector, i, e, ssm.dtype)

@@ -81,10 +81,8 @@ def load_directions(directions: Floats, scan: Scan, record: Pointer, tile: int, 
     size, turns = phase_size(scan.phases), wanted & (tile < scan.phases.tiles)
     start = global_float_if(turns, record + starts_offset(tile, size) + 4 * cuda.laneid)
     address = record + added_offset(tile, token, cuda.laneid, size)
-    wide, narrow = (
-        global_float_quad_if(turns & (size == 4), address),
-        global_float_pair_of_row_if(turns & (size == 2), address),
-    )
+    wide = global_float_quad_if(turns & (size == 4), address)
+    narrow = global_float_pair_of_row_if(turns & (size == 2), address)
     for i in unrolled(RUN.count):
         added = cuda.selp(size == 4, wide[i], from_fixed_point(bits_of(narrow[i >> 1]), i & 1))
         directions[2 * i], directions[2 * i + 1] = direction_of(start + added)

@@ -27,9 +27,11 @@ BOTH_SIDES = Count(2 * RUN_PAIRS.count)  # for each token, a pair of B and then 
 def turn_back(kernel: TurnBack, args: TurnBackArguments) -> None:
     join_earlier_kernels(kernel)
     dims, totals = args.scan.dims, floats(BOTH_SIDES)
-    groups, tiles = dims.nheads // dims.heads_per_group, ceil_div(dims.dstate, TILE)
+    groups = dims.nheads // dims.heads_per_group
+    tiles = ceil_div(dims.dstate, TILE)
     rest, tile = cuda.blockIdx.x // tiles, cuda.blockIdx.x % tiles
-    chunk, group, pair = rest // groups, rest % groups, tile * TILE_ANGLES + cuda.laneid
+    chunk, group = rest // groups, rest % groups
+    pair = tile * TILE_ANGLES + cuda.laneid
     span = span_at(args.scan.sequences, chunk, CHUNK)
     for token in unrolled(RUN.count):
         B = load_pair(_run_of(args.scan.inputs.B, span, span.live(), group, dims.dstate), token, pair)
@@ -74,15 +76,16 @@ def _run_of(tensor: Tensor, span: Span, tokens: int, head: int, dstate: int) -> 
 @device
 def _add_head(totals: Floats, args: TurnBackArguments, span: Span, head: int, tile: int) -> FloatQuad:
     """Returns this thread's sums for the two biases."""
-    scan, dstate, batch, first = args.scan, args.scan.dims.dstate, span.extent.batch, _first_token()
-    directions, torques, sums, pair = floats(RUN_PAIRS), floats(RUN), floats(QUAD), tile * TILE_ANGLES + cuda.laneid
+    scan, dstate, batch = args.scan, args.scan.dims.dstate, span.extent.batch
+    first = _first_token()
+    directions, torques, sums = floats(RUN_PAIRS), floats(RUN), floats(QUAD)
+    pair = tile * TILE_ANGLES + cuda.laneid
     dk, dq = _run_of(args.dk, span, span.live(), head, dstate), _run_of(args.dq, span, span.live(), head, dstate)
-    B_bias, C_bias = (
-        load_bias(scan.inputs.B_bias, head, pair, dstate),
-        load_bias(scan.inputs.C_bias, head, pair, dstate),
-    )
+    B_bias = load_bias(scan.inputs.B_bias, head, pair, dstate)
+    C_bias = load_bias(scan.inputs.C_bias, head, pair, dstate)
     load_directions(directions, scan, record_of(scan, span, head), tile, first, first < span.live())
-    ours, is_live = span.token + first + cuda.laneid, cuda.laneid < min(RUN.count, dk.rows)
+    ours = span.token + first + cuda.laneid
+    is_live = cuda.laneid < min(RUN.count, dk.rows)
     own_shares = load_at(args.own_dt, batch, ours, head, is_live) * load_at(args.g_dot_x, batch, ours, head, is_live)
     clear(sums)
     for token in unrolled(RUN.count):

@@ -14,15 +14,16 @@ from ssdnumba.ops.mamba3.kernels.terms import load_at
 def grad_weights(kernel: GradWeights, args: GradWeightsArguments) -> None:
     join_earlier_kernels(kernel)
     scan, blocks = args.scan, ceil_div(args.scan.dims.nheads, WARP)
-    span, place = span_at(scan.sequences, cuda.blockIdx.x // blocks, kernel.tokens), cuda.threadIdx.x // WARP
-    batch, token, head = span.extent.batch, span.token + place, cuda.blockIdx.x % blocks * WARP + cuda.laneid
+    span = span_at(scan.sequences, cuda.blockIdx.x // blocks, kernel.tokens)
+    place = cuda.threadIdx.x // WARP
+    batch = span.extent.batch
+    token = span.token + place
+    head = cuda.blockIdx.x % blocks * WARP + cuda.laneid
     if place >= span.tokens or head >= scan.dims.nheads:
         return
     is_live, is_first = place < span.live(), token == span.extent.start
-    dt, trap = (
-        load_at(scan.inputs.dt, batch, token, head, is_live),
-        load_at(scan.inputs.trap, batch, token, head, is_live),
-    )
+    dt = load_at(scan.inputs.dt, batch, token, head, is_live)
+    trap = load_at(scan.inputs.trap, batch, token, head, is_live)
     down = global_float_if(is_live, args.dweights.at(batch, token, head, 0))
     down += global_float_if(is_live, args.down_dt.at(batch, token, head, 0))
     dearlier = global_float_if(is_live & (not is_first), args.dweights.at(batch, token - 1, head, 0))

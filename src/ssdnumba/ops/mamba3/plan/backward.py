@@ -97,48 +97,45 @@ class _Backward(Prelude):
         return Torques(of_tokens, self.terms, at_boundaries, whole, self.length)
 
     def _grad_states(self) -> None:
-        builder, operands, heads = self.builder, self.operands, (self.problem.nseqs, self.problem.nheads)
+        builder, operands = self.builder, self.operands
+        heads = (self.problem.nseqs, self.problem.nheads)
         if "entering" in operands:
             operands["dfirst_weight"] = builder.scratch(heads, FLOAT32)
         states = (
             state_of(operands, name) for name in ("initial_state", "dinitial_state", "final_state", "dfinal_state")
         )
         tensors = (tensor_of(operands.get(name)) for name in ("entering", "dentering", "dx", "dk", "dfirst_weight"))
-        arguments = GradStatesArguments._make((self.record, self._torques, *states, *tensors))
+        arguments = GradStatesArguments._make((self.scan, self._torques, *states, *tensors))
         kernel = GradStates(can_start_early(builder))
         builder.launch("the gradients at the sequences' ends", kernel, heads[0] * heads[1], arguments)
 
     def _turn_back(self) -> None:
-        names, targets = ("token_torques", *TurnBackArguments._fields[2:]), self.operands | self.bias_shares
-        arguments = TurnBackArguments._make((self.record, *(tensor_of(targets.get(name)) for name in names)))
+        names = ("token_torques", *TurnBackArguments._fields[2:])
+        targets = self.operands | self.bias_shares
+        arguments = TurnBackArguments._make((self.scan, *(tensor_of(targets.get(name)) for name in names)))
         blocks = self.intervals * self.problem.ngroups * ceil_div(self.problem.dstate, TILE)
         self.builder.launch("dk and dq, turned back", TurnBack(can_start_early(self.builder)), blocks, arguments)
 
     def _grad_angles(self) -> None:
-        builder, problem, operands, kernel = (
-            self.builder,
-            self.problem,
-            self.operands,
-            GradAngles(ELEMENTS[self.operands["angles"].dtype], can_start_early(self.builder)),
-        )
-        tasks, dangles = self.intervals * self.turned_tiles, operands["dangles"]
-        # With too few intervals to fill the GPU, the heads are split.
-        most = max(1, builder.gpu.multiprocessors * kernel.blocks_per_sm // max(1, tasks))
-        heads = ceil_div(problem.nheads, most)
-        splits, shares_angles = ceil_div(problem.nheads, heads), dangles.shape[2] == 1
-        if shares_angles:
+        builder, problem, operands = self.builder, self.problem, self.operands
+        dangles, tasks = operands["dangles"], self.intervals * self.turned_tiles
+        kernel = GradAngles(ELEMENTS[dangles.dtype], dangles.shape[2] == 1, can_start_early(builder))
+        resident = builder.gpu.multiprocessors * kernel.blocks_per_sm
+        heads = ceil_div(problem.nheads, max(1, resident // max(1, tasks)))  # with few intervals, splits fill the GPU
+        splits = ceil_div(problem.nheads, heads)
+        if kernel.shares_angles:
             dangles = builder.scratch((splits * problem.batch, *dangles.shape[1:]), FLOAT32)
         operands["dturning_dt"] = builder.scratch((self.turned_tiles, *operands["dt"].shape), FLOAT32)
         targets = tensor_of(dangles), tensor_of(operands["dturning_dt"])
-        arguments = GradAnglesArguments(self.record, self._torques, *targets, problem.batch, heads, int(shares_angles))
+        arguments = GradAnglesArguments(self.scan, self._torques, *targets, problem.batch, heads)
         threads = self.length // kernel.tokens.count * WARP
         builder.launch("the gradient of the angles", kernel, tasks * splits, arguments, threads)
-        if shares_angles:
+        if kernel.shares_angles:
             add_rows(builder, {"dangles": dangles}, operands, splits)
 
     def _grad_weights(self) -> None:
         names = "dweights", "down_dt", "dturning_dt", "dfirst_weight", "ddt", "dtrap"
-        arguments = GradWeightsArguments._make((self.record, *(tensor_of(self.operands.get(name)) for name in names)))
+        arguments = GradWeightsArguments._make((self.scan, *(tensor_of(self.operands.get(name)) for name in names)))
         kernel = GradWeights(can_start_early(self.builder))
         blocks = interval_count(self.problem, kernel.tokens) * ceil_div(self.problem.nheads, WARP)
         self.builder.launch("the gradients of dt and trap", kernel, blocks, arguments)

@@ -25,11 +25,13 @@ from ssdnumba.plan.sequences import sequences_of
 class Prelude:
     """Makes the scan's operands: the tokens' weights, the state that enters, and k and q or their phases.
 
-    They join `operands`. It also fills those of the final angle, k and x that are there.
+    They join `operands`. It also fills any final angle, k and x among those.
     """
 
     def __init__(self, builder: Builder, call: Call) -> None:
-        self.builder, self.problem, self.operands = builder, Problem.of(call), dict(call.operands)
+        self.builder = builder
+        self.problem = Problem.of(call)
+        self.operands = dict(call.operands)
         self.verdict = choose_backend(builder, call, rotates=True)._replace(problem=self.problem)
         self.dims = dims_of(call.sizes)
         self.rotates_on_chip = self.verdict.backend == "hopper" and call.operands["x"].size > 0
@@ -73,16 +75,17 @@ class Prelude:
         return {theirs: self.operands[ours] for theirs, ours in names.items() if ours in self.operands}
 
     @property
-    def record(self) -> Scan:
+    def scan(self) -> Scan:
         sequences = sequences_of(self.operands, self.problem.nseqs, self.problem.seqlen)
         return Scan(inputs_of(self.operands), self.dims, sequences, phases_of(self.operands["records"]))
 
     def _launch(self) -> None:
-        builder, problem, operands, early = self.builder, self.problem, self.operands, can_start_early(self.builder)
+        builder, problem, operands = self.builder, self.problem, self.operands
+        early = can_start_early(self.builder)
         size = self.tile_dtype.itemsize
         shape = problem.batch, problem.nheads, self.in_a_row(CHUNK), starts_offset(self.turned_tiles, size) // size
         operands["records"] = builder.scratch(shape, self.tile_dtype)
-        scan, chunks = self.record, interval_count(problem, CHUNK)
+        scan, chunks = self.scan, interval_count(problem, CHUNK)
 
         kernel = AddPhases(ELEMENTS[operands["angles"].dtype], operands["angles"].byte_strides[2] == 0, early)
         adding = AddPhasesArguments(

@@ -12,7 +12,9 @@ from ssdnumba.plan.operation import Call, Verdict, can_start_early, on_any_gpu
 
 
 def plan_step(builder: Builder, call: Call) -> Verdict:
-    operands, dims, ssm = call.operands, dims_of(call.sizes), call.operands["state_ssm"]
+    operands = call.operands
+    dims = dims_of(call.sizes)
+    ssm = call.operands["state_ssm"]
     for name in parts_of("state"):
         if (rows := operands[name].shape[0]) != ssm.shape[0]:
             raise ArgumentError(

@@ -132,7 +132,7 @@ class GradBCJob(NamedTuple):
     batch: int
     groups: int
     splits: int
-    omits_own: int  # 1 if the gradients leave out each token's share in its own output
+    omits_own: int  # 1 if the portable kernel's gradients leave out each token's share in its own output
 
 
 C_SIDE, B_SIDE = 0, 1

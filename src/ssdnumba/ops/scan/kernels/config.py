@@ -104,8 +104,18 @@ class GradDt(Kernel):
     threads = heads * WARP
     pitch = 4 * (4 * WARP + 4)  # bytes for a head's tokens; the padding keeps the heads in distinct banks
     staged_bytes = heads * pitch
-    shared_bytes = 4 * staged_bytes  # for each of the results by token
+    shared_bytes = 2 * staged_bytes  # for dt, and for the log decays
     blocks_per_sm = 4
+    has_own_dt = False
+
+
+@dataclass(frozen=True)
+class GradOwnDt(GradDt):
+    """For a scan with `own_dt`. It has two more results by token."""
+
+    shared_bytes = 4 * GradDt.staged_bytes
+    blocks_per_sm = 3
+    has_own_dt = True
 
 
 class GradDtArguments(NamedTuple):
@@ -117,7 +127,7 @@ class GradDtArguments(NamedTuple):
     dA: Tensor
     dbias: Tensor
     dD: Tensor
-    # Like dt, for a scan with `own_dt`: its gradient, and any g . x for what `grad_bc` left out.
+    # Like dt: the gradient of `own_dt`, and any g . x for what `grad_bc` left out.
     down_dt: Tensor
     g_dot_x: Tensor
 

@@ -72,8 +72,8 @@ def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
         passes = is_real and dt_params.lower <= unclipped <= dt_params.upper
         dt[i] = at_most(at_least(unclipped, dt_params.lower), dt_params.upper) if is_real else 0.0
         slope[i] = (sigmoid(biased) if dt_params.softplus else 1.0) if passes else 0.0
-        direct[i] = cuda.fma(0.0 if job.omits_own else sums.C_dot_B[i], sums.g_dot_x[i], sums.v[i] + sums.column[i])
-        if job.omits_own:
+        direct[i] = cuda.fma(0.0 if kernel.has_own_dt else sums.C_dot_B[i], sums.g_dot_x[i], sums.v[i] + sums.column[i])
+        if kernel.has_own_dt:
             set_shared_float(staged + 2 * kernel.staged_bytes + 4 * i, sums.C_dot_B[i] * sums.g_dot_x[i])
             set_shared_float(staged + 3 * kernel.staged_bytes + 4 * i, sums.g_dot_x[i])
         extra = 0.0
@@ -92,12 +92,13 @@ def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
         set_shared_float(staged + kernel.staged_bytes + 4 * i, da[i] if first + i < interval.live else 0.0)
         dA, dbias = cuda.fma(dt[i], da[i], dA), dbias + ddt
     cuda.syncthreads()
+    first_head = opaque(cuda.blockIdx.x) % blocks * kernel.heads  # kept from the start, it would spill
     _store_staged(kernel, args, args.ddt, 0, interval, first_head)
     if args.dlog_decay.present():
         _store_staged(kernel, args, args.dlog_decay, kernel.staged_bytes, interval, first_head)
-    if job.omits_own:
+    if kernel.has_own_dt:
         _store_staged(kernel, args, args.down_dt, 2 * kernel.staged_bytes, interval, first_head)
-    if args.g_dot_x.present():
+    if kernel.has_own_dt and args.g_dot_x.present():
         _store_staged(kernel, args, args.g_dot_x, 3 * kernel.staged_bytes, interval, first_head)
     dA, dbias, dD = sum_lanes(dA, 0, 4), sum_lanes(dbias, 0, 4), sum_lanes(dD, 0, 4)
     if cuda.laneid == 0:

@@ -24,17 +24,20 @@ BLOCK = Count(4 * ROWS)
 
 def state_torques(kernel: StateTorques, args: StateTorquesArguments) -> None:
     join_earlier_kernels(kernel)
-    job, heads, blocks = args.job, args.job.heads, ceil_div(args.nheads * args.tiles, kernel.warps)
+    job, heads = args.job, args.job.heads
+    blocks = ceil_div(args.nheads * args.tiles, kernel.warps)
     interval = interval_at(job.intervals, job.sequences, cuda.blockIdx.x // blocks)
     warp = cuda.blockIdx.x % blocks * kernel.warps + cuda.threadIdx.x // WARP
     head, tile = warp // args.tiles, warp % args.tiles
     if head >= args.nheads or not ends_inside(job, interval):
         return
-    column, first, second = tile * TILE + 4 * (cuda.laneid & 15), 0.0, 0.0
+    column = tile * TILE + 4 * (cuda.laneid & 15)
+    first, second = 0.0, 0.0
     for index in range(head * heads.head_tiles_per_head, (head + 1) * heads.head_tiles_per_head):
         S = saved_state(job.sides[0].states, heads, interval.slots[1], head_tile_at(heads, index))
         E = saved_state(job.sides[1].states, heads, interval.slots[1], head_tile_at(heads, index))
-        unit, found = leaving_unit(job.intervals, interval, index, tile), _sum_head_tile(kernel, S, E, column)
+        unit = leaving_unit(job.intervals, interval, index, tile)
+        found = _sum_head_tile(kernel, S, E, column)
         first, second = cuda.fma(found[0], unit, first), cuda.fma(found[1], unit, second)
     totals = sum_lanes(first, 4, 4), sum_lanes(second, 4, 4)
     boundary = boundary_in_row(job.sequences, sequence_of(job, interval), interval.token, job.intervals.length) + 1
@@ -44,7 +47,8 @@ def state_torques(kernel: StateTorques, args: StateTorquesArguments) -> None:
 
 @device
 def _sum_head_tile(kernel: StateTorques, S: Matrix, E: Matrix, column: int) -> FloatPair:
-    values, gradients, first, second = floats(BLOCK), floats(BLOCK), 0.0, 0.0
+    values, gradients = floats(BLOCK), floats(BLOCK)
+    first, second = 0.0, 0.0
     for row in range(cuda.laneid // 16 * ROWS, min(TILE, S.rows), 2 * ROWS):
         fetch_block(values, kernel.vector, S, row, column)
         fetch_block(gradients, kernel.vector, E, row, column)

@@ -11,7 +11,7 @@ from ssdnumba.dtypes import FLOAT16, FLOAT32
 from ssdnumba.ops.scan.cpu.backward import backward, state_gradient
 from ssdnumba.ops.scan.cpu.forward import forward
 from ssdnumba.ops.scan.kernels.arguments import GradBCJob, Side, Sums
-from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments, StateTorques, StateTorquesArguments
+from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments, GradOwnDt, StateTorques, StateTorquesArguments
 from ssdnumba.ops.scan.kernels.hopper.config import (
     GradBC,
     GradBCArguments,
@@ -166,15 +166,12 @@ class _Backward:
             name: builder.scratch((self.interval_count, nheads, skip_width if name == "dD" else 1), FLOAT32)
             for name in ("dA", "ddt_bias", "dD")
         }
-        targets = (
-            operands["ddt"],
-            operands.get("dlog_decay"),
-            *shares.values(),
-            *map(operands.get, ("down_dt", "g_dot_x")),
-        )
-        arguments = GradDtArguments(job, nheads, *map(tensor_of, targets))
+        targets = operands["ddt"], operands.get("dlog_decay"), *shares.values()
+        of_own_dt = operands.get("down_dt"), operands.get("g_dot_x")
+        arguments = GradDtArguments(job, nheads, *map(tensor_of, (*targets, *of_own_dt)))
         blocks = self.interval_count * ceil_div(nheads, GradDt.heads)
-        builder.launch("the gradient of dt", GradDt(can_start_early(builder)), blocks, arguments)
+        variant = GradOwnDt if "down_dt" in operands else GradDt
+        builder.launch("the gradient of dt", variant(can_start_early(builder)), blocks, arguments)
         if wanted := {name: share for name, share in shares.items() if name in operands}:
             add_rows(builder, wanted, operands, self.interval_count)
 

@@ -19,7 +19,7 @@ from ssdnumba.dsl.ptx.threads import (
 )
 from ssdnumba.dsl.ptx.tma import declare_tensor_maps, prefetch_tensor_map
 from ssdnumba.dsl.tiles.sizes import WARP
-from ssdnumba.dsl.tiles.tensor import Tensor
+from ssdnumba.dsl.tiles.tensor import ABSENT, Tensor
 from ssdnumba.ops.scan.kernels.handover import claim_work_range
 from ssdnumba.ops.scan.kernels.hopper.buffers import handover_at, set_up_pipelines, work_tile_count_at
 from ssdnumba.ops.scan.kernels.hopper.config import (
@@ -41,7 +41,7 @@ from ssdnumba.ops.scan.kernels.schedule import Cut, WorkRange, settled, work_til
 
 def chunk_scan(kernel: ChunkScan, args: ChunkScanArguments) -> None:
     declare_tensor_maps()
-    _scan(kernel, args, records=args.y)  # it reads none
+    _scan(kernel, args, records=ABSENT)
 
 
 def rotating_chunk_scan(kernel: RotatingChunkScan, args: RotatingChunkScanArguments) -> None:

@@ -218,11 +218,7 @@ class RotatingChunkScan(ChunkScan):
 
     entry = "ssdnumba.ops.scan.kernels.hopper.chunk_scan:rotating_chunk_scan"
     has_prologue = True
-    prologue_registers = Count(128)
-
-    @property
-    def consumer_registers(self) -> Count:
-        return Count(240)
+    prologue_registers = Count(112)
 
     @property
     def record_bytes(self) -> int:

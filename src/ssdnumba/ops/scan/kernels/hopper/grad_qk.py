@@ -41,26 +41,29 @@ from ssdnumba.ops.scan.kernels.intervals import Task, gradient_of, leaving_unit,
 def grad_qk(kernel: GradQK, args: GradQKArguments) -> None:
     declare_tensor_maps()
     join_earlier_kernels(kernel)
-    job, total, warpgroup = args.grad_bc.job, floats(TILE_VALUES), uniform(cuda.threadIdx.x // WARPGROUP)
+    job = args.grad_bc.job
+    total = floats(TILE_VALUES)
+    warpgroup = uniform(cuda.threadIdx.x // WARPGROUP)
     tasks = cuda.gridDim.x // job.sums.parts  # the tiles that turn take longest, so they go first
     task = task_at(job, cuda.blockIdx.x % tasks * job.sums.parts + cuda.blockIdx.x // tasks)
     if task.interval.tokens == 0:
         return
-    role, turns = Role(warpgroup & 1, warpgroup >> 1), task.part < args.rotation.phases.tiles
+    role = Role(warpgroup & 1, warpgroup >> 1)
+    turns = task.part < args.rotation.phases.tiles
     head_tile = head_tile_at(job.heads, task.first_head_tile)
     _set_up(kernel, args, task, warpgroup, head_tile)
     clear(total)
     for position in range(task.head_tiles):
-        index, stage = task.first_head_tile + position, pipelines_of(kernel).inputs.wait(position)
+        index = task.first_head_tile + position
+        stage = pipelines_of(kernel).inputs.wait(position)
+        following = _next(job.heads, head_tile) if position + 1 < task.head_tiles else head_tile
         _make_qk(kernel, stage, role.chunk, turns)
         cuda.syncthreads()
         # The first and the last warpgroup have half as many pairs of tokens, so they do what else there is.
         if warpgroup == 3:
-            _load(kernel, args, task, position + 1, _next(job.heads, head_tile))
+            _load(kernel, args, task, position + 1, following)
         if warpgroup == 0:
-            _stage_biases(
-                kernel, args, task, _next(job.heads, head_tile) if position + 1 < task.head_tiles else head_tile
-            )
+            _stage_biases(kernel, args, task, following)
             _dot_states(kernel, args, task, stage, index)
         add_head_tile(total, kernel, args, task, role, stage, index, head_tile, turns)
         cuda.syncthreads()
@@ -68,7 +71,7 @@ def grad_qk(kernel: GradQK, args: GradQKArguments) -> None:
             _store_bias_shares(kernel, args, task, head_tile)
         elif turns and warpgroup < 3:
             _store_torques(kernel, args, task, index, warpgroup - 1)
-        head_tile = _next(job.heads, head_tile)
+        head_tile = following
     store_matrix(gradient_of(job, task, job.sides[role.side], role.chunk * CHUNK).from_column(task.part * TILE), total)
 
 
@@ -107,24 +110,16 @@ def _load(kernel: GradQK, args: GradQKArguments, task: Task, position: int, head
     job, interval, phases, pipeline = args.grad_bc.job, task.interval, args.rotation.phases, pipelines_of(kernel).inputs
     if position < task.head_tiles and uniform(cuda.threadIdx.x) % WARPGROUP == 0 and elected():
         full = pipeline.full_barrier(position)
-        chunks, size = (
-            1 + int(interval.live > CHUNK),
-            kernel.record_bytes if task.part < phases.tiles else VECTORS_BYTES,
-        )
+        chunks = 1 + int(interval.live > CHUNK)
+        size = kernel.record_bytes if task.part < phases.tiles else VECTORS_BYTES
         arrive_expecting(full, kernel.stage_bytes + chunks * size)
         for chunk in range(chunks):
-            record, target = (
-                phases.record_at(interval.batch, head_tile.head, _chunk_of(args, task, chunk)),
-                records_at(kernel, pipeline.stage(position), chunk),
-            )
+            record = phases.record_at(interval.batch, head_tile.head, _chunk_of(args, task, chunk))
+            target = records_at(kernel, pipeline.stage(position), chunk)
             load_bytes(target, record, VECTORS_BYTES, full)
             if size > VECTORS_BYTES:
-                load_bytes(
-                    target + VECTORS_BYTES,
-                    record + starts_offset(task.part, kernel.element.size),
-                    size - VECTORS_BYTES,
-                    full,
-                )
+                ours = record + starts_offset(task.part, kernel.element.size)
+                load_bytes(target + VECTORS_BYTES, ours, size - VECTORS_BYTES, full)
         load_side(kernel, job, task, head_tile, position, B_SIDE, args.grad_bc.B_maps)
         load_side(kernel, job, task, head_tile, position, C_SIDE, args.grad_bc.C_maps)
 
@@ -146,8 +141,10 @@ def _stage_biases(kernel: GradQK, args: GradQKArguments, task: Task, head_tile: 
 def _make_qk(kernel: GradQK, stage: int, chunk: int, turns: bool) -> None:
     """Both warpgroups of a chunk share its tokens."""
     source = BC(bc_at(kernel, B_SIDE, chunk), bc_at(kernel, C_SIDE, chunk))
-    target, biases = BC(qk_at(kernel, B_SIDE, chunk), qk_at(kernel, C_SIDE, chunk)), floats(VALUES)
-    record, token = records_at(kernel, stage, chunk), 2 * (opaque(cuda.threadIdx.x) >> 3) % CHUNK
+    target = BC(qk_at(kernel, B_SIDE, chunk), qk_at(kernel, C_SIDE, chunk))
+    biases = floats(VALUES)
+    record = records_at(kernel, stage, chunk)
+    token = 2 * (opaque(cuda.threadIdx.x) >> 3) % CHUNK
     read_biases(biases, shared_memory() + kernel.biases_offset)
     if turns:
         make_rows(source, target, True, biases, record, 0, token, turns=True)
@@ -159,7 +156,9 @@ def _make_qk(kernel: GradQK, stage: int, chunk: int, turns: bool) -> None:
 @device
 def _dot_states(kernel: GradQK, args: GradQKArguments, task: Task, stage: int, index: int) -> None:
     """The eight shares of <S, E>, by a warpgroup."""
-    job, thread, share = args.grad_bc.job, opaque(cuda.threadIdx.x) % WARPGROUP, 0.0
+    job = args.grad_bc.job
+    thread = opaque(cuda.threadIdx.x) % WARPGROUP
+    share = 0.0
     S, E = inputs_at(kernel, stage, C_SIDE).state, inputs_at(kernel, stage, B_SIDE).state
     for k in unrolled(4):
         offset = 16 * (k * WARPGROUP + thread)
@@ -167,9 +166,8 @@ def _dot_states(kernel: GradQK, args: GradQKArguments, task: Task, stage: int, i
         for i in unrolled(4):
             a, b = unpack(kernel.element, left[i]), unpack(kernel.element, right[i])
             share = cuda.fma(a[0], b[0], cuda.fma(a[1], b[1], share))
-    share = sum_lanes(share, 0, 3) * (
-        leaving_unit(job.intervals, task.interval, index, 0) if kernel.is_float16 else 1.0
-    )
+    unit = leaving_unit(job.intervals, task.interval, index, 0) if kernel.is_float16 else 1.0
+    share = sum_lanes(share, 0, 3) * unit
     if thread % 16 == 0:
         set_global_float(state_dots_of(job, task, index) + thread // 4, share)
 
@@ -177,11 +175,14 @@ def _dot_states(kernel: GradQK, args: GradQKArguments, task: Task, stage: int, i
 @device
 def _store_bias_shares(kernel: GradQK, args: GradQKArguments, task: Task, head_tile: HeadTile) -> None:
     """A thread of the first warpgroup adds up one column of one side."""
-    heads, thread, total = args.grad_bc.job.heads, opaque(cuda.threadIdx.x), 0.0
+    heads = args.grad_bc.job.heads
+    thread = opaque(cuda.threadIdx.x)
+    total = 0.0
     side, column = thread // TILE, thread % TILE
     for warp in unrolled(8):
         total += shared_float(column_sums_at(kernel, Role(side, warp >> 2), warp & 3) + 4 * column)
-    shares, row = args.bias_shares[1] if side else args.bias_shares[0], task.interval.number * heads.head_tiles_per_head
+    shares = args.bias_shares[1] if side else args.bias_shares[0]
+    row = task.interval.number * heads.head_tiles_per_head
     if shares.present() and task.part * TILE + column < heads.dstate:
         set_global_float(
             shares.at(row + head_tile.channel // TILE, head_tile.head, task.part * TILE + column, 0), total
@@ -191,15 +192,14 @@ def _store_bias_shares(kernel: GradQK, args: GradQKArguments, task: Task, head_t
 @device
 def _store_torques(kernel: GradQK, args: GradQKArguments, task: Task, index: int, chunk: int) -> None:
     """The sum of both sides, by a warpgroup."""
-    first, torques = chunk * CHUNK + (opaque(cuda.threadIdx.x) // WARP & 3) * CHUNK // 4, floats(QUAD)
+    first = chunk * CHUNK + (opaque(cuda.threadIdx.x) // WARP & 3) * CHUNK // 4
+    torques = floats(QUAD)
     tile = args.torques.at(task.interval.batch, index, _chunk_of(args, task, chunk), task.part)
     for run in unrolled(CHUNK // 4 // RUN.count):
         token = first + run * RUN.count
         for i in unrolled(RUN.count):
-            of_C, of_B = (
-                torque_at(kernel, C_SIDE, token + i, cuda.laneid),
-                torque_at(kernel, B_SIDE, token + i, cuda.laneid),
-            )
+            of_C = torque_at(kernel, C_SIDE, token + i, cuda.laneid)
+            of_B = torque_at(kernel, B_SIDE, token + i, cuda.laneid)
             torques[i] = shared_float(of_C) + shared_float(of_B)
         if token < task.interval.live:
             store_torques(args.torques, tile, token % CHUNK, quad_of(torques, 0))

@@ -108,7 +108,9 @@ def add_head_tile(
     head_tile: HeadTile,
     turns: bool,
 ) -> None:
-    job, gradient, pairs = args.grad_bc.job, floats(TILE_VALUES), words(TILE_PAIRS)
+    job = args.grad_bc.job
+    gradient = floats(TILE_VALUES)
+    pairs = words(TILE_PAIRS)
     role = Role(opaque(role.side), opaque(role.chunk))  # hoisted addresses would spill
     unit = leaving_unit(job.intervals, task.interval, index, 0) if kernel.is_float16 and role.side == B_SIDE else 1.0
     through_state = _start_from_state(gradient, kernel, role, stage, unit)
@@ -125,7 +127,8 @@ def add_head_tile(
 
     if turns:  # before the token's share in its own output, which no angle changes
         _leave_torques(gradient, kernel, role)
-    own_dt, is_ours = at_rows(records_at(kernel, stage, role.chunk) + OWN_DT), holds_diagonal()
+    own_dt = at_rows(records_at(kernel, stage, role.chunk) + OWN_DT)
+    is_ours = holds_diagonal()
     g_dot_x = sum_rows(cuda.selp(is_ours, sums.g_dot_x[0], 0.0), cuda.selp(is_ours, sums.g_dot_x[1], 0.0))
     load_fragment(pairs, qk_at(kernel, 1 - role.side, role.chunk))
     add_scaled_rows(gradient, kernel.element, pairs, (own_dt[0] * g_dot_x[0], own_dt[1] * g_dot_x[1]))
@@ -144,9 +147,12 @@ def _whole_log(kernel: GradQK, stage: int, chunk: int) -> float:
 @device
 def _start_from_state(gradient: Floats, kernel: GradQK, role: Role, stage: int, unit: float) -> FloatPair:
     """g S or x E, with each row's weight. Returns r or v."""
-    (side, chunk), pairs, record = role, words(TILE_PAIRS), records_at(kernel, stage, role.chunk)
+    (side, chunk) = role
+    pairs = words(TILE_PAIRS)
+    record = records_at(kernel, stage, role.chunk)
     load_fragment(pairs, qk_at(kernel, side, chunk))
-    logs, dt, ours = at_rows(record + LOG_DECAY), at_rows(record + DT), _whole_log(kernel, stage, chunk)
+    logs, dt = at_rows(record + LOG_DECAY), at_rows(record + DT)
+    ours = _whole_log(kernel, stage, chunk)
     beyond = cuda.selp(side != chunk, _whole_log(kernel, stage, 1 - chunk), 0.0)  # the other chunk may lie between
     inputs = inputs_at(kernel, stage, side)
     start_shared_product(gradient, inputs.values.tile(chunk), inputs.state, TILE, accumulate=False)
@@ -165,7 +171,9 @@ def _start_from_state(gradient: Floats, kernel: GradQK, role: Role, stage: int, 
 @device
 def _add_pairs(gradient: Floats, kernel: GradQK, role: Role, stage: int) -> PairSums:
     """Half a chunk of the other tokens at a time. The side must be a constant."""
-    V, G, others, own_half = floats(HALF_VALUES), floats(HALF_VALUES), (0.0, 0.0), uniform(fragment_row()) // HALF
+    V, G = floats(HALF_VALUES), floats(HALF_VALUES)
+    others = (0.0, 0.0)
+    own_half = uniform(fragment_row()) // HALF
     g_dot_x = q_dot_k = 0.0, 0.0
     for half in range(opaque(2)):
         _multiply(V, G, kernel, role, stage, role.chunk, half)
@@ -211,12 +219,14 @@ def _add_product(gradient: Floats, W: Floats, kernel: GradQK, role: Role, chunk:
 @device
 def _weigh_within(V: Floats, G: Floats, side: int, record: int, half: int, sums: FloatPair) -> FloatPair:
     """Turns V into W. Returns `sums` plus those of G W, which on k's side lack dt."""
-    later, rows, row_dt = -1 if side == B_SIDE else 1, at_rows(record + LOG_DECAY), at_rows(record + DT)
+    later = -1 if side == B_SIDE else 1
+    rows, row_dt = at_rows(record + LOG_DECAY), at_rows(record + DT)
     gap = later * (fragment_row() - fragment_column() - half * HALF)
     for j in unrolled(HALF // 8):
         columns, dt = at_columns(record + LOG_DECAY + 4 * half * HALF, j), at_columns(record + DT + 4 * half * HALF, j)
         for k in unrolled(4):
-            i, e, at = k >> 1, k & 1, 4 * j + k
+            i, e = k >> 1, k & 1
+            at = 4 * j + k
             decayed = cuda.selp(gap > later * (8 * (j - i) + e), V[at] * exp2(later * (rows[i] - columns[e])), 0.0)
             V[at] = decayed * (row_dt[i] if side == B_SIDE else dt[e])
             sums = _add_at_row(sums, i, decayed if side == B_SIDE else V[at], G[at])
@@ -226,15 +236,18 @@ def _weigh_within(V: Floats, G: Floats, side: int, record: int, half: int, sums:
 @device
 def _weigh_across(V: Floats, G: Floats, kernel: GradQK, side: int, stage: int, half: int, sums: FloatPair) -> FloatPair:
     """The same across the middle, where a decay is the product of a row's and a column's."""
-    first, second, middle = records_at(kernel, stage, 0), records_at(kernel, stage, 1), _whole_log(kernel, stage, 0)
+    first, second = records_at(kernel, stage, 0), records_at(kernel, stage, 1)
+    middle = _whole_log(kernel, stage, 0)
     logs, row_dt = at_rows((first if side == B_SIDE else second) + LOG_DECAY), at_rows(first + DT)
     rows = (exp2(middle - logs[0]), exp2(middle - logs[1])) if side == B_SIDE else (exp2(logs[0]), exp2(logs[1]))
-    weights, found = (rows[0] * row_dt[0], rows[1] * row_dt[1]) if side == B_SIDE else rows, (0.0, 0.0)
+    weights = (rows[0] * row_dt[0], rows[1] * row_dt[1]) if side == B_SIDE else rows
+    found = (0.0, 0.0)
     for j in unrolled(HALF // 8):
         logs = at_columns((second if side == B_SIDE else first) + LOG_DECAY + 4 * half * HALF, j)
         dt = at_columns(first + DT + 4 * half * HALF, j)
         for k in unrolled(4):
-            i, e, at = k >> 1, k & 1, 4 * j + k
+            i, e = k >> 1, k & 1
+            at = 4 * j + k
             term = V[at] * (exp2(logs[e]) if side == B_SIDE else exp2(middle - logs[e]) * dt[e])
             found, V[at] = _add_at_row(found, i, term, G[at]), term * weights[i]
     return cuda.fma(found[0], rows[0], sums[0]), cuda.fma(found[1], rows[1], sums[1])
@@ -266,7 +279,8 @@ def _leave_torques(gradient: Floats, kernel: GradQK, role: Role) -> None:
             for k in unrolled(4):
                 pair = 2 * (4 * half + k) + i
                 torques[k] = torque(unpack(kernel.element, pairs[pair]), (gradient[2 * pair], gradient[2 * pair + 1]))
-            token, angle = role.chunk * CHUNK + fragment_row() + 8 * i, 16 * half + fragment_column() // 2
+            token = role.chunk * CHUNK + fragment_row() + 8 * i
+            angle = 16 * half + fragment_column() // 2
             set_shared_float_quad(torque_at(kernel, role.side, token, angle), quad_of(torques, 0))
 
 
@@ -278,13 +292,15 @@ def _turn_back(gradient: Floats, kernel: GradQK, record: int) -> None:
     for j in unrolled(TILE // 8):
         start = shared_float(starts + 16 * j)
         for i in range(2):
-            at, phase = 4 * j + 2 * i, from_fixed_point(shared_half(added + run_offset(8 * i, 4 * j, size)), 0)
+            at = 4 * j + 2 * i
+            phase = from_fixed_point(shared_half(added + run_offset(8 * i, 4 * j, size)), 0)
             gradient[at], gradient[at + 1] = turned_back((gradient[at], gradient[at + 1]), direction_of(start + phase))
 
 
 @device
 def _leave_column_sums(gradient: Floats, kernel: GradQK, role: Role) -> None:
-    shares, sums = floats(HALF_COLUMNS), column_sums_at(kernel, role, cuda.threadIdx.x // WARP & 3)
+    shares = floats(HALF_COLUMNS)
+    sums = column_sums_at(kernel, role, cuda.threadIdx.x // WARP & 3)
     for half in unrolled(2):
         for k in unrolled(len(shares)):
             at = half * HALF_VALUES.count + 4 * (k >> 1) + (k & 1)

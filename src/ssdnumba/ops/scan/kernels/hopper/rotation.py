@@ -47,12 +47,11 @@ class BC(NamedTuple):
 @device
 def rotate_stages(kernel: RotatingChunkScan, args: RotatingChunkScanArguments, work_tiles: int) -> None:
     """It loads nothing from global memory for a chunk, since the fence would wait for that."""
-    pipelines, biases, staged = (
-        pipelines_of(kernel),
-        floats(kernel.bias_values),
-        shared_memory() + kernel.prologue_offset,
-    )
-    loads, thread = PipelineState(pipelines.loads, counter()), cuda.threadIdx.x % WARPGROUP
+    pipelines = pipelines_of(kernel)
+    biases = floats(kernel.bias_values)
+    staged = shared_memory() + kernel.prologue_offset
+    loads = PipelineState(pipelines.loads, counter())
+    thread = cuda.threadIdx.x % WARPGROUP
     for index in range(work_tiles):
         work, bundle = take_work_tile(kernel, index)
         for tile in unrolled(kernel.state_tiles):
@@ -63,11 +62,13 @@ def rotate_stages(kernel: RotatingChunkScan, args: RotatingChunkScanArguments, w
         sync_named_barrier(BARRIER, WARPGROUP)
         for _ in range(work.first_chunk, work.end_chunk):
             stage = loads.wait()
-            inputs, record = inputs_at(kernel, stage, 0, 0), record_at(kernel, stage)
+            inputs = inputs_at(kernel, stage, 0, 0)
+            record = record_at(kernel, stage)
             for step in range(opaque(2)):  # unrolled, it would crowd the instruction cache
                 token = step * (CHUNK // 2) + 2 * (thread >> 3)
                 for tile in unrolled(kernel.state_tiles):
-                    tiles, ours = BC(inputs.B.tile(tile), inputs.C.tile(tile)), part_of(biases, VALUES, tile)
+                    tiles = BC(inputs.B.tile(tile), inputs.C.tile(tile))
+                    ours = part_of(biases, VALUES, tile)
                     make_rows(tiles, tiles, kernel.makes_output, ours, record, tile, token, tile < kernel.turned_tiles)
             fence_for_async_readers()
             pipelines.inputs.commit(loads.position())
@@ -78,10 +79,8 @@ def rotate_stages(kernel: RotatingChunkScan, args: RotatingChunkScanArguments, w
 def stage_bias(staged: int, rotation: Rotation, head: int, tile: int, dstate: int) -> None:
     """By a warpgroup, in the order in which `read_biases` finds them."""
     thread = cuda.threadIdx.x % WARPGROUP
-    bias, column = (
-        rotation.C_bias if thread & TILE else rotation.B_bias,
-        tile * TILE + (thread & 28) * 2 + (thread & 32) // 8 + (thread & 3),
-    )
+    bias = rotation.C_bias if thread & TILE else rotation.B_bias
+    column = tile * TILE + (thread & 28) * 2 + (thread & 32) // 8 + (thread & 3)
     set_shared_float(staged + 4 * thread, load_or_zero(bias, head, column, column < dstate))
 
 
@@ -96,8 +95,12 @@ def make_rows(
     source: BC, target: BC, has_C: bool, biases: Floats, record: int, tile: int, token: int, turns: bool
 ) -> None:
     """Of the even `token` and the next. `has_C` and `turns` must be constants."""
-    element, first_angle, sides = source.B.order.element, 4 * (cuda.threadIdx.x & 7), 1 + int(has_C)
-    pairs, starts, added = words(VALUES), floats(QUAD), words(QUAD)
+    element = source.B.order.element
+    first_angle = 4 * (cuda.threadIdx.x & 7)
+    sides = 1 + int(has_C)
+    pairs = words(VALUES)
+    starts = floats(QUAD)
+    added = words(QUAD)
     if turns:
         set_quad(starts, 0, shared_float_quad(record + starts_offset(tile, element.size) + 4 * first_angle))
         for angle in unrolled(4):
