@@ -52,18 +52,18 @@ def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
     join_earlier_kernels(kernel)
     job, dt_params, blocks = args.job, args.job.dt_params, ceil_div(args.nheads, kernel.heads)
     interval = interval_at(job.intervals, job.sequences, cuda.blockIdx.x // blocks)
-    first_head, first = cuda.blockIdx.x % blocks * kernel.heads, cuda.laneid * TOKENS.count
-    head = uniform(min(first_head + cuda.threadIdx.x // WARP, args.nheads - 1))  # a spare warp repeats the last head
+    head, first = _head_of_warp(kernel, args), cuda.laneid * TOKENS.count
     dt, slope, direct, logs, da = floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS)
     sums = TokenSums(floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS), floats(TOKENS))
     constants, raw_dt = head_params(dt_params, interval.batch, head), words(TOKENS)
-    _fetch_dt(raw_dt, kernel, args, interval, first_head)
+    _fetch_dt(raw_dt, kernel, args, interval)
     state_dot = _add_up_terms(sums, job, interval, head)
     for i in unrolled(TOKENS.count):
         moved_head, token = _moved_by_thread(kernel, i)
         set_shared_float(_staged_at(kernel, moved_head, token), to_float(raw_dt[i], dt_params.dt.dtype))
     cuda.syncthreads()
 
+    head = _head_of_warp(kernel, args)
     staged, log_decay, dD = _staged_at(kernel, cuda.threadIdx.x // WARP, first), 0.0, 0.0
     for i in unrolled(TOKENS.count):
         is_real, given = first + i < interval.live, dt_params.log_decay
@@ -92,14 +92,13 @@ def grad_dt(kernel: GradDt, args: GradDtArguments) -> None:
         set_shared_float(staged + kernel.staged_bytes + 4 * i, da[i] if first + i < interval.live else 0.0)
         dA, dbias = cuda.fma(dt[i], da[i], dA), dbias + ddt
     cuda.syncthreads()
-    first_head = opaque(cuda.blockIdx.x) % blocks * kernel.heads  # kept from the start, it would spill
-    _store_staged(kernel, args, args.ddt, 0, interval, first_head)
+    _store_staged(kernel, args, args.ddt, 0, interval)
     if args.dlog_decay.present():
-        _store_staged(kernel, args, args.dlog_decay, kernel.staged_bytes, interval, first_head)
+        _store_staged(kernel, args, args.dlog_decay, kernel.staged_bytes, interval)
     if kernel.has_own_dt:
-        _store_staged(kernel, args, args.down_dt, 2 * kernel.staged_bytes, interval, first_head)
+        _store_staged(kernel, args, args.down_dt, 2 * kernel.staged_bytes, interval)
     if kernel.has_own_dt and args.g_dot_x.present():
-        _store_staged(kernel, args, args.g_dot_x, 3 * kernel.staged_bytes, interval, first_head)
+        _store_staged(kernel, args, args.g_dot_x, 3 * kernel.staged_bytes, interval)
     dA, dbias, dD = sum_lanes(dA, 0, 4), sum_lanes(dbias, 0, 4), sum_lanes(dD, 0, 4)
     if cuda.laneid == 0:
         set_global_float(args.dA.at(interval.number, head, 0, 0), dA)
@@ -127,6 +126,18 @@ def _fill_decay_gradients(da: Floats, sums: TokenSums, dt: Floats, across: float
 
 
 @device
+def _first_head(kernel: GradDt, args: GradDtArguments) -> int:
+    block = opaque(cuda.blockIdx.x)  # kept through the loop over the terms, the heads would spill
+    return block % ceil_div(args.nheads, kernel.heads) * kernel.heads
+
+
+@device
+def _head_of_warp(kernel: GradDt, args: GradDtArguments) -> int:
+    """A spare warp repeats the last head."""
+    return uniform(min(_first_head(kernel, args) + opaque(cuda.threadIdx.x) // WARP, args.nheads - 1))
+
+
+@device
 def _staged_at(kernel: GradDt, head: int, token: int) -> int:
     """dt and its gradient pass through shared memory, because in global memory the heads are neighbours."""
     return shared_memory() + head * kernel.pitch + 4 * token
@@ -140,19 +151,19 @@ def _moved_by_thread(kernel: GradDt, i: int) -> tuple[int, int]:
 
 
 @device
-def _fetch_dt(bits: Words, kernel: GradDt, args: GradDtArguments, interval: Interval, first_head: int) -> None:
+def _fetch_dt(bits: Words, kernel: GradDt, args: GradDtArguments, interval: Interval) -> None:
     source, (head, token) = args.job.dt_params.dt, _moved_by_thread(kernel, 0)
-    address = source.at(interval.batch, interval.token + token, min(first_head + head, args.nheads - 1), 0)
+    address = source.at(
+        interval.batch, interval.token + token, min(_first_head(kernel, args) + head, args.nheads - 1), 0
+    )
     for i in unrolled(TOKENS.count):
         bits[i] = load_bits(address, source.dtype, token + i * WARP < interval.live)
         address += WARP * source.strides[1]
 
 
 @device
-def _store_staged(
-    kernel: GradDt, args: GradDtArguments, target: Tensor, offset: int, interval: Interval, first_head: int
-) -> None:
-    head, token = _moved_by_thread(kernel, 0)
+def _store_staged(kernel: GradDt, args: GradDtArguments, target: Tensor, offset: int, interval: Interval) -> None:
+    first_head, (head, token) = _first_head(kernel, args), _moved_by_thread(kernel, 0)
     address = target.at(interval.batch, interval.token + token, first_head + head, 0)
     tokens = interval.tokens - token if first_head + head < args.nheads else 0
     for i in unrolled(TOKENS.count):
