@@ -262,7 +262,14 @@ for backend, name, *change, caught_by in [
     ("cpu", "mamba3", MAMBA3, "+= terms.earlier[1:]", "+= terms.earlier[:-1]", AHEAD),
     ("cpu", "mamba3_backward", MAMBA3, "dadded = dangle + torques", "dadded = torques", AHEAD),
     ("cpu", "mamba3_step", MAMBA3, "ssm.astype(dtype) + earlier *", "ssm.astype(dtype) + own *", IN_A_STEP),
-    ("portable", "the look-ahead", f"{AROUND}/phases.py", "min(CHUNK + 1, span", "min(CHUNK, span", AHEAD),
+    (
+        "portable",
+        "the look-ahead",
+        f"{AROUND}/phases.py",
+        "min(CHUNK + 1, span",
+        "min(CHUNK, span",
+        "look_ahead and 129",
+    ),
     ("portable", "mamba3_step", f"{AROUND}/step.py", "earlier * last_x", "own * last_x", IN_A_STEP),
     (
         "portable",
