@@ -1,5 +1,6 @@
 """The NumPy that the CPU paths share."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,13 @@ def activate_dt(dt: Array, bias: Array | None, softplus: bool, limits: tuple[flo
     raw = dt.astype(FLOAT64) + (0 if bias is None else bias.astype(FLOAT64))
     soft = np.logaddexp(0, raw) if softplus else raw
     return soft, np.clip(soft, *limits)
+
+
+def sequence_places(arrays: Arrays) -> list[tuple[int, slice]]:
+    """Each sequence's row of the batch, and its tokens there."""
+    if "cu_seqlens" in arrays:
+        return [(0, slice(*bounds)) for bounds in pairwise(arrays["cu_seqlens"].tolist())]
+    return [(row, slice(None)) for row in range(len(arrays["x"]))]
 
 
 def accepted_counts(accepted: Array | None, pending: Array, rows: Array) -> Array:

@@ -1,12 +1,11 @@
 """The convolution on NumPy, one sequence at a time."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 
 from ssdnumba.dtypes import FLOAT64, accumulation_dtype
-from ssdnumba.numerics import Array, Arrays, accepted_counts, sigmoid, silu_slope
+from ssdnumba.numerics import Array, Arrays, accepted_counts, sequence_places, sigmoid, silu_slope
 from ssdnumba.plan.kernels.config import PADDING_MARK
 
 
@@ -47,14 +46,8 @@ class _Sequence:
         return np.where((self.documents[-len(values) :] == self.documents[-1]) & self.is_real[-1:].all(), values, 0)
 
 
-def _places(arrays: Arrays) -> list[tuple[int, slice]]:
-    if "cu_seqlens" in arrays:
-        return [(0, slice(*bounds)) for bounds in pairwise(arrays["cu_seqlens"].tolist())]
-    return [(row, slice(None)) for row in range(len(arrays["x"]))]
-
-
 def forward(silu: bool, arrays: Arrays) -> None:
-    places, final = _places(arrays), arrays.get("final_state")
+    places, final = sequence_places(arrays), arrays.get("final_state")
     final_rows, length = arrays.get("state_indices", np.arange(len(places))), 0 if final is None else final.shape[2]
     live = arrays.get("live", np.empty(arrays["x"].shape[:2]))
     arrays["out"][...] = live[...] = 0
@@ -73,7 +66,7 @@ def forward(silu: bool, arrays: Arrays) -> None:
 def backward(silu: bool, arrays: Arrays) -> None:
     dfinal, dweight = arrays.get("dfinal_state"), np.zeros(arrays["weight"].shape)
     dbias, arrays["dx"][...] = np.zeros(len(dweight)), 0
-    for index, where in enumerate(_places(arrays)):
+    for index, where in enumerate(sequence_places(arrays)):
         sequence = _Sequence(arrays, where, index, 0 if dfinal is None else dfinal.shape[2])
         dinputs, dy = np.zeros_like(sequence.inputs), arrays["dy"][where].astype(sequence.inputs.dtype)
         g = sequence.scaled(dy * (silu_slope(sequence.total) if silu else 1))

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from ssdnumba.dtypes import FLOAT64, accumulation_dtype
-from ssdnumba.numerics import Array, Arrays, sigmoid, skip_and_gate
+from ssdnumba.numerics import Array, Arrays, sequence_places, sigmoid, skip_and_gate
 from ssdnumba.ops.mamba3.spec import parts_of
 
 Tokens = tuple[int, slice] | int  # a sequence's, or in a step one row of the batch
@@ -56,11 +55,8 @@ class _Terms:
 
 def _sequences(arrays: Arrays) -> Iterator[tuple[int, tuple[int, slice], _Terms, Array]]:
     """Each with its number, tokens, terms and angles. The angles start with those before the first token."""
-    batch, seqlen, nheads, _ = arrays["x"].shape
-    spans = [(row, slice(0, seqlen)) for row in range(batch)]
-    if "cu_seqlens" in arrays:
-        spans = [(0, slice(*bounds)) for bounds in pairwise(arrays["cu_seqlens"].tolist())]
-    for index, tokens in enumerate(spans):
+    nheads = arrays["x"].shape[2]
+    for index, tokens in enumerate(sequence_places(arrays)):
         terms = _Terms(arrays, tokens)
         first = _part(arrays, "initial_state_angle", index) + np.zeros((1, nheads, terms.added.shape[-1]))
         yield index, tokens, terms, np.concatenate([first, terms.added]).cumsum(0)
