@@ -12,7 +12,7 @@ from ssdnumba.dsl.ptx.memory import (
     set_global_half_if,
     set_global_word_if,
 )
-from ssdnumba.dsl.tiles.tensor import Tensor
+from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
 
 
 @device
@@ -61,9 +61,25 @@ def store_element(address: Pointer, dtype: int, wanted: bool, value: float) -> N
 
 
 @device
+def load_at(tensor: Tensor, i: int, j: int, k: int, wanted: bool) -> float:
+    """Or 0, also from an absent tensor."""
+    return load_element(tensor.at(i, j, k, 0), tensor.dtype, wanted & tensor.present())
+
+
+@device
 def load_or_zero(tensor: Tensor, i: int, j: int, wanted: bool) -> float:
     """An element of a small, optional tensor such as D."""
-    return load_element(tensor.at(i, j, 0, 0), tensor.dtype, wanted & tensor.present())
+    return load_at(tensor, i, j, 0, wanted)
+
+
+@device
+def value_at(matrix: Matrix, row: int, column: int) -> float:
+    return load_element(matrix.at(row, column), matrix.dtype, matrix.holds(row, column))
+
+
+@device
+def set_value_at(matrix: Matrix, row: int, column: int, value: float) -> None:
+    store_element(matrix.at(row, column), matrix.dtype, matrix.holds(row, column), value)
 
 
 @device

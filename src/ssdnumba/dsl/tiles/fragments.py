@@ -18,7 +18,7 @@ from ssdnumba.dsl.ptx.memory import (
     shared_float_pair,
 )
 from ssdnumba.dsl.ptx.registers import Floats, Words
-from ssdnumba.dsl.tiles.elements import load_element, pack_as, store_element, unpack
+from ssdnumba.dsl.tiles.elements import pack_as, set_value_at, unpack, value_at
 from ssdnumba.dsl.tiles.tensor import Matrix
 from ssdnumba.dsl.tiles.warp_sums import sum_lanes
 
@@ -219,7 +219,7 @@ def load_matrix(values: Floats, matrix: Matrix) -> None:
             _shift_down(values)
             for i in unrolled(_BATCH):
                 r, c = row + 4 * (i & 2), first + column + 8 * (i >> 2) + (i & 1)
-                values[len(values) - _BATCH + i] = load_element(matrix.at(r, c), matrix.dtype, matrix.holds(r, c))
+                values[len(values) - _BATCH + i] = value_at(matrix, r, c)
 
 
 @device
@@ -244,5 +244,5 @@ def store_matrix(matrix: Matrix, values: Floats) -> None:
         for first in range(0, opaque(2 * len(values)), 2 * _BATCH):
             for i in unrolled(_BATCH):
                 r, c = row + 4 * (i & 2), first + column + 8 * (i >> 2) + (i & 1)
-                store_element(matrix.at(r, c), matrix.dtype, matrix.holds(r, c), values[i])
+                set_value_at(matrix, r, c, values[i])
             _shift_down(values)

@@ -14,7 +14,7 @@ from ssdnumba.dsl.ptx.memory import (
     set_global_float_quad,
 )
 from ssdnumba.dsl.ptx.registers import Floats
-from ssdnumba.dsl.tiles.elements import load_element, store_element, unpack
+from ssdnumba.dsl.tiles.elements import set_value_at, unpack, value_at
 from ssdnumba.dsl.tiles.phases import RUN, run_offset
 from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
 
@@ -65,14 +65,13 @@ def torque(pair: FloatPair, gradient: FloatPair) -> float:
 
 @device
 def load_pair(matrix: Matrix, row: int, pair: int) -> FloatPair:
-    first = load_element(matrix.at(row, 2 * pair), matrix.dtype, matrix.holds(row, 2 * pair))
-    return first, load_element(matrix.at(row, 2 * pair + 1), matrix.dtype, matrix.holds(row, 2 * pair + 1))
+    return value_at(matrix, row, 2 * pair), value_at(matrix, row, 2 * pair + 1)
 
 
 @device
 def store_pair(matrix: Matrix, row: int, pair: int, values: FloatPair) -> None:
-    store_element(matrix.at(row, 2 * pair), matrix.dtype, matrix.holds(row, 2 * pair), values[0])
-    store_element(matrix.at(row, 2 * pair + 1), matrix.dtype, matrix.holds(row, 2 * pair + 1), values[1])
+    set_value_at(matrix, row, 2 * pair, values[0])
+    set_value_at(matrix, row, 2 * pair + 1, values[1])
 
 
 @device

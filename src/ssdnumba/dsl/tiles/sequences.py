@@ -9,7 +9,7 @@ from ssdnumba.dsl.language import device, narrow, widen
 from ssdnumba.dsl.ptx.memory import global_word_from_l2
 from ssdnumba.dsl.tiles.elements import load_integer
 from ssdnumba.dsl.tiles.sizes import CHUNK, ceil_div
-from ssdnumba.dsl.tiles.tensor import Sequences, Tensor
+from ssdnumba.dsl.tiles.tensor import Matrix, Sequences, Tensor
 
 NO_ROW = -1
 
@@ -79,6 +79,13 @@ def likely_row(rows: Tensor, sequence: int, pool: int) -> int:
     """For a prefetch. The kernel before may still write the indices, and a wrong guess only wastes that."""
     row = global_word_from_l2(rows.at(sequence, 0, 0, 0)) if rows.present() else sequence
     return row if 0 <= row < pool else NO_ROW
+
+
+@device
+def state_from_channel(pool: Tensor, row: int, head: int, first: int, headdim: int, dstate: int) -> Matrix:
+    """Of a (row, head, channel, dstate) tensor. It is empty for `NO_ROW`."""
+    channels = 0 if row == NO_ROW else headdim - first
+    return Matrix(pool.at(row, head, first, 0), pool.dtype, pool.strides[2], pool.strides[3], channels, dstate)
 
 
 @device

@@ -13,7 +13,7 @@ from ssdnumba.dsl.ptx.memory import (
     start_copy,
 )
 from ssdnumba.dsl.ptx.registers import Floats, floats, words
-from ssdnumba.dsl.tiles.elements import load_element, pack_as, store_element, to_float
+from ssdnumba.dsl.tiles.elements import pack_as, set_value_at, to_float, value_at
 from ssdnumba.dsl.tiles.padded import PaddedTile
 from ssdnumba.dsl.tiles.quads import QUAD, quad_of, set_quad
 from ssdnumba.dsl.tiles.sizes import TILE, TILE_PAIRS, WARPGROUP
@@ -74,8 +74,8 @@ def start_load(tile: PaddedTile, matrix: Matrix) -> None:
     else:
         for k in range(_PAIR_STEPS):
             row, column = _pair_at(matrix, k)
-            left = load_element(matrix.at(row, column), matrix.dtype, matrix.holds(row, column))
-            right = load_element(matrix.at(row, column + 1), matrix.dtype, matrix.holds(row, column + 1))
+            left = value_at(matrix, row, column)
+            right = value_at(matrix, row, column + 1)
             tile.set_pair(row, column, left, right)
 
 
@@ -101,8 +101,8 @@ def store_tile(matrix: Matrix, tile: PaddedTile) -> None:
         for k in range(_PAIR_STEPS):
             row, column = _pair_at(matrix, k)
             left, right = tile.pair(row, column)
-            store_element(matrix.at(row, column), matrix.dtype, matrix.holds(row, column), left)
-            store_element(matrix.at(row, column + 1), matrix.dtype, matrix.holds(row, column + 1), right)
+            set_value_at(matrix, row, column, left)
+            set_value_at(matrix, row, column + 1, right)
 
 
 @device

@@ -11,7 +11,7 @@ from ssdnumba.dsl.ptx.memory import (
 from ssdnumba.dsl.ptx.registers import Floats, words
 from ssdnumba.dsl.tiles.elements import load_bits, store_element, to_float, unpack
 from ssdnumba.dsl.tiles.quads import QUAD, quad_of, set_quad
-from ssdnumba.dsl.tiles.sequences import NO_ROW, likely_row
+from ssdnumba.dsl.tiles.sequences import likely_row, state_from_channel
 from ssdnumba.dsl.tiles.tensor import Matrix
 from ssdnumba.ops.decode.kernels.config import Decode, States
 
@@ -20,9 +20,7 @@ ROWS, ROW_WORDS = Count(Decode.rows), Count(4 * Decode.rows)
 
 @device
 def rows_of_thread(kernel: Decode, states: States, row: int, head: int, first: int) -> Matrix:
-    tensor, channels = states.tensor, 0 if row == NO_ROW else states.headdim - first
-    address = tensor.at(row, head, first, 0)
-    return Matrix(address, kernel.state.code, tensor.strides[2], tensor.strides[3], channels, states.dstate)
+    return state_from_channel(states.tensor.typed(kernel.state), row, head, first, states.headdim, states.dstate)
 
 
 @device

@@ -5,6 +5,7 @@ from ssdnumba.dsl.language import device, unrolled
 from ssdnumba.dsl.ptx.memory import global_float_if, set_global_float
 from ssdnumba.dsl.ptx.registers import floats
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
+from ssdnumba.dsl.tiles.elements import set_value_at, value_at
 from ssdnumba.dsl.tiles.phases import TILE_ANGLES, starts_offset
 from ssdnumba.dsl.tiles.rotations import (
     TURN,
@@ -20,7 +21,7 @@ from ssdnumba.ops.mamba3.kernels.config import (
     CarryStates,
     CarryStatesArguments,
 )
-from ssdnumba.ops.mamba3.kernels.ends import BATCH, Head, head_of_block, set_value_at, value_at
+from ssdnumba.ops.mamba3.kernels.ends import BATCH, Head, head_of_block
 from ssdnumba.ops.mamba3.kernels.terms import load_bias, on_circle, phase_size, plus
 
 

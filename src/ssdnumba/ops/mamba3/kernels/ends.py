@@ -4,12 +4,9 @@ from typing import NamedTuple
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import Count, device
-from ssdnumba.dsl.tiles.elements import load_element, store_element
 from ssdnumba.dsl.tiles.sequences import Extent, extent_of
 from ssdnumba.dsl.tiles.tensor import Matrix, Tensor, tokens_of, vector_of
-from ssdnumba.ops.mamba3.kernels.config import (
-    Scan,
-)
+from ssdnumba.ops.mamba3.kernels.config import Scan
 from ssdnumba.ops.mamba3.kernels.terms import load_weights
 
 BATCH = Count(16)  # loads that a thread has in flight
@@ -51,13 +48,3 @@ class Head(NamedTuple):
 def head_of_block(scan: Scan) -> Head:
     sequence, head = cuda.blockIdx.x // scan.dims.nheads, cuda.blockIdx.x % scan.dims.nheads
     return Head(scan, sequence, head, extent_of(scan.sequences, sequence))
-
-
-@device
-def value_at(matrix: Matrix, row: int, column: int) -> float:
-    return load_element(matrix.at(row, column), matrix.dtype, matrix.holds(row, column))
-
-
-@device
-def set_value_at(matrix: Matrix, row: int, column: int, value: float) -> None:
-    store_element(matrix.at(row, column), matrix.dtype, matrix.holds(row, column), value)

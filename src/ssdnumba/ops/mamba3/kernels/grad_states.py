@@ -5,6 +5,7 @@ from ssdnumba.dsl.language import device, unrolled
 from ssdnumba.dsl.ptx.memory import set_global_float
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
 from ssdnumba.dsl.tiles.block_sums import share_with_block, sum_over_block
+from ssdnumba.dsl.tiles.elements import set_value_at, value_at
 from ssdnumba.dsl.tiles.rotations import (
     load_pair,
     torque,
@@ -16,7 +17,7 @@ from ssdnumba.ops.mamba3.kernels.config import (
     GradStates,
     GradStatesArguments,
 )
-from ssdnumba.ops.mamba3.kernels.ends import BATCH, Head, head_of_block, set_value_at, value_at
+from ssdnumba.ops.mamba3.kernels.ends import BATCH, Head, head_of_block
 
 
 def grad_states(kernel: GradStates, args: GradStatesArguments) -> None:

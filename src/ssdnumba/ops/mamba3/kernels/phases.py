@@ -19,7 +19,7 @@ from ssdnumba.dsl.ptx.memory import (
 from ssdnumba.dsl.ptx.registers import Floats, doubles, floats
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
 from ssdnumba.dsl.tiles.activations import LOG2E, LOG_DECAY_FLOOR
-from ssdnumba.dsl.tiles.elements import load_element
+from ssdnumba.dsl.tiles.elements import load_at, load_element
 from ssdnumba.dsl.tiles.phases import DT, LOG_DECAY, OWN_DT, RUN, TILE_ANGLES, added_offset, run_offset, starts_offset
 from ssdnumba.dsl.tiles.quads import quad_of, set_quad
 from ssdnumba.dsl.tiles.rotations import to_fixed_point, wrapped
@@ -29,7 +29,6 @@ from ssdnumba.dsl.tiles.warp_sums import running_sums
 from ssdnumba.ops.mamba3.kernels.config import AddPhases, AddPhasesArguments, Scan
 from ssdnumba.ops.mamba3.kernels.terms import (
     RUN_PAIRS,
-    load_at,
     phase_size,
     rate_of,
     record_of,

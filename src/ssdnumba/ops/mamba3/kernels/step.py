@@ -24,16 +24,16 @@ from ssdnumba.dsl.ptx.memory import (
 from ssdnumba.dsl.ptx.registers import Floats, floats, part_of
 from ssdnumba.dsl.ptx.threads import let_next_kernel_start, wait_for_earlier_kernels
 from ssdnumba.dsl.tiles.activations import LOG2E, silu
-from ssdnumba.dsl.tiles.elements import load_or_zero, store_element
+from ssdnumba.dsl.tiles.elements import load_at, load_or_zero, store_element
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.rotations import TURN, load_pair, store_pair, turned, wrapped
-from ssdnumba.dsl.tiles.sequences import NO_ROW, likely_row, pool_row
+from ssdnumba.dsl.tiles.sequences import NO_ROW, likely_row, pool_row, state_from_channel
 from ssdnumba.dsl.tiles.sizes import WARP
 from ssdnumba.dsl.tiles.tensor import Matrix, vector_of
 from ssdnumba.dsl.tiles.vectors import block_value, fetch_block, store_values
 from ssdnumba.dsl.tiles.warp_sums import sum_of_own_row
 from ssdnumba.ops.mamba3.kernels.config import Step, StepArguments
-from ssdnumba.ops.mamba3.kernels.terms import load_at, load_bias, on_circle, plus, rate_of, weights_of
+from ssdnumba.ops.mamba3.kernels.terms import load_bias, on_circle, plus, rate_of, weights_of
 
 ROWS, COLUMNS = Step.rows, Step.columns
 VALUES = Count(ROWS.count * COLUMNS.count)
@@ -124,9 +124,7 @@ def _place_of_thread(args: StepArguments) -> tuple[int, int, int]:
 
 @device
 def _rows_of(args: StepArguments, row: int, head: int, first: int) -> Matrix:
-    ssm = args.state.ssm
-    channels = 0 if row == NO_ROW else args.dims.headdim - first
-    return Matrix(ssm.at(row, head, first, 0), ssm.dtype, ssm.strides[2], ssm.strides[3], channels, args.dims.dstate)
+    return state_from_channel(args.state.ssm, row, head, first, args.dims.headdim, args.dims.dstate)
 
 
 @device

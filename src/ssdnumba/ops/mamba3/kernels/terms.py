@@ -8,7 +8,7 @@ from ssdnumba.dsl.ptx.arithmetic import at_least, at_most, bits_of, nearest_inte
 from ssdnumba.dsl.ptx.memory import FloatPair, global_float_if, global_float_pair_of_row_if, global_float_quad_if
 from ssdnumba.dsl.ptx.registers import Floats
 from ssdnumba.dsl.tiles.activations import sigmoid
-from ssdnumba.dsl.tiles.elements import load_element
+from ssdnumba.dsl.tiles.elements import load_at
 from ssdnumba.dsl.tiles.phases import RUN, Phases, added_offset, starts_offset
 from ssdnumba.dsl.tiles.rotations import TURN, direction_of, from_fixed_point, load_pair
 from ssdnumba.dsl.tiles.sequences import Span, chunk_in_row
@@ -17,12 +17,6 @@ from ssdnumba.ops.mamba3.kernels.config import Inputs, Scan
 
 RUN_PAIRS = Count(2 * RUN.count)  # values: a pair for each token
 _LAST_ANGLE = math.floor(TURN * 2**21) / 2**21  # the largest float32 under 2 pi
-
-
-@device
-def load_at(tensor: Tensor, i: int, j: int, k: int, wanted: bool) -> float:
-    """Or 0, also from an absent tensor."""
-    return load_element(tensor.at(i, j, k, 0), tensor.dtype, wanted & tensor.present())
 
 
 @device

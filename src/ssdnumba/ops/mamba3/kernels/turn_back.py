@@ -10,6 +10,7 @@ from ssdnumba.dsl.ptx.arithmetic import opaque
 from ssdnumba.dsl.ptx.memory import FloatQuad, set_shared_float_quad, shared_float_quad, shared_memory
 from ssdnumba.dsl.ptx.registers import Floats, floats
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
+from ssdnumba.dsl.tiles.elements import load_at
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.phases import RUN, TILE_ANGLES
 from ssdnumba.dsl.tiles.quads import QUAD, quad_of
@@ -18,7 +19,7 @@ from ssdnumba.dsl.tiles.sequences import Span, chunk_in_row, span_at
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, WARP, ceil_div
 from ssdnumba.dsl.tiles.tensor import Matrix, Tensor, tokens_of, vector_of
 from ssdnumba.ops.mamba3.kernels.config import TurnBack, TurnBackArguments
-from ssdnumba.ops.mamba3.kernels.terms import RUN_PAIRS, load_at, load_bias, load_directions, pair_of, plus, record_of
+from ssdnumba.ops.mamba3.kernels.terms import RUN_PAIRS, load_bias, load_directions, pair_of, plus, record_of
 
 THREADS, INPUTS_OFFSET = TurnBack.threads, TurnBack.inputs_offset
 BOTH_SIDES = Count(2 * RUN_PAIRS.count)  # for each token, a pair of B and then one of C

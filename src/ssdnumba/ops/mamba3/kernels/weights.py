@@ -4,11 +4,10 @@ from ssdnumba.dsl import cuda
 from ssdnumba.dsl.ptx.memory import global_float_if
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
 from ssdnumba.dsl.tiles.activations import sigmoid
-from ssdnumba.dsl.tiles.elements import store_element
+from ssdnumba.dsl.tiles.elements import load_at, store_element
 from ssdnumba.dsl.tiles.sequences import span_at
 from ssdnumba.dsl.tiles.sizes import WARP, ceil_div
 from ssdnumba.ops.mamba3.kernels.config import GradWeights, GradWeightsArguments
-from ssdnumba.ops.mamba3.kernels.terms import load_at
 
 
 def grad_weights(kernel: GradWeights, args: GradWeightsArguments) -> None:

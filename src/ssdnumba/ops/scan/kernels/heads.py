@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ssdnumba.dsl.language import device
+from ssdnumba.dsl.tiles.sequences import state_from_channel
 from ssdnumba.dsl.tiles.sizes import TILE
 from ssdnumba.dsl.tiles.tensor import Matrix, Tensor
 from ssdnumba.ops.scan.kernels.arguments import Heads
@@ -23,6 +24,4 @@ def head_tile_at(heads: Heads, index: int) -> HeadTile:
 @device
 def state_of(states: Tensor, heads: Heads, row: int, head_tile: HeadTile) -> Matrix:
     """One head tile of a state, as (channel, dstate). It is empty for `NO_ROW`."""
-    channels = heads.headdim - head_tile.channel if row >= 0 else 0
-    address = states.at(row, head_tile.head, head_tile.channel, 0)
-    return Matrix(address, states.dtype, states.strides[2], states.strides[3], channels, heads.dstate)
+    return state_from_channel(states, row, head_tile.head, head_tile.channel, heads.headdim, heads.dstate)
