@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ssdnumba.dsl.language import device
 from ssdnumba.dsl.ptx.memory import set_shared_quad, shared_memory, shared_quad
 from ssdnumba.dsl.ptx.threads import elected, uniform
-from ssdnumba.dsl.tiles.pipeline import Pipeline
+from ssdnumba.dsl.tiles.pipeline import Pipeline, PipelineState
 from ssdnumba.dsl.tiles.sizes import CHUNK, ceil_div
 from ssdnumba.dsl.tiles.swizzled import Tile
 from ssdnumba.ops.scan.kernels.arguments import DECAYS_BYTES, Intervals
@@ -53,6 +53,21 @@ class Pipelines(NamedTuple):
     outputs: Pipeline  # consumers -> storer. It advances at those chunks too, and at each tile of a saved state
     gates: Pipeline  # scores -> consumers. z arrives in the buffer that y will leave from, and dy in that of g
     work_tiles: Pipeline  # loader -> all others
+
+
+class Consumer(NamedTuple):
+    """A consumer's place in its block, and in each pipeline."""
+
+    head_tile: int  # of the block's
+    head: int  # of the block's, that this warp's channels belong to
+    inputs: PipelineState
+    scores: PipelineState
+    outputs: PipelineState
+    gates: PipelineState
+
+    @device
+    def await_inputs(self, kernel: ChunkScan) -> Inputs:
+        return inputs_at(kernel, self.inputs.wait(), self.head_tile, self.head)
 
 
 @device
