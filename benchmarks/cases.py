@@ -74,3 +74,12 @@ CASES = {
         Case("zamba2-2.7b", 4, 4096, 80, dstate=64, mamba_ssm=543, fused_triton=440),
     )
 }
+# The prompts that a server packs into one call.
+PREFILLS = {
+    "one of 8,192": (8192,),
+    "one of 2,048": (2048,),
+    "16 of 512": (512,) * 16,
+    "six ragged": (5000, 37, 1900, 1, 700, 554),
+    "30 short": (37, 250, 122) * 10,
+    "one long and 11 short": (7840, *[32] * 11),
+}

@@ -11,7 +11,7 @@ from ssdnumba import reference
 from ssdnumba.accuracy import BOUNDS, output_bounds, unit_roundoff, worst_share
 from ssdnumba.cli.devices import to_gpu, to_numpy
 from ssdnumba.layout import dense_strides
-from ssdnumba.ops.scan.plan import schedule
+from ssdnumba.ops.scan.plan import convolution, schedule
 from ssdnumba.runtime import call
 from ssdnumba.runtime.frameworks import AnyProducer, Framework
 from tests.criterion import assert_meets_criterion
@@ -153,6 +153,18 @@ def forced_schedule(multiprocessors, pick):
             yield
     finally:
         call.forget_plans()
+
+
+@contextlib.contextmanager
+def convolving(on_chip):
+    """Where the mixers inside convolve x, at any size. The scan must be able to."""
+    call.forget_plans()
+    try:
+        with mock.patch.object(convolution, "pays", return_value=on_chip) as pays:
+            yield
+    finally:
+        call.forget_plans()
+    assert pays.called
 
 
 def absolute_scan(inputs, **options):

@@ -11,7 +11,7 @@ from ssdnumba.dtypes import BFLOAT16, FLOAT16
 from ssdnumba.ops.decode.kernels.config import BufferedStep, Decode
 from ssdnumba.ops.rmsnorm.kernels.config import NORM_FIRST, Norm
 from ssdnumba.ops.scan.kernels.config import GradDt
-from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, GradBC, GradQK, RotatingChunkScan
+from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, ConvolvingChunkScan, GradBC, GradQK, RotatingChunkScan
 from ssdnumba.ops.scan.kernels.portable.config import Portable, PortableChunkScan, PortableGradBC
 from ssdnumba.plan.catalogue import Model, kernels_for
 from ssdnumba.plan.operation import HOPPER
@@ -43,6 +43,7 @@ SOME_CHUNK_SCANS = [
     ChunkScan(BF16, 128, 2, gated=True, mixes_heads=True, saves_states=True),
     ChunkScan(F16, 128, 2, mixes_heads=True, takes_snapshots=True),
     ChunkScan(BF16, 128, 2, mixes_heads=True, reverse=True, saves_states=True),
+    ConvolvingChunkScan(BF16, 128, 1, saves_states=True),
     ChunkScan(F16, 192, 1, saves_states=True),
     ChunkScan(F16, 256, 1, reverse=True, saves_states=True),
     ChunkScan(BF16, 128, 2, saves_states=True, makes_output=False),

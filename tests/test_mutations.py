@@ -143,7 +143,7 @@ FAULTS["cpu"] |= {
     "rmsnorm_backward": Fault(
         "ops/rmsnorm/cpu.py", "dnormed - groups.normed * pull", "dnormed", "derivative", "ops/rmsnorm"
     ),
-    "mixer": Fault("ops/mixer/plan.py", "weight=weight, live=self.live", "weight=weight", "server", "ops/mixer"),
+    "mixer": Fault("ops/mixer/plan/parts.py", "weight=weight, live=self.live", "weight=weight", "server", "ops/mixer"),
 }
 DRAFTS, CHECKPOINTS = ("hard_patterns and fold", "ops/decode"), ("prefix", "ops/scan/test_checkpoints.py")
 ROLLBACK = "rejected_drafts", "ops/mixer"
@@ -162,7 +162,7 @@ FAULTS["portable"] |= {
 }
 FAULTS["hopper"] |= {
     "checkpoint": Fault("ops/scan/kernels/snapshots.py", "start + narrow(tokens)", "work.stop", *CHECKPOINTS),
-    "shared starts": Fault("ops/scan/kernels/schedule.py", "Cut(block, late)", "Cut(block, late + 1)", "the_starts_of"),
+    "shared starts": Fault("ops/scan/kernels/schedule.py", "* chains, late)", "* chains, late + 1)", "the_starts_of"),
     "mixed heads": Fault(
         "ops/scan/kernels/hopper/consumers.py", "heads.channel + head_tile * TILE", "head_tile * TILE",
         "80-8 and plain", "ops/scan/test_mixed_heads.py",
@@ -183,10 +183,10 @@ FAULTS["cpu"] |= {
         "ops/scan/test_chunked.py",
     ),
     "mixer_backward": Fault(
-        "ops/mixer/plan.py", 'dfinal_state="dfinal_conv_state",', "", "derivative", "ops/mixer/test_mixer.py"
+        "ops/mixer/plan/sequences.py", 'dfinal_state="dfinal_conv_state",', "", "derivative", "ops/mixer/test_mixer.py"
     ),
-    "mixer_step": Fault("ops/mixer/plan.py", '"buffer", "accepted"), are', '"buffer"), are', *LIFE),
-    "mixer_flush": Fault("ops/mixer/plan.py", "CONV1D_DRAFTS.plan_into(builder, options, **rollback)", "", *LIFE),
+    "mixer_step": Fault("ops/mixer/plan/step.py", '"buffer", "accepted")', '"buffer")', *LIFE),
+    "mixer_flush": Fault("ops/mixer/plan/step.py", "CONV1D_DRAFTS.plan_into(builder, options, **rollback)", "", *LIFE),
 }  # fmt: skip
 APART, NO_GRADIENT = (
     (caught_by, "ops/test_documents.py") for caught_by in ("changes_a_bit and conv1d", "no_gradient and conv1d")
@@ -262,14 +262,7 @@ for backend, name, *change, caught_by in [
     ("cpu", "mamba3", MAMBA3, "+= terms.earlier[1:]", "+= terms.earlier[:-1]", AHEAD),
     ("cpu", "mamba3_backward", MAMBA3, "dadded = dangle + torques", "dadded = torques", AHEAD),
     ("cpu", "mamba3_step", MAMBA3, "ssm.astype(dtype) + earlier *", "ssm.astype(dtype) + own *", IN_A_STEP),
-    (
-        "portable",
-        "the look-ahead",
-        f"{AROUND}/phases.py",
-        "min(CHUNK + 1, span",
-        "min(CHUNK, span",
-        "look_ahead and 129",
-    ),
+    ("portable", "the look-ahead", f"{AROUND}/phases.py", "min(CHUNK + 1, span", "min(CHUNK, span", AHEAD),
     ("portable", "mamba3_step", f"{AROUND}/step.py", "earlier * last_x", "own * last_x", IN_A_STEP),
     (
         "portable",
@@ -284,6 +277,18 @@ for backend, name, *change, caught_by in [
     ("hopper", "pairs across the middle", IN_GRAD_QK, "exp2(middle - logs[e]) * dt[e]", "dt[e]", "any_decay and 400"),
 ]:
     FAULTS[backend][name] = Fault(*change, caught_by, "ops/mamba3/test_hard_cases.py")
+PROLOGUE, CUT = "ops/scan/kernels/hopper/convolution.py", "every_kind_of_cut and 0-3"
+for name, *change, caught_by in [
+    ("the window between chunks", PROLOGUE, "first == 0, before[i]", "first < 0, before[i]", CUT),
+    ("the window at a cut", PROLOGUE, "if work.first_chunk > 0:", "if work.first_chunk > 99:", CUT),
+    ("the x that the backward keeps", PROLOGUE, "address, pairs[i])", "address, pairs[i & 14])", CUT),
+    ("a later document's window", PROLOGUE, "row_tokens == 0 or", "row_tokens >= 0 or", "results_and"),
+    ("the tokens past the end", PROLOGUE, "if count < CHUNK:", "if count < 0:", "overflow"),
+]:
+    FAULTS["hopper"][name] = Fault(*change, caught_by, "ops/mixer/test_convolving.py")
+FAULTS["hopper"]["a replay in place"] = Fault(
+    "ops/scan/plan/schedule.py", "handover == REPLAY and not may_replay", "False", "one_packed_prompt"
+)
 UNDER_ANOTHER_NAME = {"ssd": "mask", "ssd_backward": "dx", "ssd_step": "step"}
 
 CASES = [(backend, name) for backend, faults in FAULTS.items() for name in faults]

@@ -25,7 +25,7 @@ from ssdnumba.dtypes import BFLOAT16, FLOAT32
 from ssdnumba.ops.scan.kernels.arguments import DELIVER, REPLAY, RESUME, STREAM_K
 from ssdnumba.ops.scan.plan import JOIN, STATES, TOTAL_DECAY
 from ssdnumba.samples import cutlass_inputs, mixer_inputs
-from tests.harness import forced_schedule
+from tests.harness import convolving, forced_schedule
 from tests.ops.mamba3 import calls
 from tests.ops.scan.hard_inputs import OFFSETS, sample
 from tests.ops.scan.test_segments import result
@@ -151,6 +151,21 @@ def mixers():
         call(mixer_step, inputs | step | {"conv_state": conv_states, "state": states}, **sizes)
 
 
+def convolving_scans():
+    inputs = mixer_inputs(1, 330, 8, 80, 1, 16, BFLOAT16)
+    conv_states, states = np.ones((5, len(inputs["conv_weight"]), 3), FLOAT32), np.ones((5, 8, 80, 16), FLOAT32)
+    pools = {"initial_conv_state": conv_states, "final_conv_state": conv_states}
+    pools |= {"initial_state": states, "final_state": states}
+    with convolving(on_chip=True):
+        call(mixer, inputs | pools | {"cu_seqlens": OFFSETS}, headdim=80)
+        call(mixer, inputs | {"seq_idx": np.arange(330)[None] // 100 - 1}, headdim=80)
+        with forced_schedule(7, lambda c: c.has_cuts):
+            call(mixer_backward, inputs | {"dy": inputs["zxbcdt"][..., :640]}, headdim=80)
+        with forced_schedule(24, lambda c: c.cuts[0] > 0):
+            prompt = {"cu_seqlens": np.array([0, 300]), "state_indices": np.array([4])}
+            call(mixer, inputs | pools | prompt, headdim=80)
+
+
 def layer_steps():
     for dtype, nheads, ngroups, headdim, dstate in ((BFLOAT16, 40, 1, 80, 128), (FLOAT32, 6, 3, 8, 200)):
         inputs = mixer_inputs(3, 1, nheads, headdim, ngroups, dstate, dtype) | {"state_indices": np.array([4, -1, 0])}
@@ -203,6 +218,7 @@ FAMILIES = (
     mamba3_scans,
     documents,
     mixers,
+    convolving_scans,
     layer_steps,
     residual_norms,
     hopper_forward,

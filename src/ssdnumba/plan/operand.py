@@ -57,15 +57,12 @@ class Operand:
         misalignment = (self.misalignment + offset) % ALIGNMENT
         return Operand(self.address.moved(offset), self.shape[1:], self.strides[1:], self.dtype, misalignment)
 
-    def split(self, *sizes: int) -> list["Operand"]:
-        """Along the last axis."""
-        parts, offset = [], 0
+    def split(self, *sizes: int, axis: int = -1) -> list["Operand"]:
+        parts, offset, shape = [], 0, list(self.shape)
         for size in sizes:
-            misalignment = (self.misalignment + offset) % ALIGNMENT
-            parts.append(
-                Operand(self.address.moved(offset), (*self.shape[:-1], size), self.strides, self.dtype, misalignment)
-            )
-            offset += size * self.strides[-1] * self.dtype.itemsize
+            shape[axis], misalignment = size, (self.misalignment + offset) % ALIGNMENT
+            parts.append(Operand(self.address.moved(offset), tuple(shape), self.strides, self.dtype, misalignment))
+            offset += size * self.strides[axis] * self.dtype.itemsize
         return parts
 
     def unflattened(self, outer: int, inner: int, axis: int = -1) -> "Operand":

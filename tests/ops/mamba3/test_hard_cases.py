@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -30,7 +32,10 @@ def assert_as_in_float64(found, inputs, names):
 @every_backend
 @pytest.mark.parametrize("lengths", [[1] * 9, [63, 64, 0, 65], [129, 1, 128]], ids=str)
 def test_the_look_ahead_crosses_chunks_and_stops_at_a_sequences_end(backend, lengths):
-    check(backend, inputs_for(lengths, padding=3))
+    inputs = inputs_for(lengths, padding=3)
+    starts = [token for start, stop in pairwise(inputs["cu_seqlens"]) for token in range(start, stop, 64)]
+    inputs["dt"][0, starts], inputs["trap"][0, starts] = 1, -3  # these give the token before them a heavy weight
+    check(backend, inputs)
 
 
 @gpu_backends

@@ -280,11 +280,10 @@ def test_every_way_across_a_cut(head_tiles, handover, multiprocessors):
 
     with forced_schedule(multiprocessors, is_wanted):
         results = check("hopper", inputs)
-        if handover != REPLAY:  # in place, which a replay refuses
-            pool = inputs["initial_state"].copy()
-            in_place = run(ssd, "hopper", inputs | {"initial_state": pool, "final_state": pool}, dt_softplus=True)
-            for got, want in zip(in_place, results, strict=True):
-                assert_same_bits(got, want)
+        pool = inputs["initial_state"].copy()
+        in_place = run(ssd, "hopper", inputs | {"initial_state": pool, "final_state": pool}, dt_softplus=True)
+        for got, want in zip(in_place, results, strict=True):
+            assert_same_bits(got, want)
 
 
 @pytest.mark.hopper
@@ -297,6 +296,23 @@ def test_blocks_that_share_the_starts_of_chains_change_no_bit(multiprocessors, c
     with forced_schedule(multiprocessors, lambda c: len({*c.cuts} - {0}) == cuts):
         for got, want in zip(check("hopper", inputs), whole, strict=True):
             assert_same_bits(got, want)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("multiprocessors", "cuts"), [(7, 1), (12, 2)])
+@pytest.mark.parametrize(("length", "row"), [(1500, 1), (1100, 1), (70, 1), (0, 1), (1500, -1)])
+def test_one_packed_prompt_in_a_pool_may_end_before_any_cut(multiprocessors, cuts, length, row):
+    """A short one's final state is written while other blocks have yet to read its initial one."""
+    inputs = sample(1500, nheads=5, ngroups=1, nseqs=3) | {"cu_seqlens": np.array([0, length])}
+    inputs |= {"A": inputs["A"] / 200, "state_indices": np.array([row])}
+    inputs |= {"checkpoint_offsets": np.array([length // 2]), "checkpoint_indices": np.array([2])}
+    found = []
+    for pick in (lambda c: not c.has_cuts, lambda c: len({*c.cuts} - {0}) == cuts):
+        pool = inputs["initial_state"].copy()
+        with forced_schedule(multiprocessors, pick):
+            found.append(run(ssd, "hopper", inputs | {"initial_state": pool, "final_state": pool}, dt_softplus=True))
+    for got, want in zip(*found, strict=True):
+        assert_same_bits(got, want)
 
 
 @every_backend

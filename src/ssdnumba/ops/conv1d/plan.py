@@ -1,9 +1,14 @@
-"""Plans the convolution. Another planner may add the operand `live`, which gets 0 for each token of padding."""
+"""Plans the convolution.
+
+Another planner may add the operand `live`, which gets 0 for each token of padding. On a GPU it may leave out `out`, to
+get only the states.
+"""
 
 import itertools
 from collections.abc import Iterator
 
 from ssdnumba.dsl.tiles.sizes import WARP, ceil_div, round_up
+from ssdnumba.dsl.tiles.tensor import ABSENT
 from ssdnumba.dtypes import FLOAT32, INT32
 from ssdnumba.ops.conv1d import cpu, spec
 from ssdnumba.ops.conv1d.kernels.config import (
@@ -41,7 +46,9 @@ def _by_channel(builder: Builder, operands: Operands, name: str) -> Operand:
     return operand
 
 
-def _run_length(builder: Builder, kernel: Conv, seqlen: int, warps_per_token: int) -> int:
+def _run_length(builder: Builder, kernel: Conv, x: Operand) -> int:
+    batch, seqlen, channels = x.shape
+    warps_per_token = batch * ceil_div(channels, WARP * kernel.vector.count)
     # One wave of warps: each run pays for a window, and in the backward for a share of the weights' gradient.
     warps = builder.gpu.multiprocessors * kernel.blocks_per_sm * kernel.threads // WARP
     runs_in_a_row = max(1, warps // max(1, warps_per_token))
@@ -49,12 +56,9 @@ def _run_length(builder: Builder, kernel: Conv, seqlen: int, warps_per_token: in
     return length if length <= LONGEST_RUN else LONGEST_RUN // 2  # several waves, whose last is then short
 
 
-def _inputs(
-    builder: Builder, call: Call, operands: Operands, x: Operand, kernel: Conv, longest_run: int = LONGEST_RUN
-) -> ConvInputs:
+def _inputs(call: Call, operands: Operands, x: Operand, kernel: Conv, length: int) -> ConvInputs:
     sizes, (batch, seqlen, channels) = call.sizes, x.shape
     warps_per_run = ceil_div(channels, WARP * kernel.vector.count)
-    length = min(longest_run, _run_length(builder, kernel, seqlen, batch * warps_per_run))
     # Packed sequences, and the padding after them, may each end in a partial run.
     runs = (
         seqlen // length + sizes["nseqs"] + 1 if "cu_seqlens" in operands else batch * max(1, ceil_div(seqlen, length))
@@ -74,7 +78,9 @@ def _inputs(
 
 def _launch(builder: Builder, kernel: Conv, arguments: ForwardArguments | BackwardArguments) -> None:
     inputs = arguments.inputs
-    purpose = f"runs of {inputs.run_length} tokens, {kernel.vector.count} channels to a thread"
+    purpose = f"{inputs.channels} channels in runs of {inputs.run_length} tokens, {kernel.vector.count} to a thread"
+    if isinstance(arguments, ForwardArguments) and arguments.y is ABSENT:
+        purpose = f"the states of {inputs.channels} channels"
     builder.launch(purpose, kernel, ceil_div(inputs.runs * inputs.warps_per_run, kernel.threads // WARP), arguments)
 
 
@@ -84,13 +90,14 @@ def plan_forward(builder: Builder, call: Call) -> Verdict:
         builder.call_on_host(cpu.forward, operands, call.options.activation is not None)
         return on_any_gpu(builder, call)
     x, is_plain = _by_channel(builder, operands, "x"), not operands.keys() & {"marks", "mask"}
-    vector = common_vector((x, operands["out"]), VECTOR, x.shape[2])
+    vector = common_vector((x, operands.get("out", x)), VECTOR, x.shape[2])
     kernel = ConvForward(vector, call.sizes["width"], is_plain, can_start_early(builder))
     tensors = (
         tensor_of(operands.get(name))
         for name in ("out", "final_state", "live", "checkpoint_offsets", "checkpoint_indices")
     )
-    _launch(builder, kernel, ForwardArguments(_inputs(builder, call, operands, x, kernel, FORWARD_RUN), *tensors))
+    length = min(FORWARD_RUN, _run_length(builder, kernel, x)) if "out" in operands else max(1, x.shape[1])
+    _launch(builder, kernel, ForwardArguments(_inputs(call, operands, x, kernel, length), *tensors))
     return on_any_gpu(builder, call)
 
 
@@ -102,7 +109,7 @@ def plan_backward(builder: Builder, call: Call) -> Verdict:
     x, dy = _by_channel(builder, operands, "x"), _by_channel(builder, operands, "dy")
     is_plain = not operands.keys() & {"marks", "mask", "initial_state", "dfinal_state"}
     kernel = ConvBackward(common_vector((x, dy, operands["dx"]), VECTOR, x.shape[2]), call.sizes["width"], is_plain)
-    inputs = _inputs(builder, call, operands, x, kernel)
+    inputs = _inputs(call, operands, x, kernel, _run_length(builder, kernel, x))
     dweight = builder.scratch((inputs.runs, *operands["weight"].shape), FLOAT32)
     dbias = builder.scratch((inputs.runs, inputs.channels), FLOAT32)
     tensors = dy, operands.get("dfinal_state"), operands["dx"], operands.get("dinitial_state"), dweight, dbias

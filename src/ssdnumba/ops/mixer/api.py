@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
-from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD, MIXER_FLUSH, MIXER_STEP, step_examples
+from ssdnumba.ops.mixer.examples import mixer_examples, step_examples
+from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD, MIXER_FLUSH, MIXER_STEP
 from ssdnumba.ops.mixer.spec import MixerGradients
 from ssdnumba.plan.catalogue import public
 from ssdnumba.runtime.call import run_call
 
 
-@public(MIXER)
+@public(MIXER, mixer_examples)
 def mixer(
     zxbcdt: Any,
     conv_weight: Any,

@@ -44,7 +44,7 @@ def conv1d_forward(kernel: ConvForward, args: ForwardArguments) -> None:
     load_window(window, kernel, inputs, run)
     if run.extent.padding:  # its inputs read as zeros, so without the bias its outputs are too
         clear(weights)
-    for token in range(run.first, run.stop, kernel.batch):
+    for token in range(run.first, run.stop if args.y.present() else 0, kernel.batch):
         advance(raw, ahead, kernel, inputs.x, run, token, run.stop)
         marks, target = marks_around(kernel, inputs, run, token), args.y.at(run.extent.batch, token, run.channel, 0)
         for t in unrolled(kernel.batch):

@@ -19,7 +19,7 @@ from ssdnumba.dsl.ptx.memory import (
 )
 from ssdnumba.dsl.ptx.registers import Floats, floats, words
 from ssdnumba.dsl.ptx.threads import join_earlier_kernels
-from ssdnumba.dsl.tiles.elements import load_bits, store_element, to_float
+from ssdnumba.dsl.tiles.elements import load_at, load_bits, store_element, to_float
 from ssdnumba.dsl.tiles.fragments import clear
 from ssdnumba.dsl.tiles.phases import TILE_ANGLES
 from ssdnumba.dsl.tiles.rotations import TURN, add_torques
@@ -28,7 +28,7 @@ from ssdnumba.dsl.tiles.sizes import CHUNK, WARP, ceil_div
 from ssdnumba.dsl.tiles.tensor import Tensor
 from ssdnumba.dsl.tiles.warp_sums import sum_of_own_row
 from ssdnumba.ops.mamba3.kernels.config import GradAngles, GradAnglesArguments
-from ssdnumba.ops.mamba3.kernels.terms import load_at, rate_of
+from ssdnumba.ops.mamba3.kernels.terms import rate_of
 
 TOKENS = GradAngles.tokens
 

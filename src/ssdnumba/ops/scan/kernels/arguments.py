@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ssdnumba.dsl.language import Pointer
+from ssdnumba.dsl.language import Pointer, device
 from ssdnumba.dsl.tiles.sizes import CHUNK
 from ssdnumba.dsl.tiles.tensor import ABSENT, DtParams, Sequences, Tensor
 
@@ -54,6 +54,12 @@ DELIVER = 4  # or, when the final state is all that is wanted, only copies each 
 TABLE_ENTRY_BYTES = 32  # the figures come first, and take as much
 # What a packed sequence takes of the line. They are in proportion to the times.
 CHUNK_COST, PADDING_CHUNK_COST, SEQUENCE_COST, STATES_COST = 4, 2, 5, 3
+
+
+@device
+def needs_summaries(longest_chain: int, work_range: int) -> bool:
+    """They are worth their pass only for a chain much longer than a work range."""
+    return 2 * (longest_chain // 3) > work_range
 
 
 class States(NamedTuple):

@@ -9,7 +9,7 @@ may begin and end in the middle of a chain; `handover` says how the state crosse
 The cuts repeat, so a `team` of blocks is always at the same token. The lines are ordered so that its blocks
 have neighbouring bundles, whose rows share pages of memory.
 
-With fewer chains than blocks, a replay may instead cut all chains at the same `cuts`. The `team` is then the chains.
+With fewer chains than blocks, a replay may instead cut all chains at the same `cuts`. The `team` is then the lines.
 
 In a batch, `line` is the length of a chain. With packed sequences it is the length of all the chains
 of one bundle. The host does not know their lengths, so `sequence_table.py` lays them out on the GPU.
@@ -36,6 +36,7 @@ from ssdnumba.ops.scan.kernels.arguments import (
     SUMMARISE,
     TABLE_ENTRY_BYTES,
     Schedule,
+    needs_summaries,
 )
 
 NO_SLOT = PADDING = -1
@@ -110,9 +111,9 @@ def cost_of(entry: Entry, writes_padding: bool) -> int:
 
 @device
 def figures_for(schedule: Schedule, line: int, entries: int, longest: int) -> Quad:
-    """What `settled` reads. Summaries are worth their pass only for a chain much longer than a work range."""
+    """What `settled` reads."""
     line = max(1, line)
-    hands_on = schedule.handover == RESUME and 2 * (longest // 3) <= schedule.bundles * line // schedule.blocks
+    hands_on = schedule.handover == RESUME and not needs_summaries(longest, schedule.bundles * line // schedule.blocks)
     return line, entries, STREAM_K if hands_on else schedule.handover, 0
 
 
@@ -169,14 +170,16 @@ def cut_before(schedule: Schedule, sequences: Sequences, block: int) -> Cut:
 @device
 def _between_cuts(schedule: Schedule, block: int) -> WorkRange:
     """Each cut of each chain has a block that replays up to it. The others share the chunks before the first cuts."""
-    chains, (early, late) = schedule.team, schedule.cuts
-    replaying = chains if early == late else 2 * chains
-    if block < chains:
-        return WorkRange(block, Cut(block, late), Cut(block + 1, 0))
+    lines, (early, late) = schedule.team, schedule.cuts
+    chains = max(1, schedule.entries)  # on a line
+    replaying = lines if early == late else 2 * lines
+    if block < lines:
+        return WorkRange(block, Cut(block * chains, late), Cut((block + 1) * chains, 0))
     if block < replaying:
-        return WorkRange(block, Cut(block - chains, early), Cut(block - chains, late))
+        return WorkRange(block, Cut((block - lines) * chains, early), Cut((block - lines + 1) * chains - 1, late))
     rank, others = block - replaying, schedule.blocks - replaying
-    return WorkRange(block, Cut(rank * chains // others, 0), Cut((rank + 1) * chains // others - 1, early))
+    first, last = rank * lines // others * chains, (rank + 1) * lines // others * chains - 1
+    return WorkRange(block, Cut(first, 0), Cut(last, early))
 
 
 @device
@@ -235,9 +238,13 @@ def work_tile_at(schedule: Schedule, sequences: Sequences, work_range: WorkRange
         bundle, batch = number % schedule.bundles, number // schedule.bundles
         place = batch
     entry = _entry_at(schedule, sequences, place)
-    hands_on = work_range.end.chunk > 0 if schedule.cuts[0] else chain == work_range.end.chain
+    chunks = ceil_div(entry.stop - entry.start, CHUNK)
+    hands_on = chain == work_range.end.chain
     first = work_range.begin.chunk if chain == work_range.begin.chain else 0
-    end = work_range.end.chunk if hands_on else ceil_div(entry.stop - entry.start, CHUNK)
+    end = work_range.end.chunk if hands_on else chunks
+    if schedule.cuts[0]:  # a packed sequence may end before them
+        hands_on = work_range.end.chunk > 0
+        first, end = min(work_range.begin.chunk, chunks), min(work_range.end.chunk, chunks) if hands_on else chunks
     first_output = end if handover == SUMMARISE else first
     if handover == REPLAY:
         first = 0

@@ -6,11 +6,15 @@ For Mamba-3 the planners take some operands that `ssd` lacks. A token then has a
 - On Hopper, those of `rotation_of` hold it instead, and B and C are turned on the chip. dB and dC are then whole, and
   the backward also takes those of `GradQKArguments`.
 - The backward fills `down_dt`, and on a GPU `boundary_torques`.
+
+For the mixer, unless `against_convolving` says no, they take `conv_weight`, `conv_bias` and `initial_conv_state`, and
+convolve x on the chip. The backward must then have an epilogue and no saved states, and needs `convolved_x` as scratch.
 """
 
 from ssdnumba.ops.scan import spec
 from ssdnumba.ops.scan.plan.backend import choose_backend
 from ssdnumba.ops.scan.plan.backward import plan_backward, plan_state_gradient
+from ssdnumba.ops.scan.plan.convolution import against_convolving
 from ssdnumba.ops.scan.plan.forward import plan_chunked, plan_forward
 from ssdnumba.ops.scan.plan.portable import tile_dtype
 from ssdnumba.ops.scan.plan.records import dt_params_of, interval_count, phases_of
@@ -29,6 +33,7 @@ __all__ = [
     "STATE_GRADIENT",
     "TOTAL_DECAY",
     "Problem",
+    "against_convolving",
     "choose_backend",
     "dt_params_of",
     "interval_count",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ssdnumba.dtypes import BFLOAT16, FLOAT16, NAMES, DType
 from ssdnumba.errors import ArgumentError
-from ssdnumba.ops.scan.kernels.hopper.config import MAX_DSTATE, MAX_ROTATED_DSTATE
+from ssdnumba.ops.scan.kernels.hopper.config import MAX_DSTATE, MAX_PROLOGUE_DSTATE
 from ssdnumba.ops.scan.plan.portable import tile_dtype
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.operand import dtypes_of
@@ -28,7 +28,7 @@ def _against_hopper(dtype: DType, headdim: int, dstate: int, capability: tuple[i
 
 def choose_backend(builder: Builder, call: Call, rotates: bool = False) -> Verdict:
     """For the scan and for its step."""
-    gpu, widest = None if builder.on_cpu else builder.gpu, MAX_ROTATED_DSTATE if rotates else MAX_DSTATE
+    gpu, widest = None if builder.on_cpu else builder.gpu, MAX_PROLOGUE_DSTATE if rotates else MAX_DSTATE
     return backend_for(gpu, call.sizes, dtypes_of(call.operands), call.options.backend, widest)
 
 

@@ -31,6 +31,7 @@ from ssdnumba.ops.scan.plan.records import (
     interval_count,
     rotates,
     rotation_of,
+    without_convolution,
 )
 from ssdnumba.ops.scan.plan.saved import intervals_of, saved_states_of, slot_count
 from ssdnumba.ops.scan.spec import Problem
@@ -95,6 +96,7 @@ class _Backward:
                 y = builder.scratch(g.shape, g.dtype)
                 self._chunk_scan(first_pass | {"out": y}, reverse=False)
                 epilogue(y, g)
+            self.operands = operands = without_convolution(operands) | {"x": operands.get("convolved_x", operands["x"])}
         elif not kept:
             self._chunk_scan(first_pass, reverse=False)
         self._chunk_scan(_mirrored(operands, g) | {"out": operands["dx"], "saved": E}, reverse=True)

@@ -43,6 +43,10 @@ def _as_one_row(operand: Operand) -> Operand | None:
     return merged and merged.with_rank(len(operand.shape))
 
 
+def packed_problem(problem: Problem) -> Problem:
+    return problem._replace(batch=1, seqlen=problem.batch * problem.seqlen, packed=True, row_tokens=problem.seqlen)
+
+
 @contextmanager
 def as_packed(builder: Builder, problem: Problem, operands: Operands) -> Iterator[tuple[Problem, Operands]]:
     """The same scan with the rows end to end, through copies if their strides do not allow that."""
@@ -54,7 +58,7 @@ def as_packed(builder: Builder, problem: Problem, operands: Operands) -> Iterato
         row = _as_one_row(given) or _as_one_row(repacked(builder, name, given, given.dtype, len(given.shape) - 1))
         assert row is not None
         packed[name] = row
-    yield problem._replace(batch=1, seqlen=tokens, packed=True, row_tokens=problem.seqlen), packed
+    yield packed_problem(problem), packed
     if staged is not out:
         copy(builder, f"copy of y to strides {out.strides}", staged, out)
 

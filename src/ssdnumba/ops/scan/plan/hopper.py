@@ -1,6 +1,7 @@
 """Plans a chunk scan on the Hopper backend."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from ssdnumba.dsl.language import ELEMENTS
@@ -12,14 +13,25 @@ from ssdnumba.ops.scan.kernels.hopper.config import (
     MAX_DSTATE,
     ChunkScan,
     ChunkScanArguments,
+    ConvolvingChunkScan,
+    ConvolvingChunkScanArguments,
     Maps,
     RotatingChunkScan,
     RotatingChunkScanArguments,
 )
 from ssdnumba.ops.scan.plan.bundlings import hopper_bundlings
+from ssdnumba.ops.scan.plan.choices import Bundling, Choice
 from ssdnumba.ops.scan.plan.launches import choose, launch_chunk_scan, snapshots_of, states_of, takes_snapshots
-from ssdnumba.ops.scan.plan.records import by_channel, dt_params_of, heads_of, rotates, rotation_of
-from ssdnumba.ops.scan.plan.schedule import Choice
+from ssdnumba.ops.scan.plan.records import (
+    by_channel,
+    convolution_of,
+    convolves,
+    dt_params_of,
+    heads_of,
+    phases_of,
+    rotates,
+    rotation_of,
+)
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.copies import copy, repacked, scratch_along
@@ -28,7 +40,6 @@ from ssdnumba.plan.sequences import sequences_of
 from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, TOKEN_AXIS, tensor_map, tma_can_read
 
 TILED_INPUTS = ("x", "B", "C", "z", "dy")
-_chunk_scan, _rotating_chunk_scan = functools.cache(ChunkScan), functools.cache(RotatingChunkScan)
 _HEAD_AXES = {
     "x": 2,
     "z": 2,
@@ -66,7 +77,7 @@ def _input_axis(problem: Problem, operands: Operands) -> tuple[int, list[str]]:
     """The dense axis that leaves the least to repack, and what that is."""
     ways = [(CHANNEL_AXIS, _needing_copies(operands, TILED_INPUTS, problem.dtype, CHANNEL_AXIS))]
     is_plain = "out" in operands and "saved" not in operands and not takes_snapshots(operands) and not problem.packed
-    if not (is_plain and ways[0][1]) or rotates(operands):
+    if not (is_plain and ways[0][1]) or rotates(operands) or convolves(operands):
         return ways[0]
     ways.append((TOKEN_AXIS, _needing_copies(operands, TILED_INPUTS, problem.dtype, TOKEN_AXIS)))
     return min(ways, key=lambda way: sum(operands[name].size for name in way[1]))
@@ -106,8 +117,33 @@ def _with_the_plain_bits(
     builder: Builder, problem: Problem, operands: Operands, choice: Choice, may_mix: bool
 ) -> Choice:
     """Summaries change bits, so a scan that saves states beside y takes them just where a plain one does."""
-    plain = choose(builder, problem, operands, hopper_bundlings(problem, builder.gpu, ("out",), may_mix))
+    names = operands.keys() & {"out", "conv_weight"}
+    plain = choose(builder, problem, operands, hopper_bundlings(problem, builder.gpu, names, may_mix))
     return plain if RESUME in (choice.handover, plain.handover) else choice
+
+
+@functools.cache
+def _made_once(variant: Callable[..., ChunkScan], *fields: Any) -> ChunkScan:
+    return variant(*fields)
+
+
+def kernel_for(
+    problem: Problem,
+    operands: Operands,
+    bundling: Bundling,
+    reverse: bool = False,
+    axis: int = CHANNEL_AXIS,
+    output_axis: int = CHANNEL_AXIS,
+) -> ChunkScan:
+    makes_output = "out" in operands
+    fields = (
+        ELEMENTS[problem.dtype], round_up(problem.dstate, TILE), bundling.head_tiles, axis == TOKEN_AXIS,
+        output_axis == TOKEN_AXIS, "z" in operands, bundling.mixes_heads, takes_snapshots(operands), reverse,
+        "saved" in operands or not makes_output, makes_output,
+    )  # fmt: skip
+    if rotates(operands):
+        return _made_once(RotatingChunkScan, *fields, phases_of(operands["records"]).tiles)
+    return _made_once(ConvolvingChunkScan if convolves(operands) else ChunkScan, *fields)
 
 
 def _launch(
@@ -122,7 +158,8 @@ def _launch(
     dstate, heads = round_up(problem.dstate, TILE), heads_of(problem)
     # A float16 gradient's unit belongs to one head tile of one head. The widest state leaves dz no shared memory.
     has_units, is_cramped = reverse and problem.dtype == FLOAT16, "dz" in operands and dstate == MAX_DSTATE
-    may_mix = problem.headdim % TILE and axis == CHANNEL_AXIS and not (has_units or is_cramped or rotates(operands))
+    has_prologue = rotates(operands) or convolves(operands)
+    may_mix = problem.headdim % TILE and axis == CHANNEL_AXIS and not (has_units or is_cramped or has_prologue)
     grouped = _by_group(problem, operands) if may_mix else None
     bundlings = hopper_bundlings(problem, builder.gpu, operands, grouped is not None)
     choice = choose(builder, problem, operands, bundlings)
@@ -131,23 +168,8 @@ def _launch(
     if grouped and choice.bundling.mixes_heads:
         channels = grouped["x"].shape[3]
         operands, heads = grouped, Heads(channels, problem.dstate, ceil_div(channels, TILE), ceil_div(channels, TILE))
-    variant: Any = functools.partial(
-        _chunk_scan,
-        element=ELEMENTS[problem.dtype],
-        dstate=dstate,
-        time_fastest=axis == TOKEN_AXIS,
-        time_fastest_output=output_axis == TOKEN_AXIS,
-        gated="z" in operands,
-        takes_snapshots=takes_snapshots(operands),
-        reverse=reverse,
-        saves_states="saved" in operands or "out" not in operands,
-        makes_output="out" in operands,
-    )
-    rotation = rotation_of(operands) if rotates(operands) else None
-    if rotation:
-        variant = functools.partial(_rotating_chunk_scan, **variant.keywords, turned_tiles=rotation.phases.tiles)
-    kernel = variant(head_tiles=choice.bundling.head_tiles, mixes_heads=choice.bundling.mixes_heads)
-    builder.alternatives += [variant(head_tiles=each.head_tiles, mixes_heads=each.mixes_heads) for each in bundlings]
+    kernel = kernel_for(problem, operands, choice.bundling, reverse, axis, output_axis)
+    builder.alternatives += [kernel_for(problem, operands, each, reverse, axis, output_axis) for each in bundlings]
     x, B, C, z, dy, dz = (tensor_map(operands.get(name), axis, problem.packed) for name in (*TILED_INPUTS, "dz"))
     y, saved = (
         tensor_map(operands.get("out"), output_axis, problem.packed),
@@ -168,11 +190,12 @@ def _launch(
         intervals=intervals,
         snapshots=snapshots_of(operands, problem.row_tokens),
     )
-    if rotation:
-        purpose, rotating = (
-            f"k and q on the chip, {choice}",
-            functools.partial(RotatingChunkScanArguments, rotation=rotation),
-        )
-        launch_chunk_scan(builder, problem, operands, choice, kernel, arguments, purpose, rotating)
+    launch = functools.partial(launch_chunk_scan, builder, problem, operands, choice, kernel, arguments)
+    if rotates(operands):
+        rotation = rotation_of(operands)
+        launch(f"k and q on the chip, {choice}", lambda scan: RotatingChunkScanArguments(scan, rotation))
+    elif convolves(operands):
+        convolution = convolution_of(operands, problem)
+        launch(f"x convolved on the chip, {choice}", lambda scan: ConvolvingChunkScanArguments(scan, convolution))
     else:
-        launch_chunk_scan(builder, problem, operands, choice, kernel, arguments, str(choice))
+        launch(str(choice))

@@ -10,8 +10,10 @@ from ssdnumba.dsl.tiles.tensor import ABSENT
 from ssdnumba.dtypes import BYTE, FLOAT32, INT32
 from ssdnumba.ops.scan.kernels.arguments import (
     DELIVER,
+    NOT_PACKED,
     REPLAY,
     RESUME,
+    STREAM_K,
     SUMMARISE,
     TABLE_ENTRY_BYTES,
     Carry,
@@ -30,7 +32,7 @@ from ssdnumba.ops.scan.kernels.config import (
 from ssdnumba.ops.scan.kernels.hopper.config import ChunkScanArguments
 from ssdnumba.ops.scan.kernels.portable.config import PortableChunkScanArguments
 from ssdnumba.ops.scan.plan import schedule
-from ssdnumba.ops.scan.plan.schedule import Bundling, Choice
+from ssdnumba.ops.scan.plan.choices import NO_CUTS, Bundling, Choice
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder
 from ssdnumba.plan.operand import Operands, tensor_of
@@ -95,6 +97,23 @@ def _helpers(starts_early: bool, is_packed: bool) -> list[Kernel]:
     return [ClearCounters(starts_early), Combine(starts_early), *[ListSequences(starts_early)] * is_packed]
 
 
+def _with_copied_initial_states(
+    builder: Builder, problem: Problem, operands: Operands, choice: Choice, arguments: Arguments
+) -> tuple[Arguments, Arguments]:
+    """The arguments of a scan of no tokens, which copies them, and those of the scan that starts from the copies."""
+    sequences, states, nseqs = arguments.sequences, arguments.states, problem.nseqs
+    copies = tensor_of(builder.scratch((nseqs, *operands["initial_state"].shape[1:]), FLOAT32))
+    whole_lines = choice._replace(blocks=choice.lines, handover=STREAM_K, rounds=1, entries=NOT_PACKED, cuts=NO_CUTS)
+    copying = arguments._replace(
+        schedule=whole_lines.schedule,
+        sequences=sequences._replace(tokens=0, offsets=ABSENT, final_rows=ABSENT, final_pool=nseqs),
+        states=states._replace(final=copies),
+        snapshots=snapshots_of({}, 0),
+    )
+    sequences = sequences._replace(initial_rows=ABSENT, initial_pool=nseqs)
+    return copying, arguments._replace(sequences=sequences, states=states._replace(initial=copies))
+
+
 def launch_chunk_scan(
     builder: Builder,
     problem: Problem,
@@ -108,6 +127,9 @@ def launch_chunk_scan(
     carry, blocks, starts_early = arguments.states.carry, choice.blocks, can_start_early(builder)
     counters = Counters(carry.flags, blocks + 1 if isinstance(carry.tickets, Address) else 0)
     builder.alternatives += _helpers(starts_early, problem.packed)
+    if choice.copies_initial_states:
+        copying, arguments = _with_copied_initial_states(builder, problem, operands, choice, arguments)
+        builder.launch("the initial states, which the scan may overwrite", kernel, choice.lines, with_prologue(copying))
     if choice.has_table:
         entries = problem.seqlen if problem.row_tokens else problem.nseqs + 1
         table = builder.scratch((entries + 1, TABLE_ENTRY_BYTES), BYTE).address

@@ -11,8 +11,11 @@ from ssdnumba.dsl.tiles.sizes import TILE, ceil_div
 from ssdnumba.dsl.tiles.tensor import DtParams
 from ssdnumba.dtypes import FLOAT32
 from ssdnumba.ops.scan.kernels.arguments import Heads
+from ssdnumba.ops.scan.kernels.hopper.config import Convolution, ConvolvingChunkScan
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.operand import Operand, Operands, tensor_of
+
+_CONVOLUTION = "conv_weight", "conv_bias", "initial_conv_state", "convolved_x"
 
 
 def heads_of(problem: Problem) -> Heads:
@@ -55,6 +58,25 @@ def rotation_of(operands: Operands) -> Rotation:
 
 def rotates(operands: Collection[str]) -> bool:
     return "records" in operands
+
+
+def convolution_of(operands: Operands, problem: Problem) -> Convolution:
+    x, weight, bias, convolved = (
+        tensor_of(operands.get(name)) for name in ("x", "conv_weight", "conv_bias", "convolved_x")
+    )
+    initial, places = operands.get("initial_conv_state"), ConvolvingChunkScan.width - 1
+    window = initial and initial.split(initial.shape[2] - places, places)[1]
+    rows = tensor_of(operands.get("initial_state_indices", operands.get("state_indices")))
+    pool = initial.shape[0] if initial else 0
+    return Convolution(x, weight, bias, tensor_of(window), rows, pool, problem.row_tokens, convolved)
+
+
+def convolves(operands: Collection[str]) -> bool:
+    return "conv_weight" in operands
+
+
+def without_convolution(operands: Operands) -> Operands:
+    return {name: operand for name, operand in operands.items() if name not in _CONVOLUTION}
 
 
 def interval_count(problem: Problem, length: int) -> int:

@@ -1,7 +1,7 @@
 """The Hopper chunk scan: gives each warp its role.
 
 A prologue is one more warpgroup. It changes each stage in place, between the `loads` and the `inputs`, and the
-consumers know nothing of it. The loader brings it a record with each chunk, from a tensor of (batch, head, chunk).
+consumers know nothing of it. The loader may bring it a record with each chunk, from a tensor of (batch, head, chunk).
 Each prologue has its own kernel here, so the plain scan neither compiles its code nor takes its tensors.
 """
 
@@ -25,10 +25,13 @@ from ssdnumba.ops.scan.kernels.hopper.buffers import handover_at, set_up_pipelin
 from ssdnumba.ops.scan.kernels.hopper.config import (
     ChunkScan,
     ChunkScanArguments,
+    ConvolvingChunkScan,
+    ConvolvingChunkScanArguments,
     RotatingChunkScan,
     RotatingChunkScanArguments,
 )
 from ssdnumba.ops.scan.kernels.hopper.consumers import scan_head_tile
+from ssdnumba.ops.scan.kernels.hopper.convolution import convolve_stages
 from ssdnumba.ops.scan.kernels.hopper.producers import (
     load_inputs,
     store_outputs,
@@ -49,6 +52,13 @@ def rotating_chunk_scan(kernel: RotatingChunkScan, args: RotatingChunkScanArgume
     if _scan(kernel, args.scan, args.rotation.phases.records):
         release_registers(kernel.prologue_registers)
         rotate_stages(kernel, args, uniform(shared_word(work_tile_count_at(kernel))))
+
+
+def convolving_chunk_scan(kernel: ConvolvingChunkScan, args: ConvolvingChunkScanArguments) -> None:
+    declare_tensor_maps()
+    if _scan(kernel, args.scan, records=ABSENT):
+        release_registers(kernel.prologue_registers)
+        convolve_stages(kernel, args, uniform(shared_word(work_tile_count_at(kernel))))
 
 
 @device

@@ -16,13 +16,14 @@ SHARED_LIMIT = 227 * 1024
 SWIZZLE_BYTES = 1024  # a tile starts at a multiple of these
 SAVE_INTERVAL = 2 * CHUNK  # tokens between the backward's saved states, which then take no more memory than x
 MAX_DSTATE = 256
-MAX_ROTATED_DSTATE = 128  # ptxas wants a product's registers at launch, when four warpgroups have too few for more
+MAX_PROLOGUE_DSTATE = 128  # ptxas wants a product's registers at launch, when four warpgroups have too few for more
 MAX_PAIRED_DSTATE = 128  # two wider states do not fit in the register file
 
 WORK_STAGES, WORK_TILE_BYTES = 4, 96
 SCORE_STAGES = Y_STAGES = 2
 MAX_STAGES, MAX_OUTPUT_STAGES = 4, 6
 ENOUGH_STAGES = 3  # a fourth gains less than room for the saved states
+PROLOGUE_BARRIER = 2  # its one consumer has the first
 CONTROL_BYTES = 1024  # the barriers and the queue of work tiles
 MIXED_HEADS = 4  # the most that a block's head tiles may hold between them
 WARP_CHANNELS = TILE // 4
@@ -50,6 +51,8 @@ class ChunkScan(Rounding):
     entry = "ssdnumba.ops.scan.kernels.hopper.chunk_scan:chunk_scan"
     starts_early = True
     has_prologue = False
+    has_own_dt = False  # a token's weight in its own output comes with the record
+    prologue_registers = Count(112)
 
     @property
     def threads(self) -> int:
@@ -217,8 +220,7 @@ class RotatingChunkScan(ChunkScan):
     turned_tiles: int = 1  # of dstate
 
     entry = "ssdnumba.ops.scan.kernels.hopper.chunk_scan:rotating_chunk_scan"
-    has_prologue = True
-    prologue_registers = Count(112)
+    has_prologue = has_own_dt = True
 
     @property
     def record_bytes(self) -> int:
@@ -231,6 +233,15 @@ class RotatingChunkScan(ChunkScan):
     @property
     def bias_values(self) -> Count:
         return Count(16 * self.state_tiles)
+
+
+@dataclass(frozen=True)
+class ConvolvingChunkScan(ChunkScan):
+    """For the mixer. A pair would leave no registers for the prologue, so a block takes one head tile."""
+
+    entry = "ssdnumba.ops.scan.kernels.hopper.chunk_scan:convolving_chunk_scan"
+    has_prologue = True
+    width = 4
 
 
 class Maps(NamedTuple):
@@ -263,6 +274,24 @@ class ChunkScanArguments(NamedTuple):
 class RotatingChunkScanArguments(NamedTuple):
     scan: ChunkScanArguments
     rotation: Rotation
+
+
+class Convolution(NamedTuple):
+    """The channels count through all heads."""
+
+    x: Tensor
+    weight: Tensor  # (channel, tap)
+    bias: Tensor
+    initial: Tensor  # (row, channel, place), the last `width - 1` places
+    initial_rows: Tensor
+    initial_pool: int
+    row_tokens: int  # not 0 if the sequences are documents, of which only a row's first has an initial state
+    convolved: Tensor  # like x. A scan that saves states may fill it, for the gradients of B and C
+
+
+class ConvolvingChunkScanArguments(NamedTuple):
+    scan: ChunkScanArguments
+    convolution: Convolution
 
 
 GRAD_BC_CONSUMERS = 3  # warpgroups

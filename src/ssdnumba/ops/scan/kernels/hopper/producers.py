@@ -84,7 +84,7 @@ def load_inputs(
             if kernel.ungates:
                 _write_zeros(kernel, args.dz, args.heads, work, bundle.head_tiles)
             work = WorkTile(0, 0, 0, 0, 0, 0, 0, 0, NO_ROW, NO_SLOT, NO_ROW, NO_SLOT)
-        elif kernel.takes_snapshots:
+        elif kernel.takes_snapshots and args.snapshots.pool > 0:
             work = with_a_chunk(work)
         post_work_tile(kernel, index, work, bundle)
         for chunk in range(work.first_chunk, work.end_chunk):
@@ -109,7 +109,7 @@ def _load_stage(
     if elected():
         tiles = kernel.head_tiles + kernel.state_tiles * (2 if needs_C else 1)
         arrive_expecting(full, tiles * TILE_BYTES + kernel.record_bytes)
-        if kernel.has_prologue:
+        if kernel.record_bytes:
             number = chunk_in_row(args.sequences, work.sequence, work.tokens(chunk, kernel.reverse)[0])
             record = records.at(work.batch, head_tiles[0].head, number, 0)
             load_bytes(record_at(kernel, stage), record, kernel.record_bytes, full)

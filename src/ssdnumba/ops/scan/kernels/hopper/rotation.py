@@ -27,9 +27,13 @@ from ssdnumba.dsl.tiles.rotations import direction_of, from_fixed_point, turned
 from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, WARPGROUP
 from ssdnumba.dsl.tiles.swizzled import Tile, swizzled
 from ssdnumba.ops.scan.kernels.hopper.buffers import inputs_at, pipelines_of, record_at, take_work_tile
-from ssdnumba.ops.scan.kernels.hopper.config import BIASES_BYTES, RotatingChunkScan, RotatingChunkScanArguments
+from ssdnumba.ops.scan.kernels.hopper.config import (
+    BIASES_BYTES,
+    PROLOGUE_BARRIER,
+    RotatingChunkScan,
+    RotatingChunkScanArguments,
+)
 
-BARRIER = 2  # the consumer has the first
 VALUES = Count(16)  # a thread's biases in one tile, of B and then of C; and its words in two tokens
 
 
@@ -56,10 +60,10 @@ def rotate_stages(kernel: RotatingChunkScan, args: RotatingChunkScanArguments, w
         work, bundle = take_work_tile(kernel, index)
         for tile in unrolled(kernel.state_tiles):
             stage_bias(staged + tile * BIASES_BYTES, args.rotation, bundle.heads.first, tile, args.scan.heads.dstate)
-        sync_named_barrier(BARRIER, WARPGROUP)
+        sync_named_barrier(PROLOGUE_BARRIER, WARPGROUP)
         for tile in unrolled(kernel.state_tiles):
             read_biases(part_of(biases, VALUES, tile), staged + tile * BIASES_BYTES)
-        sync_named_barrier(BARRIER, WARPGROUP)
+        sync_named_barrier(PROLOGUE_BARRIER, WARPGROUP)
         for _ in range(work.first_chunk, work.end_chunk):
             stage = loads.wait()
             inputs = inputs_at(kernel, stage, 0, 0)

@@ -113,5 +113,5 @@ def _score_head(
                 store_triangle_square(target.others, warp, square, quad_of(pairs, square), is_lower=kernel.reverse)
             else:
                 store_square(target.others, square, quad_of(pairs, square))
-    own, own_dt = diagonal_of(products, warp), at_rows(record_at(kernel, stage) + OWN_DT) if kernel.has_prologue else dt
+    own, own_dt = diagonal_of(products, warp), at_rows(record_at(kernel, stage) + OWN_DT) if kernel.has_own_dt else dt
     store_diagonal(target.diagonal, cuda.fma(own[0], own_dt[0], skip), cuda.fma(own[1], own_dt[1], skip))
