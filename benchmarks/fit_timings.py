@@ -14,6 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 from scipy.optimize import least_squares
+from scipy.special import softmax
 
 from benchmarks import oracle
 from benchmarks.cases import CASES, PREFILLS, Case, Tensors
@@ -54,6 +55,8 @@ PASSES = {
 }
 SLOWEST_TIMED = 1.6  # times the least estimate
 COMMON_ERROR_WEIGHT = 0.3  # an error that all of a trial's schedules share changes no choice among them
+LOSS_WEIGHT = 5  # of the time that a wrong choice loses, beside the error of an estimate
+TIE = 0.01  # estimates that are this close may fall either way
 PRIOR_WEIGHT = 0.05  # it keeps a figure that no trial shows
 
 
@@ -156,16 +159,19 @@ def _with_timings(timed: Timed, timings: Timings) -> list[Choice]:
     return [each._replace(bundling=by_shape[each.bundling.head_tiles, each.bundling.mixes_heads]) for each in choices]
 
 
-def _log_errors(timed: Timed, timings: Timings) -> np.ndarray:
+def _residuals(timed: Timed, timings: Timings) -> list[float]:
+    """The estimates' relative errors, and what a choice by them would lose."""
     longest = ceil_div(max(timed.trial.lengths, default=timed.problem.seqlen), CHUNK)
-    estimates = [microseconds(timed.problem, choice, longest, timings) for choice in _with_timings(timed, timings)]
-    return np.log(np.divide(estimates, list(timed.times.values())))
+    choices, logs = _with_timings(timed, timings), np.log(list(timed.times.values()))
+    estimates = np.log([microseconds(timed.problem, choice, longest, timings) for choice in choices])
+    errors, chances = estimates - logs, softmax(-estimates / TIE)
+    return [*errors - (1 - COMMON_ERROR_WEIGHT) * errors.mean(), LOSS_WEIGHT * (chances @ logs - logs.min())]
 
 
 def fit(measured: list[Timed]) -> Timings:
     def residuals(logs: np.ndarray) -> np.ndarray:
-        errors = [_log_errors(timed, Timings(*np.exp(logs) * H100)) for timed in measured]
-        return np.concatenate([PRIOR_WEIGHT * logs, *(e - (1 - COMMON_ERROR_WEIGHT) * e.mean() for e in errors)])
+        timings = Timings(*np.exp(logs) * H100)
+        return np.concatenate([PRIOR_WEIGHT * logs, *(_residuals(timed, timings) for timed in measured)])
 
     logs = least_squares(residuals, np.zeros(len(H100)), loss="soft_l1", f_scale=0.03).x
     return Timings(*(float(f"{value:.3g}") for value in np.exp(logs) * H100))

@@ -15,6 +15,7 @@ from ssdnumba.packages import INSTALL_HINT
 
 _ELF = b"\x7fELF"
 OLDEST_NVJITLINK = 12, 6
+BLACKWELL = 10, 0
 
 
 class Binary(NamedTuple):
@@ -57,7 +58,8 @@ def build(variant: Kernel, capability: tuple[int, int]) -> Binary:
     from ssdnumba.dsl.numba_bridge import compile_to_lto
 
     name = architecture(capability)
-    code = compile_to_lto(pkgutil.resolve_name(variant.entry), variant, name)
+    blocks_per_sm = variant.blocks_per_sm - (variant.is_tight and capability >= BLACKWELL)
+    code = compile_to_lto(pkgutil.resolve_name(variant.entry), variant, name, blocks_per_sm)
     options = [f"-arch={name}", "-lto", "-Xptxas=-v", "-verbose", "-no-cache"]
     link = nvjitlink.create(len(options), options)
     try:

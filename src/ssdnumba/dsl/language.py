@@ -147,6 +147,11 @@ class Kernel(Static):
         return 1
 
     @property
+    def is_tight(self) -> bool:
+        """Whether it only just fits that cap. Blackwell's code takes more registers, so it gets a block less there."""
+        return False
+
+    @property
     def starts_early(self) -> bool:
         """Whether it may start while the kernel before it ends. It must then wait before it touches memory."""
         return False

@@ -46,8 +46,9 @@ def calls(draw):
     shape = *inputs["initial_conv_state"].shape[:2], draw(st.integers(3, 5))
     values = np.random.default_rng(4).standard_normal(shape)
     inputs["initial_conv_state"] = values.astype(draw(st.sampled_from([inputs["zxbcdt"].dtype, FLOAT32])))
-    for name in draw(st.sets(st.sampled_from(["norm_weight", "conv_bias"]))):
-        del inputs[name]
+    if draw(st.booleans()):
+        options["conv_bias"] = None
+        del inputs["conv_bias"]
     if lengths:
         inputs["cu_seqlens"] = np.cumsum([0, *lengths])
     elif draw(st.booleans()):

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ssdnumba.dsl.tiles.sizes import ceil_div
 from ssdnumba.dsl.tiles.tensor import ABSENT, Sequences
 from ssdnumba.dtypes import BFLOAT16
-from ssdnumba.ops.scan.kernels.arguments import DELIVER, RESUME, SUMMARISE
+from ssdnumba.ops.scan.kernels.arguments import DELIVER, REPLAY, RESUME, STREAM_K, SUMMARISE
 from ssdnumba.ops.scan.plan import schedule as planner
 from ssdnumba.ops.scan.plan.bundlings import hopper_bundlings
 from ssdnumba.ops.scan.spec import Options, Problem
@@ -175,11 +176,12 @@ def test_ragged_sequences_are_balanced():
     offsets = [0, *sorted(np.random.default_rng(0).integers(0, 32768, 63).tolist()), 32768]
     problem = Problem(1, 32768, 80, 64, 1, 128, 64, BFLOAT16, True, Options())
     choice = candidates(problem, 132, may_replay=True)[0]
+    # On an H100, a work tile that loads and stores a state takes as long as five more chunks.
     chunks = [
-        sum(p.end_chunk - p.first_output_chunk for p in work_tiles)
+        sum(p.end_chunk - p.first_output_chunk + 5 for p in work_tiles)
         for _, work_tiles in work_by_block(choice, problem, offsets)
     ]
-    assert max(chunks) <= 1.2 * sum(chunks) / 132
+    assert max(chunks) <= 1.1 * sum(chunks) / 132
 
 
 @pytest.mark.parametrize(
@@ -217,3 +219,26 @@ def test_blocks_without_a_chain_shorten_the_others(batch, nheads, headdim, dstat
     ]
     assert len(times) >= 120
     assert 0.9 * max(times) < np.mean(times) <= max(times) < 0.9 * 64 * full
+
+
+@given(st.integers(0, 3000), st.integers(2, 9), st.integers(10, 20))
+def test_cuts_that_all_chains_share_fit_one_packed_sequence_of_any_length(length, nheads, multiprocessors):
+    problem = Problem(1, 3000, nheads, 64, 1, 128, 1, BFLOAT16, True, Options())
+    for choice in candidates(problem, multiprocessors, may_replay=False):
+        assert choice.copies_initial_states == (choice.handover == REPLAY)
+        for _, work_tiles in work_by_block(choice, problem, [0, length]):
+            for work in work_tiles:  # or the block's roles would count different chunks, and hang
+                assert work.first_chunk <= work.first_output_chunk <= work.end_chunk
+                assert work.end_chunk <= ceil_div(work.stop - work.start, 64)
+
+
+@pytest.mark.parametrize(
+    ("nseqs", "seqlen", "head_tiles", "handover"),
+    [(1, 8192, 1, REPLAY), (6, 8192, 1, STREAM_K), (16, 8192, 2, RESUME), (30, 4096, 2, STREAM_K)],
+)
+def test_a_servers_prefills_get_the_schedules_that_measured_best(nseqs, seqlen, head_tiles, handover):
+    problem = Problem(1, seqlen, 80, 64, 1, 128, nseqs, BFLOAT16, True, Options())
+    operands = "x", "out", "initial_state", "final_state"
+    bundlings = hopper_bundlings(problem, Gpu("any", (9, 0), 132), operands, may_mix=False)
+    choice = planner.candidates(problem, bundlings, may_replay=False)[0]
+    assert (choice.bundling.head_tiles, choice.handover) == (head_tiles, handover)

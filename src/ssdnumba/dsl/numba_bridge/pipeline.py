@@ -140,7 +140,7 @@ class _StaticMethods(AttributeTemplate):
         return _method(type(static.value), static, name)
 
 
-def compile_to_lto(function: Callable[..., None], variant: Kernel, architecture: str) -> bytes:
+def compile_to_lto(function: Callable[..., None], variant: Kernel, architecture: str, blocks_per_sm: int) -> bytes:
     """LTO-IR of `function(variant, arguments)`, whose second annotation gives the parameters."""
     record = list(typing.get_type_hints(function).values())[1]
     TARGET.refresh()
@@ -148,7 +148,7 @@ def compile_to_lto(function: Callable[..., None], variant: Kernel, architecture:
         descriptor, library = _lower(function, (StaticType(variant), numba_type(record)), inline=False)
     kernel = library.get_function(descriptor.llvm_func_name)
     compiler.kernel_fixup(kernel, debug=False)
-    nvvm.set_launch_bounds(kernel, (variant.threads, variant.blocks_per_sm))
+    nvvm.set_launch_bounds(kernel, (variant.threads, blocks_per_sm))
     # A library lists a callee once for each path that leads to it.
     modules = [str(module) for module in dict.fromkeys(library.modules)]
     return bytes(nvvm.compile_ir(modules, arch=architecture.replace("sm", "compute"), gen_lto=None))

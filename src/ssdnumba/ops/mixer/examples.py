@@ -1,6 +1,5 @@
 """Calls that reach the kernels which only the mixer's planners choose."""
 
-import itertools
 from collections.abc import Iterator
 
 from ssdnumba.dtypes import FLOAT32, INT32
@@ -19,8 +18,8 @@ def mixer_examples(model: Model) -> Iterator[Example]:
     channels = inner + 2 * model.dstate
     sizes = model._asdict() | {"batch": 1, "nseqs": 1, "seqlen": 64, "nheads": _HEADS, "final_length": model.width}
     sizes |= {"inner": inner, "channels": channels, "row": inner + channels + _HEADS}
-    for norm, checkpoints in itertools.product(({}, {"norm_weight": model.dtype}), ({}, _CHECKPOINTS)):
-        yield example(MIXER, sizes, model.dtype, norm | checkpoints, headdim=model.headdim)
+    for checkpoints in ({}, _CHECKPOINTS):
+        yield example(MIXER, sizes, model.dtype, {"norm_weight": model.dtype} | checkpoints, headdim=model.headdim)
     if model.backward:
         yield example(MIXER_BACKWARD, sizes, model.dtype, headdim=model.headdim)
 

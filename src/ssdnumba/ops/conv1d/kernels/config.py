@@ -50,6 +50,10 @@ class ConvBackward(Conv):
     def blocks_per_sm(self) -> int:
         return 3 if self.plain or self.vector.words <= 2 else 2
 
+    @property
+    def is_tight(self) -> bool:
+        return not self.plain and self.vector.words == 2
+
 
 class ConvInputs(NamedTuple):
     x: Tensor

@@ -91,6 +91,10 @@ class LayerStep(Decode):
         return 3 if self.state == F32 and self.passes == 1 else 2
 
     @property
+    def is_tight(self) -> bool:
+        return self.blocks_per_sm == 3
+
+    @property
     def window(self) -> Count:
         return Count(self.taps)
 

@@ -66,8 +66,9 @@ def plan_forward(builder: Builder, call: Call) -> Verdict:
     rows = mixer.named("state_indices", "initial_state_indices", "checkpoint_offsets", "checkpoint_indices")
     convolution = mixer.convolution | rows | mixer.named(final_state="final_conv_state")
     states = rows | mixer.named("final_state")
-    gate = None if "norm_weight" in call.operands else mixer.z
-    obstacle = _obstacle(mixer, states | mixer.named("out") | {"z": gate})
+    obstacle = (
+        _obstacle(mixer, states | mixer.named("out")) if "norm_weight" in call.operands else "the scan has the gate"
+    )
     inputs = _convolve_all(mixer, convolution) if obstacle else _convolve_B_and_C(mixer, convolution)
     verdict = mixer.scan_and_normalise(SSD, inputs | states)
     if not obstacle and convolution["final_state"]:  # only now, since they may overwrite those that the scan reads

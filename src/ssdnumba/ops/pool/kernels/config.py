@@ -12,6 +12,7 @@ class CopyRows(Kernel):
     entry = "ssdnumba.ops.pool.kernels.copy_rows:copy_rows"
     threads = 256
     blocks_per_sm = 4
+    is_tight = True
     values = Count(8)  # in each thread
 
 

@@ -55,11 +55,16 @@ class NormForward(Norm):
     starts_early: bool = False
 
     entry = "ssdnumba.ops.rmsnorm.kernels.forward:rmsnorm_forward"
+    threads = MOST_THREADS
 
     @property
-    def threads(self) -> int:
-        """It only caps the registers, so that the blocks of wide groups share an SM."""
-        return MOST_THREADS if self.split or self.gate == RESIDUAL else 2 * MOST_THREADS
+    def blocks_per_sm(self) -> int:
+        """So that the blocks of wide groups share an SM."""
+        return 1 if self.split or self.gate == RESIDUAL else 2
+
+    @property
+    def is_tight(self) -> bool:
+        return self.gate == NORM_FIRST and not self.split
 
     @property
     def recomputes_addresses(self) -> bool:
@@ -72,7 +77,7 @@ class NormBackward(Norm):
 
     @property
     def threads(self) -> int:
-        """As in the forward. Two blocks then fit for 5,120 channels. The other variants would spill."""
+        """It only caps the registers. Two blocks then fit for 5,120 channels. The other variants would spill."""
         return MOST_THREADS if self.split or self.gate in (NORM_FIRST, RESIDUAL) else 20 * WARP
 
     @property

@@ -53,7 +53,7 @@ DELIVER = 4  # or, when the final state is all that is wanted, only copies each 
 
 TABLE_ENTRY_BYTES = 32  # the figures come first, and take as much
 # What a packed sequence takes of the line. They are in proportion to the times.
-CHUNK_COST, PADDING_CHUNK_COST, SEQUENCE_COST, STATES_COST = 4, 2, 5, 3
+CHUNK_COST, PADDING_CHUNK_COST, SEQUENCE_COST, STATE_COST = 4, 2, 5, 7
 
 
 @device

@@ -31,7 +31,7 @@ from ssdnumba.ops.scan.kernels.arguments import (
     REPLAY,
     RESUME,
     SEQUENCE_COST,
-    STATES_COST,
+    STATE_COST,
     STREAM_K,
     SUMMARISE,
     TABLE_ENTRY_BYTES,
@@ -105,8 +105,8 @@ def cost_of(entry: Entry, writes_padding: bool) -> int:
         return PADDING_CHUNK_COST * chunks if writes_padding else 0
     if chunks == 0 and entry.final_row == NO_ROW:
         return 0
-    moves_states = entry.initial_row != NO_ROW or entry.final_row != NO_ROW
-    return CHUNK_COST * chunks + SEQUENCE_COST + (STATES_COST if moves_states else 0)
+    states = int(entry.initial_row != NO_ROW) + int(entry.final_row != NO_ROW)
+    return CHUNK_COST * chunks + SEQUENCE_COST + STATE_COST * states
 
 
 @device

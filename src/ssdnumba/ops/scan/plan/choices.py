@@ -3,10 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ssdnumba.dsl.tiles.sizes import CHUNK, ceil_div
 from ssdnumba.ops.scan.kernels.arguments import DELIVER, NOT_PACKED, REPLAY, RESUME, STREAM_K, Schedule
-from ssdnumba.ops.scan.plan.records import interval_count
-from ssdnumba.ops.scan.spec import Problem
 
 NO_CUTS = 0, 0
 
@@ -22,6 +19,7 @@ class Bundling(NamedTuple):
     mixes_heads: bool = False
     runs_alone: bool = False  # on its multiprocessor. More blocks then cost it nothing, and being out of step shows
     memory_time: float = 0.0  # for one chunk of all bundles, if memory may be slower than the blocks
+    sequence_time: float = 0.0  # for a block to start and end one, with its states
 
 
 class Choice(NamedTuple):
@@ -57,8 +55,3 @@ class Choice(NamedTuple):
             cuts = f"stream-K, {ways[self.handover]} at the cuts"
         tiles = "two head tiles" if self.bundling.head_tiles == 2 else "one head tile"
         return f"{tiles} to a block{', cut across heads' * self.bundling.mixes_heads}, {cuts}"
-
-
-def chunks_in_line(problem: Problem) -> int:
-    """Of one chain, or at most of all packed ones. Each of those may end in a partial chunk."""
-    return interval_count(problem, CHUNK) if problem.packed else max(1, ceil_div(problem.seqlen, CHUNK))

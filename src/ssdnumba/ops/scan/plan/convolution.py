@@ -4,46 +4,53 @@ from ssdnumba.dsl.tiles.sizes import TILE
 from ssdnumba.ops.scan.kernels.hopper.config import MAX_PROLOGUE_DSTATE, ConvolvingChunkScan
 from ssdnumba.ops.scan.plan.backend import choose_backend
 from ssdnumba.ops.scan.plan.bundlings import hopper_bundlings
+from ssdnumba.ops.scan.plan.choices import Bundling
 from ssdnumba.ops.scan.plan.documents import packed_problem
 from ssdnumba.ops.scan.plan.estimates import expected_microseconds
 from ssdnumba.ops.scan.plan.hopper import kernel_for
 from ssdnumba.ops.scan.plan.launches import choose
-from ssdnumba.ops.scan.plan.records import without_convolution
+from ssdnumba.ops.scan.plan.records import convolves, without_convolution
 from ssdnumba.ops.scan.plan.saved import saved_states_of
 from ssdnumba.ops.scan.plan.timings import H100
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import Builder
+from ssdnumba.plan.operand import Operands
 from ssdnumba.plan.operation import Call
 from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, tma_can_read
+
+KEPT_BY_L2 = 25 << 20  # bytes, from one kernel to the next
 
 
 def against_convolving(builder: Builder, call: Call) -> str | None:
     """Why x is better convolved before the scan, if so. The call is the scan's, with `out` and `conv_weight`."""
     if obstacle := _obstacle(builder, call):
         return obstacle
-    problem, operands = Problem.of(call), call.operands
-    if "dy" in operands or saved_states_of(builder, call):
-        operands = operands | {"saved": operands["x"]}
-    if "marks" in operands:
+    problem, plain = Problem.of(call), call.operands
+    x, is_backward = plain["x"], "dy" in plain
+    if "marks" in plain:
         problem = packed_problem(problem)
-    # The plain forward's times decide for every pass, or saving states could change where summaries cut y.
-    times = []
-    for given in (operands, without_convolution(operands)):
-        names, may_mix = (
-            given.keys() & {"out", "conv_weight"},
-            "conv_weight" not in given and problem.headdim % TILE > 0,
-        )
-        bundlings = hopper_bundlings(problem, builder.gpu, names, may_mix)
-        builder.alternatives += [kernel_for(problem, given, bundling) for bundling in bundlings]
-        times.append(expected_microseconds(problem, choose(builder, problem, given, bundlings)))
-    x = operands["x"]
-    convolving_first = 2 * x.size * x.dtype.itemsize / (H100.memory_share * builder.gpu.memory_rate)
-    # The convolution's states take one more launch.
-    return None if pays(times[0] + H100.launch, times[1] + convolving_first) else "that is faster at these sizes"
+    real = {name: plain[name] for name in plain.keys() - {"dy"}}
+    if is_backward or saved_states_of(builder, call):
+        real |= {"saved": x} | ({"convolved_x": x} if is_backward else {})
+    for operands in (real, without_convolution(real)):
+        builder.alternatives += [kernel_for(problem, operands, each) for each in _bundlings(builder, problem, operands)]
+    # A forward that saves states chooses as a plain one does, or summaries might cut its y elsewhere.
+    judged = real if is_backward else plain
+    on_chip, apart = (
+        expected_microseconds(problem, choose(builder, problem, operands, _bundlings(builder, problem, operands)))
+        for operands in (judged, without_convolution(judged))
+    )
+    on_chip += H100.launch  # for the convolution's states
+    apart += max(0, 2 * x.size * x.dtype.itemsize - KEPT_BY_L2) / (H100.memory_share * builder.gpu.memory_rate)
+    return None if pays(on_chip, apart) else "that is faster at these sizes"
 
 
 def pays(on_chip: float, apart: float) -> bool:
     return on_chip < apart
+
+
+def _bundlings(builder: Builder, problem: Problem, operands: Operands) -> list[Bundling]:
+    return hopper_bundlings(problem, builder.gpu, operands, problem.headdim % TILE > 0 and not convolves(operands))
 
 
 def _obstacle(builder: Builder, call: Call) -> str | None:

@@ -117,7 +117,7 @@ def _with_the_plain_bits(
     builder: Builder, problem: Problem, operands: Operands, choice: Choice, may_mix: bool
 ) -> Choice:
     """Summaries change bits, so a scan that saves states beside y takes them just where a plain one does."""
-    names = operands.keys() & {"out", "conv_weight"}
+    names = operands.keys() - {"saved", "convolved_x"}
     plain = choose(builder, problem, operands, hopper_bundlings(problem, builder.gpu, names, may_mix))
     return plain if RESUME in (choice.handover, plain.handover) else choice
 

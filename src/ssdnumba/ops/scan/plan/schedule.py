@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator
 
-from ssdnumba.dsl.tiles.sizes import TILE, ceil_div
+from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, ceil_div
 from ssdnumba.ops.scan.kernels.arguments import (
     CHUNK_COST,
     DELIVER,
@@ -11,16 +11,16 @@ from ssdnumba.ops.scan.kernels.arguments import (
     REPLAY,
     RESUME,
     SEQUENCE_COST,
-    STATES_COST,
+    STATE_COST,
     STREAM_K,
 )
-from ssdnumba.ops.scan.plan.choices import NO_CUTS, Bundling, Choice, chunks_in_line
+from ssdnumba.ops.scan.plan.choices import NO_CUTS, Bundling, Choice
 from ssdnumba.ops.scan.plan.estimates import expected_microseconds
+from ssdnumba.ops.scan.plan.records import interval_count
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.builder import check_countable
 
 MOST_SHARED = 4  # chains whose starts one block takes. With more chains, memory sets the time anyway
-DEAREST_REPLAY = 0.7  # of a chunk's time. Above this, blocks that share starts cost more than they gain
 SHORTEST_SPLIT = 4  # head tiles; below this a block spends most of its time starting and ending
 FEW_SEQUENCES = 8  # even if these are all empty, they cost a block little more than a launch to list them would
 
@@ -30,25 +30,33 @@ def _with_teams(resident: int) -> set[int]:
     return {resident, resident & -16 or resident}
 
 
-def _balanced_cuts(line: int, replays: int, shared: int, replay_cost: float) -> tuple[int, int]:
-    """All blocks then end together: those that replay up to a cut, and those that take `shared` chains' starts."""
-    saved = 1 - replay_cost  # of a chunk's time
-    if replays == 1:
-        return (early := int(line / (shared + saved))), early
-    early = int(line / (shared + (shared + saved) * saved))
-    return early, int((line + early * saved) / (1 + saved))
+def _shared_cuts(bundling: Bundling, lines: int, chunks: int) -> Iterator[tuple[int, tuple[int, int]]]:
+    """Blocks, and the one or two chunks at which all lines are cut.
+
+    All blocks then end together: those that replay up to a cut, and those that take `shared` lines' starts.
+    """
+    saved = 1 - bundling.state_only_time / bundling.chunk_time  # by a replay, of a chunk's time
+    for replays in range(1, min(2, (bundling.resident - 1) // lines) + 1):
+        shared = ceil_div(lines, bundling.resident - replays * lines)
+        early = late = int(chunks / (shared + saved))
+        if replays == 2:
+            early = int(chunks / (shared + (shared + saved) * saved))
+            late = int((chunks + early * saved) / (1 + saved))
+        if shared <= MOST_SHARED and 0 < early <= late - replays + 1 and late < chunks:
+            yield replays * lines + ceil_div(lines, shared), (early, late)
 
 
 def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_only: bool) -> Iterator[Choice]:
-    bundles, resident, line = bundling.bundles, bundling.resident, chunks_in_line(problem)
+    bundles, resident = bundling.bundles, bundling.resident
     packed, invariant = problem.packed, problem.options.batch_invariant
-    if packed:  # in positions, the line has only a limit
-        lines, entries = bundles, problem.nseqs + 1
-        most = CHUNK_COST * line + (SEQUENCE_COST + STATES_COST) * problem.nseqs + 1
+    if packed:  # in chunks and in positions, the line has only a limit
+        lines, line, entries = bundles, interval_count(problem, CHUNK), problem.nseqs + 1
+        most = CHUNK_COST * line + (SEQUENCE_COST + 2 * STATE_COST) * problem.nseqs + 1
         if problem.row_tokens:  # every token may be a document
             most += (CHUNK_COST + SEQUENCE_COST) * problem.nseqs * problem.row_tokens
     else:
-        lines, entries, most = bundles * problem.nseqs, NOT_PACKED, line
+        lines, entries = bundles * problem.nseqs, NOT_PACKED
+        most = line = max(1, ceil_div(problem.seqlen, CHUNK))
     check_countable(lines * most, "chunks")
 
     def choice(
@@ -77,16 +85,11 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         check_countable(lines * ranges * per_block, "chunks")
         yield Choice(True, bundling, lines, ranges * per_block, lines * ranges, DELIVER, 0)
     is_one_chain = bundling.runs_alone and (not packed or (problem.nseqs == 1 and not problem.row_tokens))  # to a line
-    replay_cost = bundling.state_only_time / bundling.chunk_time
-    most_replays = min(2, (resident - 1) // lines) if is_one_chain and replay_cost < DEAREST_REPLAY else 0
-    for replays in range(1, most_replays + 1):
-        shared = ceil_div(lines, resident - replays * lines)
-        early, late = cuts = _balanced_cuts(line, replays, shared, replay_cost)
-        if shared <= MOST_SHARED and 0 < early <= late - replays + 1 and late < line:
-            yield choice(replays * lines + ceil_div(lines, shared), REPLAY, cuts=cuts)
+    for blocks, cuts in _shared_cuts(bundling, lines, ceil_div(problem.seqlen, CHUNK)) if is_one_chain else ():
+        yield choice(blocks, REPLAY, cuts=cuts)
     in_step = lines * min(line, resident // lines)
-    others = {*_with_teams(resident), 120} if packed else {resident}
-    for blocks in {in_step, *(min(lines * line, each) for each in others if lines <= each <= resident)} - {lines}:
+    others = _with_teams(resident) if packed else {resident}
+    for blocks in {in_step, *(min(lines * line, each) for each in others if each >= lines)} - {lines}:
         if packed:
             yield choice(blocks, STREAM_K)
         if (may_replay or is_one_chain) and blocks % lines == 0:

@@ -15,6 +15,8 @@ class Timings(NamedTuple):
     rotating_state: float
     convolving: float
     convolving_state: float
+    wide_power: float  # of dstate / 128, that those times grow with
+    narrow_power: float  # the same up to 64
     saving: float  # more, if it saves states
     ungating_factor: float  # if it also turns z and dy into dz and g
     mixing_factor: float
@@ -25,8 +27,11 @@ class Timings(NamedTuple):
     portable_wide: float
     portable_wide_state: float
 
-    launch: float  # with the first work tile's start and the last one's end
-    start: float  # of a later work tile, or of the outputs after a replay
+    launch: float
+    start: float  # of the next part of a chain, or of the outputs after a replay
+    sequence: float  # for a block to start and end one
+    state_in: float  # more, for each head tile at dstate 128
+    state_out: float
     table: float  # of packed sequences, or the launch that clears the counters
     handing_on: float  # a state through L2
     copying: float  # the initial states
@@ -44,34 +49,39 @@ class Timings(NamedTuple):
 
 
 H100 = Timings(
-    single=0.95,
-    single_state=0.48,
-    pair=1.7,
-    pair_state=0.68,
-    rotating=1.8,
-    rotating_state=1.1,
-    convolving=1.05,
-    convolving_state=0.6,
-    saving=0.15,
-    ungating_factor=1.7,
-    mixing_factor=1.3,
-    mixed_decays=1.35,
-    portable=4.5,
-    portable_state=2.5,
-    portable_wide=8.0,
-    portable_wide_state=3.5,
-    launch=3.0,
-    start=0.7,
-    table=2.0,
-    handing_on=2.0,
-    copying=4.0,
-    summaries=19.0,
-    idle_summaries=5.0,
-    two_chains=8.0,
-    out_of_sync_share=0.2,
-    memory_out_of_sync_share=2.0,
-    memory_share=0.78,
-    few_stages_factor=1.05,
-    replayed_share=0.1,
-    spared_by_l2=3.0,
+    single=0.876,
+    single_state=0.371,
+    pair=1.56,
+    pair_state=0.587,
+    rotating=1.41,
+    rotating_state=0.97,
+    convolving=1.23,
+    convolving_state=0.946,
+    wide_power=0.701,
+    narrow_power=0.132,
+    saving=0.143,
+    ungating_factor=1.76,
+    mixing_factor=1.26,
+    mixed_decays=1.21,
+    portable=4.17,
+    portable_state=4.05,
+    portable_wide=8.26,
+    portable_wide_state=3.91,
+    launch=3.23,
+    start=1.02,
+    sequence=0.695,
+    state_in=2.36,
+    state_out=1.75,
+    table=2.77,
+    handing_on=1.71,
+    copying=3.11,
+    summaries=16.3,
+    idle_summaries=7.2,
+    two_chains=0.559,
+    out_of_sync_share=0.319,
+    memory_out_of_sync_share=0.128,
+    memory_share=0.801,
+    few_stages_factor=1.06,
+    replayed_share=0.188,
+    spared_by_l2=0.845,
 )

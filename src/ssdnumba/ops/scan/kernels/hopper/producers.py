@@ -4,7 +4,7 @@ from ssdnumba.dsl import cuda
 from ssdnumba.dsl.language import TensorMap, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import opaque
 from ssdnumba.dsl.ptx.barriers import arrive_expecting, fence_for_async_readers
-from ssdnumba.dsl.ptx.memory import set_global_quad
+from ssdnumba.dsl.ptx.memory import prefetch, set_global_quad
 from ssdnumba.dsl.ptx.registers import counter, floats, words
 from ssdnumba.dsl.ptx.threads import elected, wait_for_earlier_kernels
 from ssdnumba.dsl.ptx.tma import (
@@ -32,6 +32,7 @@ from ssdnumba.ops.scan.kernels.decay import (
     store_decays,
     sum_logs,
 )
+from ssdnumba.ops.scan.kernels.heads import state_of
 from ssdnumba.ops.scan.kernels.hopper.buffers import (
     gate_at,
     inputs_at,
@@ -55,6 +56,7 @@ from ssdnumba.ops.scan.kernels.schedule import (
 from ssdnumba.ops.scan.kernels.snapshots import with_a_chunk
 
 DT_AHEAD = 8  # chunks
+LINE_FLOATS = 32  # in a line of L2
 
 
 @device
@@ -87,9 +89,21 @@ def load_inputs(
         elif kernel.takes_snapshots and args.snapshots.pool > 0:
             work = with_a_chunk(work)
         post_work_tile(kernel, index, work, bundle)
+        if index > 0 and work.source_row != NO_ROW:
+            _prefetch_initial_states(kernel, args, work.source_row, bundle.head_tiles)
         for chunk in range(work.first_chunk, work.end_chunk):
             _load_stage(kernel, args, records, work, bundle.head_tiles, chunk, inputs.position())
             inputs.advance()
+
+
+@device
+def _prefetch_initial_states(kernel: ChunkScan, args: ChunkScanArguments, row: int, head_tiles: HeadTiles) -> None:
+    """Into L2, while the consumers end the work tile before. Blocks that are in step would else all wait for memory."""
+    for line in range(cuda.laneid, opaque(kernel.head_tiles * TILE), WARP):
+        state = state_of(args.states.initial, args.heads, row, head_tiles[0] if line < TILE else head_tiles[1])
+        for column in range(0, state.columns if line % TILE < state.rows else 0, LINE_FLOATS):
+            prefetch(state.at(line % TILE, opaque(column)))
+    cuda.syncwarp()
 
 
 @device
