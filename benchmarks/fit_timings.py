@@ -88,6 +88,8 @@ def trials() -> Iterator[Trial]:
         yield Trial(kind, case)
     for kind, nheads, lengths in product(("in a pool", "convolving"), (24, 64, 80, 128), PREFILLS.values()):
         yield Trial(kind, Case("", 1, sum(lengths), nheads), lengths)
+    for lengths in ((4096,) * 8, (512,) * 64, (30268, *[5] * 500)):
+        yield Trial("forward", Case("", 1, 32768, 80), lengths)
 
 
 def _tensors(trial: Trial, problem: Problem, seed: int) -> Tensors:

@@ -80,7 +80,8 @@ def test_pools_in_place_with_checkpoints(call, data):
     inputs |= {"state_indices": rows(0), "initial_state_indices": rows(0)}
     if data.draw(st.booleans()):
         offsets = data.draw(st.lists(st.sampled_from([0, 1, 2, 64, 65]), min_size=nseqs, max_size=nseqs))
-        inputs |= {"checkpoint_indices": rows(nseqs), "checkpoint_offsets": np.array(offsets)}
+        lengths = np.diff(inputs.get("cu_seqlens", [0, inputs["zxbcdt"].shape[1]]))
+        inputs |= {"checkpoint_indices": rows(nseqs), "checkpoint_offsets": np.minimum(offsets, lengths)}
     assert_same_either_way(mixer, inputs, schedule, **options)
 
 

@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 from ssdnumba import ArgumentError
 from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
 from ssdnumba.layout import Layout, dense_strides
+from ssdnumba.ops.scan.kernels.arguments import RESUME
 from ssdnumba.ops.scan.kernels.config import Combine
 from ssdnumba.ops.scan.plan import SSD, SSD_BACKWARD, SSD_CHUNKED, STATES
 from ssdnumba.ops.scan.spec import ForwardOptions
 from ssdnumba.plan.catalogue import Model, kernels_for, kernels_of
 from ssdnumba.plan.kernels.config import Repack
 from ssdnumba.runtime.driver import Gpu
+from tests.harness import forced_schedule
 from tests.torch_inputs import SCHEDULES
 
 H100, A100 = Gpu("H100", (9, 0), 132), Gpu("A100", (8, 0), 108)
@@ -179,14 +181,9 @@ def test_no_length_batch_packing_or_layout_needs_a_kernel_that_precompile_misses
 
 
 def test_each_sequence_adds_only_its_entry_in_the_table_to_the_scratch():
-    few, many = (
-        SSD.plan(
-            layouts(1, 2**16) | {"cu_seqlens": layout(count, dtype=INT32)},
-            ForwardOptions(return_final_state=False),
-            H100,
-        )
-        for count in (5, 50_000)
-    )
+    tensors, options = layouts(1, 2**16), ForwardOptions(return_final_state=False)
+    with forced_schedule(132, lambda c: (c.blocks, c.bundling.head_tiles, c.handover) == (132, 2, RESUME)):
+        few, many = (SSD.plan(tensors | {"cu_seqlens": layout(n, dtype=INT32)}, options, H100) for n in (5, 50_000))
     assert many.workspace_bytes <= few.workspace_bytes + 32 * 50_000
     assert list(many.results) == ["out"]
 

@@ -191,7 +191,7 @@ def test_ragged_sequences_are_balanced():
 def test_packed_sequences_cost_what_their_tokens_cost(lengths, needs_summaries):
     offsets = [0, *np.cumsum(lengths).tolist()]
     problem = Problem(1, 32768, 80, 64, 1, 128, len(lengths), BFLOAT16, True, Options())
-    choice = candidates(problem, 132, may_replay=True)[0]
+    choice = next(each for each in candidates(problem, 132, may_replay=True) if each.handover == RESUME)
     blocks = [work_tiles for _, work_tiles in work_by_block(choice, problem, offsets, has_states=False)]
     assert all(work.end_chunk > work.first_chunk for work_tiles in blocks for work in work_tiles)
     # Starting a work tile takes about as long as a chunk.

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, ceil_div, round_up
+from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, ceil_div
 from ssdnumba.dtypes import FLOAT32
 from ssdnumba.ops.scan.kernels.hopper.config import MAX_PAIRED_DSTATE, MIXED_HEADS, SAVE_INTERVAL, WARP_CHANNELS
 from ssdnumba.ops.scan.kernels.portable.config import PortableChunkScan
@@ -20,6 +20,8 @@ def hopper_bundlings(
 ) -> list[Bundling]:
     channels = problem.nheads // problem.ngroups * problem.headdim
     may_pair = problem.dstate <= MAX_PAIRED_DSTATE and not (rotates(operands) or convolves(operands))
+    moving = timings.state_in * ("initial_state" in operands) + timings.state_out * ("final_state" in operands)
+    moving *= max(1, problem.dstate / MAX_PAIRED_DSTATE)
     found, apart, mixed = [], heads_of(problem).head_tiles_per_group, ceil_div(channels, TILE)
     for mixes in (False, True) if may_mix and mixed < apart and problem.headdim % WARP_CHANNELS == 0 else (False,):
         in_a_group = mixed if mixes else apart
@@ -28,9 +30,7 @@ def hopper_bundlings(
             bundles = problem.ngroups * in_a_group // head_tiles
             times = _chunk_times(problem, operands, head_tiles, mixes, timings)
             memory_time = _memory_time(problem, gpu, operands, head_tiles, timings) if "saved" in operands else 0.0
-            states = head_tiles * max(1, problem.dstate / MAX_PAIRED_DSTATE)
-            moving = timings.state_in * ("initial_state" in operands) + timings.state_out * ("final_state" in operands)
-            others = memory_time, timings.sequence + states * moving
+            others = memory_time, timings.sequence + head_tiles * moving
             found.append(Bundling(head_tiles, bundles, gpu.multiprocessors, *times, mixes, True, *others))
     return found
 
@@ -44,9 +44,7 @@ def _chunk_times(
         full, state_only = timings.rotating, timings.rotating_state
     if convolves(operands):
         full, state_only = timings.convolving, timings.convolving_state
-    width = (round_up(problem.dstate, TILE) / MAX_PAIRED_DSTATE) ** (
-        timings.wide_power if problem.dstate > TILE else timings.narrow_power
-    )
+    width = max(1, problem.dstate / MAX_PAIRED_DSTATE) ** timings.wide_power
     chunk = (full if "out" in operands else state_only) + (timings.saving if "saved" in operands else 0)
     if "dz" in operands:
         chunk *= timings.ungating_factor

@@ -4,7 +4,6 @@ from ssdnumba.dsl.tiles.sizes import TILE
 from ssdnumba.ops.scan.kernels.hopper.config import MAX_PROLOGUE_DSTATE, ConvolvingChunkScan
 from ssdnumba.ops.scan.plan.backend import choose_backend
 from ssdnumba.ops.scan.plan.bundlings import hopper_bundlings
-from ssdnumba.ops.scan.plan.choices import Bundling
 from ssdnumba.ops.scan.plan.documents import packed_problem
 from ssdnumba.ops.scan.plan.estimates import expected_microseconds
 from ssdnumba.ops.scan.plan.hopper import kernel_for
@@ -25,20 +24,16 @@ def against_convolving(builder: Builder, call: Call) -> str | None:
     """Why x is better convolved before the scan, if so. The call is the scan's, with `out` and `conv_weight`."""
     if obstacle := _obstacle(builder, call):
         return obstacle
-    problem, plain = Problem.of(call), call.operands
-    x, is_backward = plain["x"], "dy" in plain
-    if "marks" in plain:
+    problem, operands = Problem.of(call), call.operands
+    x, is_backward = operands["x"], "dy" in operands
+    if "marks" in operands:
         problem = packed_problem(problem)
-    real = {name: plain[name] for name in plain.keys() - {"dy"}}
-    if is_backward or saved_states_of(builder, call):
-        real |= {"saved": x} | ({"convolved_x": x} if is_backward else {})
-    for operands in (real, without_convolution(real)):
-        builder.alternatives += [kernel_for(problem, operands, each) for each in _bundlings(builder, problem, operands)]
+    if is_backward:
+        operands = {name: each for name, each in operands.items() if name != "dy"} | {"saved": x, "convolved_x": x}
     # A forward that saves states chooses as a plain one does, or summaries might cut its y elsewhere.
-    judged = real if is_backward else plain
+    saved = {"saved": x} if saved_states_of(builder, call) else {}
     on_chip, apart = (
-        expected_microseconds(problem, choose(builder, problem, operands, _bundlings(builder, problem, operands)))
-        for operands in (judged, without_convolution(judged))
+        _microseconds(builder, problem, each, saved) for each in (operands, without_convolution(operands))
     )
     on_chip += H100.launch  # for the convolution's states
     apart += max(0, 2 * x.size * x.dtype.itemsize - KEPT_BY_L2) / (H100.memory_share * builder.gpu.memory_rate)
@@ -49,8 +44,11 @@ def pays(on_chip: float, apart: float) -> bool:
     return on_chip < apart
 
 
-def _bundlings(builder: Builder, problem: Problem, operands: Operands) -> list[Bundling]:
-    return hopper_bundlings(problem, builder.gpu, operands, problem.headdim % TILE > 0 and not convolves(operands))
+def _microseconds(builder: Builder, problem: Problem, operands: Operands, unweighed: Operands) -> float:
+    """Of the scan. Another length may choose this way, so its kernels are among the alternatives."""
+    bundlings = hopper_bundlings(problem, builder.gpu, operands, problem.headdim % TILE > 0 and not convolves(operands))
+    builder.alternatives += [kernel_for(problem, operands | unweighed, bundling) for bundling in bundlings]
+    return expected_microseconds(problem, choose(builder, problem, operands, bundlings))
 
 
 def _obstacle(builder: Builder, call: Call) -> str | None:

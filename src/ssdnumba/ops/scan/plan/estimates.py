@@ -8,8 +8,9 @@ from ssdnumba.ops.scan.plan.choices import NO_CUTS, Choice
 from ssdnumba.ops.scan.plan.timings import H100, Timings
 from ssdnumba.ops.scan.spec import Problem
 
+EULER = 0.5772
 DOCUMENTS_IN_A_ROW = 4  # a guess
-LOPSIDED_FACTOR = 1.5  # by which a packed call may be slower when one sequence has nearly all tokens
+LOPSIDED_FACTOR = 1.4  # by which a packed call may be slower when one sequence has nearly all tokens
 OVERLAP_POWER = 12  # blocks and memory hide each other's time, but not wholly where those are close
 
 
@@ -19,23 +20,30 @@ def expected_microseconds(problem: Problem, choice: Choice, timings: Timings = H
     if not problem.packed:
         return microseconds(problem, choice, whole, timings)
     count = DOCUMENTS_IN_A_ROW if problem.row_tokens else max(1, problem.nseqs)
-    usual = ceil_div(int(whole * (1 + math.log(count))), count)  # about the longest piece that such cuts leave
-    lopsided, even = (microseconds(problem, choice, longest, timings) for longest in (whole, usual))
-    return max(even, lopsided / LOPSIDED_FACTOR)
+    usual = int(whole * (math.log(count + 0.5) + EULER) / count)  # the longest piece that random cuts leave, on average
+    worst, likely = (microseconds(problem, choice, longest, timings) for longest in (whole, usual))
+    return max(likely, worst / LOPSIDED_FACTOR)
 
 
 def microseconds(problem: Problem, choice: Choice, longest: int, timings: Timings) -> float:
     """If the longest chain has so many chunks."""
     bundling, line = choice.bundling, max(1, ceil_div(problem.seqlen, CHUNK))
     busy, overhead = _slowest_block(problem, choice, line, longest, timings)
-    is_out_of_sync = bundling.runs_alone and choice.has_cuts and choice.blocks % choice.lines and choice.cuts == NO_CUTS
-    lag = 1 / math.gcd(choice.lines, choice.blocks) if is_out_of_sync else 0  # 1 for teams of one
-    waste = timings.replayed_share if choice.handover == REPLAY else timings.memory_out_of_sync_share * lag
-    memory = choice.lines // bundling.bundles * line * bundling.memory_time * (1 + waste) - timings.spared_by_l2
-    has_launch_before = choice.has_table or (choice.has_cuts and choice.handover == STREAM_K)
-    launches = timings.launch + timings.table * has_launch_before + timings.copying * choice.copies_initial_states
-    both: float = (busy**OVERLAP_POWER + max(0, memory) ** OVERLAP_POWER) ** (1 / OVERLAP_POWER)
-    return launches + (both + overhead) * (1 + timings.out_of_sync_share * lag)
+    if bundling.memory_time:
+        waste = timings.replayed_share if choice.handover == REPLAY else timings.memory_out_of_sync_share * _lag(choice)
+        memory = choice.lines // bundling.bundles * line * bundling.memory_time * (1 + waste)
+        busy = (busy**OVERLAP_POWER + memory**OVERLAP_POWER) ** (1 / OVERLAP_POWER)
+    if choice.has_table:
+        overhead += timings.table
+    elif choice.has_cuts and choice.handover == STREAM_K:
+        overhead += timings.clearing
+    return timings.launch + timings.copying * choice.copies_initial_states + busy + overhead
+
+
+def _lag(choice: Choice) -> float:
+    """How far the blocks are out of step: 1 for teams of one."""
+    is_in_step = not choice.has_cuts or choice.blocks % choice.lines == 0 or choice.cuts != NO_CUTS
+    return 1 / math.gcd(choice.lines, choice.blocks) if choice.bundling.runs_alone and not is_in_step else 0
 
 
 def _slowest_block(problem: Problem, choice: Choice, line: int, longest: int, timings: Timings) -> tuple[float, float]:
@@ -46,12 +54,13 @@ def _slowest_block(problem: Problem, choice: Choice, line: int, longest: int, ti
         early, late = choice.cuts
         shared = ceil_div(choice.lines, choice.blocks - choice.lines * (1 if early == late else 2))
         starts = shared * (early * full + timings.start)
-        return max(starts, late * state_only + (line - late) * full + timings.start), ends
+        return max(starts, late * state_only + (line - late) * full + timings.start), ends + timings.shared_cuts
     if choice.handover == DELIVER:
         return choice.lines * choice.line / choice.blocks * state_only, timings.summaries
     chains = problem.nseqs if problem.packed else 1  # in a line
-    share = choice.lines * line / choice.blocks  # in chunks
+    share = ceil_div(choice.lines * line, choice.blocks)  # in chunks
     balanced = share * full + max(1, choice.lines * chains / choice.blocks) * ends
+    balanced *= 1 + timings.out_of_sync_share * _lag(choice)
     if not choice.has_cuts:
         return balanced, 0
     if choice.handover == REPLAY:

@@ -30,20 +30,21 @@ def _with_teams(resident: int) -> set[int]:
     return {resident, resident & -16 or resident}
 
 
-def _shared_cuts(bundling: Bundling, lines: int, chunks: int) -> Iterator[tuple[int, tuple[int, int]]]:
-    """Blocks, and the one or two chunks at which all lines are cut.
+def _shared_cuts(bundling: Bundling, lines: int, chunks: int) -> tuple[int, tuple[int, int]]:
+    """Blocks, and the two chunks at which all lines are cut, or else the one.
 
     All blocks then end together: those that replay up to a cut, and those that take `shared` lines' starts.
     """
     saved = 1 - bundling.state_only_time / bundling.chunk_time  # by a replay, of a chunk's time
-    for replays in range(1, min(2, (bundling.resident - 1) // lines) + 1):
+    for replays in range(min(2, (bundling.resident - 1) // lines), 0, -1):
         shared = ceil_div(lines, bundling.resident - replays * lines)
-        early = late = int(chunks / (shared + saved))
+        early = late = int((chunks + saved) / (shared + saved))  # rounded to the side that costs less
         if replays == 2:
             early = int(chunks / (shared + (shared + saved) * saved))
             late = int((chunks + early * saved) / (1 + saved))
         if shared <= MOST_SHARED and 0 < early <= late - replays + 1 and late < chunks:
-            yield replays * lines + ceil_div(lines, shared), (early, late)
+            return replays * lines + ceil_div(lines, shared), (early, late)
+    return 0, NO_CUTS
 
 
 def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_only: bool) -> Iterator[Choice]:
@@ -85,14 +86,16 @@ def _candidates(problem: Problem, bundling: Bundling, may_replay: bool, final_on
         check_countable(lines * ranges * per_block, "chunks")
         yield Choice(True, bundling, lines, ranges * per_block, lines * ranges, DELIVER, 0)
     is_one_chain = bundling.runs_alone and (not packed or (problem.nseqs == 1 and not problem.row_tokens))  # to a line
-    for blocks, cuts in _shared_cuts(bundling, lines, ceil_div(problem.seqlen, CHUNK)) if is_one_chain else ():
-        yield choice(blocks, REPLAY, cuts=cuts)
+    sharing, cuts = _shared_cuts(bundling, lines, ceil_div(problem.seqlen, CHUNK)) if is_one_chain else (0, NO_CUTS)
+    if sharing:
+        yield choice(sharing, REPLAY, cuts=cuts)
     in_step = lines * min(line, resident // lines)
     others = _with_teams(resident) if packed else {resident}
     for blocks in {in_step, *(min(lines * line, each) for each in others if each >= lines)} - {lines}:
         if packed:
             yield choice(blocks, STREAM_K)
-        if (may_replay or is_one_chain) and blocks % lines == 0:
+        is_outdone = sharing and blocks <= 3 * lines  # by as many cuts at better places
+        if (may_replay or is_one_chain) and blocks % lines == 0 and not is_outdone:
             fewest = lines * ceil_div(line, ceil_div(lines * line, blocks))  # more would only replay more
             yield choice(blocks if packed else fewest, REPLAY)
         if not invariant:
@@ -108,7 +111,7 @@ def candidates(
     and `final_only` that the chunk scan makes nothing but final states.
     """
     found = [choice for bundling in bundlings for choice in _candidates(problem, bundling, may_replay, final_only)]
-    return sorted(found, key=lambda choice: (expected_microseconds(problem, choice), choice.has_cuts))
+    return sorted(found, key=lambda choice: expected_microseconds(problem, choice))
 
 
 def choose_shares(tasks: int, dstate: int, widest: int, head_tiles: int, resident: int) -> tuple[int, int]:

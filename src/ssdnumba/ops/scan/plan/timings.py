@@ -15,8 +15,7 @@ class Timings(NamedTuple):
     rotating_state: float
     convolving: float
     convolving_state: float
-    wide_power: float  # of dstate / 128, that those times grow with
-    narrow_power: float  # the same up to 64
+    wide_power: float  # of dstate / 128, with which those times grow above that
     saving: float  # more, if it saves states
     ungating_factor: float  # if it also turns z and dy into dz and g
     mixing_factor: float
@@ -32,7 +31,9 @@ class Timings(NamedTuple):
     sequence: float  # for a block to start and end one
     state_in: float  # more, for each head tile at dstate 128
     state_out: float
-    table: float  # of packed sequences, or the launch that clears the counters
+    shared_cuts: float  # more, if all chains are cut at the same chunks
+    table: float  # of packed sequences
+    clearing: float  # the counters, when no table does that
     handing_on: float  # a state through L2
     copying: float  # the initial states
     summaries: float  # two more launches, and the states through memory
@@ -45,43 +46,42 @@ class Timings(NamedTuple):
     memory_share: float  # of the peak rate, that a chunk scan reaches while it saves states
     few_stages_factor: float  # for a pair whose outputs and saved states wait for the same few stages
     replayed_share: float  # of memory's time, for the chunks that a replay reads again
-    spared_by_l2: float  # of memory's time, because the last writes stay there
 
 
 H100 = Timings(
-    single=0.876,
-    single_state=0.371,
-    pair=1.56,
-    pair_state=0.587,
-    rotating=1.41,
-    rotating_state=0.97,
-    convolving=1.23,
-    convolving_state=0.946,
-    wide_power=0.701,
-    narrow_power=0.132,
-    saving=0.143,
-    ungating_factor=1.76,
+    single=0.889,
+    single_state=0.376,
+    pair=1.59,
+    pair_state=0.593,
+    rotating=1.42,
+    rotating_state=0.974,
+    convolving=1.24,
+    convolving_state=0.903,
+    wide_power=0.663,
+    saving=0.152,
+    ungating_factor=1.74,
     mixing_factor=1.26,
-    mixed_decays=1.21,
-    portable=4.17,
-    portable_state=4.05,
-    portable_wide=8.26,
-    portable_wide_state=3.91,
-    launch=3.23,
-    start=1.02,
-    sequence=0.695,
-    state_in=2.36,
-    state_out=1.75,
-    table=2.77,
-    handing_on=1.71,
-    copying=3.11,
-    summaries=16.3,
-    idle_summaries=7.2,
-    two_chains=0.559,
-    out_of_sync_share=0.319,
-    memory_out_of_sync_share=0.128,
-    memory_share=0.801,
+    mixed_decays=1.22,
+    portable=4.23,
+    portable_state=4.03,
+    portable_wide=8.23,
+    portable_wide_state=3.71,
+    launch=3.15,
+    start=0.911,
+    sequence=0.56,
+    state_in=2.12,
+    state_out=1.62,
+    shared_cuts=0.0138,
+    table=4.62,
+    clearing=2.11,
+    handing_on=1.07,
+    copying=3.35,
+    summaries=15.9,
+    idle_summaries=6.73,
+    two_chains=0.498,
+    out_of_sync_share=0.409,
+    memory_out_of_sync_share=0.502,
+    memory_share=0.805,
     few_stages_factor=1.06,
-    replayed_share=0.188,
-    spared_by_l2=0.845,
+    replayed_share=0.19,
 )
