@@ -66,9 +66,8 @@ def plan_forward(builder: Builder, call: Call) -> Verdict:
     rows = mixer.named("state_indices", "initial_state_indices", "checkpoint_offsets", "checkpoint_indices")
     convolution = mixer.convolution | rows | mixer.named(final_state="final_conv_state")
     states = rows | mixer.named("final_state")
-    obstacle = (
-        _obstacle(mixer, states | mixer.named("out")) if "norm_weight" in call.operands else "the scan has the gate"
-    )
+    has_norm = "norm_weight" in call.operands
+    obstacle = _obstacle(mixer, states | mixer.named("out")) if has_norm else "the scan has the gate"
     inputs = _convolve_all(mixer, convolution) if obstacle else _convolve_B_and_C(mixer, convolution)
     verdict = mixer.scan_and_normalise(SSD, inputs | states)
     if not obstacle and convolution["final_state"]:  # only now, since they may overwrite those that the scan reads

@@ -6,7 +6,7 @@ from ssdnumba.ops.scan.plan.backend import choose_backend
 from ssdnumba.ops.scan.plan.bundlings import hopper_bundlings
 from ssdnumba.ops.scan.plan.documents import packed_problem
 from ssdnumba.ops.scan.plan.estimates import expected_microseconds
-from ssdnumba.ops.scan.plan.hopper import kernel_for
+from ssdnumba.ops.scan.plan.hopper import variants_for
 from ssdnumba.ops.scan.plan.launches import choose
 from ssdnumba.ops.scan.plan.records import convolves, without_convolution
 from ssdnumba.ops.scan.plan.saved import saved_states_of
@@ -47,7 +47,7 @@ def pays(on_chip: float, apart: float) -> bool:
 def _microseconds(builder: Builder, problem: Problem, operands: Operands, unweighed: Operands) -> float:
     """Of the scan. Another length may choose this way, so its kernels are among the alternatives."""
     bundlings = hopper_bundlings(problem, builder.gpu, operands, problem.headdim % TILE > 0 and not convolves(operands))
-    builder.alternatives += [kernel_for(problem, operands | unweighed, bundling) for bundling in bundlings]
+    builder.alternatives += variants_for(problem, operands | unweighed, bundlings)
     return expected_microseconds(problem, choose(builder, problem, operands, bundlings))
 
 

@@ -1,7 +1,6 @@
 """Plans a chunk scan on the Hopper backend."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from ssdnumba.dsl.language import ELEMENTS
@@ -40,6 +39,9 @@ from ssdnumba.plan.sequences import sequences_of
 from ssdnumba.plan.tensor_maps import CHANNEL_AXIS, TOKEN_AXIS, tensor_map, tma_can_read
 
 TILED_INPUTS = ("x", "B", "C", "z", "dy")
+_chunk_scan, _rotating_chunk_scan, _convolving_chunk_scan = map(
+    functools.cache, (ChunkScan, RotatingChunkScan, ConvolvingChunkScan)
+)
 _HEAD_AXES = {
     "x": 2,
     "z": 2,
@@ -122,28 +124,30 @@ def _with_the_plain_bits(
     return plain if RESUME in (choice.handover, plain.handover) else choice
 
 
-@functools.cache
-def _made_once(variant: Callable[..., ChunkScan], *fields: Any) -> ChunkScan:
-    return variant(*fields)
-
-
-def kernel_for(
+def variants_for(
     problem: Problem,
     operands: Operands,
-    bundling: Bundling,
+    bundlings: list[Bundling],
     reverse: bool = False,
     axis: int = CHANNEL_AXIS,
     output_axis: int = CHANNEL_AXIS,
-) -> ChunkScan:
-    makes_output = "out" in operands
-    fields = (
-        ELEMENTS[problem.dtype], round_up(problem.dstate, TILE), bundling.head_tiles, axis == TOKEN_AXIS,
-        output_axis == TOKEN_AXIS, "z" in operands, bundling.mixes_heads, takes_snapshots(operands), reverse,
-        "saved" in operands or not makes_output, makes_output,
-    )  # fmt: skip
+) -> list[ChunkScan]:
+    kind: Any = _convolving_chunk_scan if convolves(operands) else _chunk_scan
     if rotates(operands):
-        return _made_once(RotatingChunkScan, *fields, phases_of(operands["records"]).tiles)
-    return _made_once(ConvolvingChunkScan if convolves(operands) else ChunkScan, *fields)
+        kind = functools.partial(_rotating_chunk_scan, turned_tiles=phases_of(operands["records"]).tiles)
+    variant = functools.partial(
+        kind,
+        element=ELEMENTS[problem.dtype],
+        dstate=round_up(problem.dstate, TILE),
+        time_fastest=axis == TOKEN_AXIS,
+        time_fastest_output=output_axis == TOKEN_AXIS,
+        gated="z" in operands,
+        takes_snapshots=takes_snapshots(operands),
+        reverse=reverse,
+        saves_states="saved" in operands or "out" not in operands,
+        makes_output="out" in operands,
+    )
+    return [variant(head_tiles=each.head_tiles, mixes_heads=each.mixes_heads) for each in bundlings]
 
 
 def _launch(
@@ -168,8 +172,8 @@ def _launch(
     if grouped and choice.bundling.mixes_heads:
         channels = grouped["x"].shape[3]
         operands, heads = grouped, Heads(channels, problem.dstate, ceil_div(channels, TILE), ceil_div(channels, TILE))
-    kernel = kernel_for(problem, operands, choice.bundling, reverse, axis, output_axis)
-    builder.alternatives += [kernel_for(problem, operands, each, reverse, axis, output_axis) for each in bundlings]
+    kernel, *others = variants_for(problem, operands, [choice.bundling, *bundlings], reverse, axis, output_axis)
+    builder.alternatives += others
     x, B, C, z, dy, dz = (tensor_map(operands.get(name), axis, problem.packed) for name in (*TILED_INPUTS, "dz"))
     y, saved = (
         tensor_map(operands.get("out"), output_axis, problem.packed),
