@@ -282,7 +282,7 @@ for name, *change, caught_by in [
     ("the window between chunks", PROLOGUE, "first == 0, before[i]", "first < 0, before[i]", CUT),
     ("the window at a cut", PROLOGUE, "if work.first_chunk > 0:", "if work.first_chunk > 99:", CUT),
     ("the x that the backward keeps", PROLOGUE, "address, pairs[i])", "address, pairs[i & 14])", CUT),
-    ("a later document's window", PROLOGUE, "row_tokens == 0 or", "row_tokens >= 0 or", "results_and"),
+    ("a later document's window", PROLOGUE, "row_tokens == 0 or", "row_tokens >= 0 or", "first_document"),
     ("the tokens past the end", PROLOGUE, "if count < CHUNK:", "if count < 0:", "overflow"),
 ]:
     FAULTS["hopper"][name] = Fault(*change, caught_by, "ops/mixer/test_convolving.py")

@@ -96,6 +96,12 @@ def test_the_window_crosses_every_kind_of_cut(handover, multiprocessors):
         assert_same_either_way(mixer, inputs, schedule, headdim=64)
 
 
+def test_only_a_rows_first_document_has_its_initial_window():
+    inputs = sample(140, 3, HEADS, headdim=64, ngroups=1, dstate=128, nseqs=3)
+    inputs["seq_idx"] = np.repeat([[0, 1, 2], [-1, 0, 0], [0, -1, 1]], [2, 68, 70], 1)
+    assert_same_either_way(mixer, inputs, headdim=64)
+
+
 def test_the_tokens_past_a_sequences_end_may_overflow_float16():
     """Only the token after the last one meets its huge input at a tap that is not 0."""
     inputs = sample(70, nheads=HEADS, headdim=64, ngroups=1, dstate=128, dtype=FLOAT16)
