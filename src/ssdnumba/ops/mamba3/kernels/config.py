@@ -230,6 +230,10 @@ class Step(Kernel):
     def blocks_per_sm(self) -> int:
         return 1 if self.vector.count == 1 else 3 if self.starts_early else 2  # more would spill
 
+    @property
+    def is_tight(self) -> bool:
+        return self.blocks_per_sm == 3
+
 
 class StepArguments(NamedTuple):
     inputs: Inputs  # without the axis of tokens
