@@ -112,7 +112,8 @@ def step(_: list[Case]) -> list[Measurement]:
 
 
 def run_peer() -> None:
-    """Once, for its kernels to be compiled."""
+    """Once for each form of the angles, for its kernels to be compiled."""
     combined = peers.mamba_ssm("mamba3.mamba3_siso_combined").mamba3_siso_combined
-    tensors = inputs(CASE, 0)
-    training_step(lambda leaves: (combined(*in_their_order(leaves)),), tensors, combined(*in_their_order(tensors)))
+    for tensors in (inputs(CASE, 0, shares_angles) for shares_angles in (True, False)):
+        dy = combined(*in_their_order(tensors))
+        training_step(lambda leaves: (combined(*in_their_order(leaves)),), tensors, dy)
