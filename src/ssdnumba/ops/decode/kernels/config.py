@@ -84,15 +84,7 @@ class LayerStep(Decode):
     most_columns = 2 * PASS_COLUMNS
     sums_bytes = 4 * WARP
     shared_bytes = sums_bytes + 2 * 4 * most_columns
-
-    @property
-    def blocks_per_sm(self) -> int:
-        """The others would spill with three."""
-        return 3 if self.state == F32 and self.passes == 1 else 2
-
-    @property
-    def is_tight(self) -> bool:
-        return self.blocks_per_sm == 3
+    blocks_per_sm = 2
 
     @property
     def window(self) -> Count:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.cuda import ALL_LANES
 from ssdnumba.dsl.language import Count, Pointer, device, unrolled
-from ssdnumba.dsl.ptx.arithmetic import exp2, rsqrt
+from ssdnumba.dsl.ptx.arithmetic import exp2, opaque, rsqrt
 from ssdnumba.dsl.ptx.letters import has_arrived, look_for_letter, post_letter, wipe_letter
 from ssdnumba.dsl.ptx.memory import prefetch, set_global_quad, set_shared_float, shared_float_quad, shared_memory
 from ssdnumba.dsl.ptx.registers import Floats, floats
@@ -104,7 +104,8 @@ def _work(kernel: LayerStep, args: LayerStepArguments, team: Team, member: int) 
         set_shared_float(_shared_bc(kernel, which, bc_column), bc_value)
         cuda.syncthreads()
         if leftovers > 0:
-            fold_leftovers(kernel, args.stored, state, Corner(row, head, group, first), column, leftovers, A)
+            corner = Corner(opaque(row), opaque(head), opaque(group), opaque(first))  # hoisted addresses would spill
+            fold_leftovers(kernel, args.stored, state, corner, column, leftovers, A)
             fetch_rows(raw, kernel, state, column)
         for quad in unrolled(width // 4):
             set_quad(B, quad, shared_float_quad(_shared_bc(kernel, 0, column + 4 * quad)))
