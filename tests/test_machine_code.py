@@ -11,7 +11,8 @@ from ssdnumba.dtypes import BFLOAT16, FLOAT16
 from ssdnumba.ops.decode.kernels.config import BufferedStep, Decode
 from ssdnumba.ops.rmsnorm.kernels.config import NORM_FIRST, Norm
 from ssdnumba.ops.scan.kernels.config import GradDt
-from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, ConvolvingChunkScan, GradBC, GradQK, RotatingChunkScan
+from ssdnumba.ops.scan.kernels.hopper.config import ChunkScan, ConvolvingChunkScan, RotatingChunkScan
+from ssdnumba.ops.scan.kernels.hopper.grad_bc_config import GradBC, GradQK
 from ssdnumba.ops.scan.kernels.portable.config import Portable, PortableChunkScan, PortableGradBC
 from ssdnumba.plan.catalogue import Model, kernels_for
 from ssdnumba.plan.operation import HOPPER

@@ -6,7 +6,7 @@ Unless both operands have one 16-bit type they are in TF32, with an operand in t
 
 from ssdnumba.dsl import cuda
 from ssdnumba.dsl.cuda import ALL_LANES
-from ssdnumba.dsl.language import F32, Count, Element, device, unrolled
+from ssdnumba.dsl.language import F32, Count, Element, Pointer, device, unrolled
 from ssdnumba.dsl.ptx.arithmetic import bits_of, float_from_bits, pack
 from ssdnumba.dsl.ptx.memory import (
     FloatPair,
@@ -39,11 +39,17 @@ def _column_of(kernel: BufferedStep, vector: int) -> int:
 
 
 @device
+def _row_of(kernel: BufferedStep, state: Matrix, i: int) -> tuple[Pointer, int]:
+    """The address of this thread's first vector in its row i, and that row's columns."""
+    row = fragment_row() + 8 * i
+    return state.at(row, _column_of(kernel, 0)), state.columns if row < state.rows else 0
+
+
+@device
 def fetch_state(raw: Floats, kernel: BufferedStep, state: Matrix) -> None:
     """Its bits. Quad `2 v + i` is vector v of row i."""
     for i in unrolled(2):
-        row = fragment_row() + 8 * i
-        start, columns = state.at(row, _column_of(kernel, 0)), state.columns if row < state.rows else 0
+        start, columns = _row_of(kernel, state, i)
         for vector in unrolled(len(raw) // 8):
             column = _column_of(kernel, vector)
             if kernel.vectors:
@@ -57,8 +63,7 @@ def fetch_state(raw: Floats, kernel: BufferedStep, state: Matrix) -> None:
 @device
 def store_state(state: Matrix, kernel: BufferedStep, raw: Floats) -> None:
     for i in unrolled(2):
-        row = fragment_row() + 8 * i
-        start, columns = state.at(row, _column_of(kernel, 0)), state.columns if row < state.rows else 0
+        start, columns = _row_of(kernel, state, i)
         for vector in unrolled(len(raw) // 8):
             column = _column_of(kernel, vector)
             if kernel.vectors:

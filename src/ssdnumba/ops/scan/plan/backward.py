@@ -12,13 +12,7 @@ from ssdnumba.ops.scan.cpu.backward import backward, state_gradient
 from ssdnumba.ops.scan.cpu.forward import forward
 from ssdnumba.ops.scan.kernels.arguments import GradBCJob, Side, Sums
 from ssdnumba.ops.scan.kernels.config import GradDt, GradDtArguments, GradOwnDt, StateTorques, StateTorquesArguments
-from ssdnumba.ops.scan.kernels.hopper.config import (
-    GradBC,
-    GradBCArguments,
-    GradQK,
-    GradQKArguments,
-    SideMaps,
-)
+from ssdnumba.ops.scan.kernels.hopper.grad_bc_config import GradBC, GradBCArguments, GradQK, GradQKArguments, SideMaps
 from ssdnumba.ops.scan.kernels.portable.config import PortableGradBC
 from ssdnumba.ops.scan.plan import hopper, portable, schedule
 from ssdnumba.ops.scan.plan.backend import choose_backend

@@ -206,7 +206,7 @@ def _read_update(x: Words, weights: Floats, inputs: Inputs) -> None:
 def take_snapshot(
     state: Floats, kernel: ChunkScan, args: ChunkScanArguments, consumer: Consumer, bundle: int, index: int, tokens: int
 ) -> None:
-    """As `_advance_state` over the chunk's first tokens, but into a copy, one tile at a time."""
+    """As `advance_state` over the chunk's first tokens, but into a copy, one tile at a time."""
     head_tile, inputs = (
         head_tile_at(args.heads, bundle * kernel.head_tiles + consumer.head_tile),
         consumer.await_inputs(kernel),

@@ -15,8 +15,8 @@ from ssdnumba.dsl.ptx.barriers import fence_for_async_readers
 from ssdnumba.dsl.ptx.threads import claim_registers, join_earlier_kernels, release_registers, uniform
 from ssdnumba.dsl.ptx.tma import declare_tensor_maps, prefetch_tensor_map
 from ssdnumba.dsl.tiles.sizes import WARP
-from ssdnumba.ops.scan.kernels.hopper.config import GradBC, GradBCArguments
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import set_up_pipelines
+from ssdnumba.ops.scan.kernels.hopper.grad_bc_config import GradBC, GradBCArguments
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_consumers import sum_gradients, sum_pairs_within
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_producers import load_interval, store_sums, sum_interval_decays
 from ssdnumba.ops.scan.kernels.intervals import task_at

@@ -11,12 +11,12 @@ from ssdnumba.dsl.tiles.pipeline import Pipeline
 from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, WARP, WARPGROUP
 from ssdnumba.dsl.tiles.swizzled import Tile
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE
-from ssdnumba.ops.scan.kernels.hopper.config import (
+from ssdnumba.ops.scan.kernels.hopper.config import SAVE_INTERVAL
+from ssdnumba.ops.scan.kernels.hopper.grad_bc_config import (
     GRAD_BC_CONSUMERS,
     INTERVAL_DECAYS_BYTES,
     INTERVAL_SUMS_BYTES,
     PANEL_SUMS_BYTES,
-    SAVE_INTERVAL,
     GradBC,
 )
 

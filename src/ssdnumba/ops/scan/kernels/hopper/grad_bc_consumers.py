@@ -13,7 +13,6 @@ from ssdnumba.dsl.tiles.products import finish, start_shared_product
 from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, HALF_PAIRS, HALF_VALUES, TILE, WARPGROUP
 from ssdnumba.dsl.tiles.swizzled import load_half, store_through
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE, C_SIDE, GradBCJob
-from ssdnumba.ops.scan.kernels.hopper.config import GradBC
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import (
     bc_at,
     inputs_at,
@@ -22,6 +21,7 @@ from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import (
     vectors_at,
     weights_at,
 )
+from ssdnumba.ops.scan.kernels.hopper.grad_bc_config import GradBC
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_panels import (
     CROSSING,
     WITHIN_VALUES,

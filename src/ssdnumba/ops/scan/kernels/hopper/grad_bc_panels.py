@@ -34,7 +34,6 @@ from ssdnumba.dsl.tiles.quads import quad_of
 from ssdnumba.dsl.tiles.sizes import CHUNK, HALF, HALF_COLUMNS, HALF_PAIRS, HALF_VALUES, TILE
 from ssdnumba.dsl.tiles.swizzled import Tile, store_square
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE, C_SIDE, GradBCJob
-from ssdnumba.ops.scan.kernels.hopper.config import GradBC
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import (
     bc_at,
     bc_products_at,
@@ -42,6 +41,7 @@ from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import (
     vectors_at,
     weights_at,
 )
+from ssdnumba.ops.scan.kernels.hopper.grad_bc_config import GradBC
 from ssdnumba.ops.scan.kernels.intervals import Task, store_bc_diagonal
 
 CORNERS, EDGES, CROSSING = 0, 1, 3  # the first panel of each kind

@@ -29,7 +29,6 @@ from ssdnumba.ops.scan.kernels.decay import (
     sum_logs,
 )
 from ssdnumba.ops.scan.kernels.heads import HeadTile, head_tile_at
-from ssdnumba.ops.scan.kernels.hopper.config import GradBC, GradBCArguments, SideMaps
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import (
     IntervalSums,
     bc_at,
@@ -37,6 +36,7 @@ from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import (
     pipelines_of,
     vectors_at,
 )
+from ssdnumba.ops.scan.kernels.hopper.grad_bc_config import GradBC, GradBCArguments, SideMaps
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_panels import CORNERS, CROSSING, EDGES
 from ssdnumba.ops.scan.kernels.intervals import Task, leaving_unit, state_dots_of, term_of, term_sums_at
 

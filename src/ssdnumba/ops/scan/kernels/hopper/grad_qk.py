@@ -23,8 +23,8 @@ from ssdnumba.dsl.tiles.sizes import CHUNK, TILE, TILE_BYTES, TILE_VALUES, WARP,
 from ssdnumba.dsl.tiles.warp_sums import sum_lanes
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE, C_SIDE, Heads
 from ssdnumba.ops.scan.kernels.heads import HeadTile, head_tile_at
-from ssdnumba.ops.scan.kernels.hopper.config import GradQK, GradQKArguments
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import bc_at, inputs_at, pipelines_of
+from ssdnumba.ops.scan.kernels.hopper.grad_bc_config import GradQK, GradQKArguments
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_producers import load_bc, load_side
 from ssdnumba.ops.scan.kernels.hopper.grad_qk_sides import (
     Role,

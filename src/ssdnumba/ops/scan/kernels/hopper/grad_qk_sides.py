@@ -47,8 +47,9 @@ from ssdnumba.dsl.tiles.swizzled import Tile, load_fragment
 from ssdnumba.dsl.tiles.tensor import vector_of
 from ssdnumba.ops.scan.kernels.arguments import B_SIDE, C_SIDE
 from ssdnumba.ops.scan.kernels.heads import HeadTile
-from ssdnumba.ops.scan.kernels.hopper.config import SAVE_INTERVAL, GradQK, GradQKArguments
+from ssdnumba.ops.scan.kernels.hopper.config import SAVE_INTERVAL
 from ssdnumba.ops.scan.kernels.hopper.grad_bc_buffers import bc_at, inputs_at
+from ssdnumba.ops.scan.kernels.hopper.grad_bc_config import GradQK, GradQKArguments
 from ssdnumba.ops.scan.kernels.intervals import (
     Task,
     ends_inside,
