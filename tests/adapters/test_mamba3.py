@@ -146,6 +146,25 @@ def test_mamba_ssms_layer_trains(device, dtype, lengths, options):
 
 @everywhere
 @pytest.mark.usefixtures("without_triton")
+def test_it_keeps_the_documents_of_seq_idx_apart(device):
+    layer, hidden = real_layer(device, torch.float32), torch.randn(2, 100, 128, device=device)
+    seq_idx = torch.tensor([[0] * 30 + [1] * 70, [1] * 65 + [0] * 25 + [-1] * 10], device=device)
+    want = exact_layer(layer, hidden.flatten(0, 1)[None, :190], [30, 70, 65, 25])[0].detach()
+    hidden[1, 90:] = torch.nan
+    got = layer(hidden, seq_idx=seq_idx)
+    oracle.require_close("y", got.detach().cpu().flatten(0, 1)[None, :190], want, None, MIXER_BOUNDS[FLOAT32].outputs)
+    got.sum().backward()
+    assert not got[1, 90:].any()
+    assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
+    assert torch.equal(layer(hidden[:, :30], seq_idx=seq_idx[:, :30]), layer(hidden[:, :30]))
+    with pytest.raises(ArgumentError, match="pass cu_seqlens"):
+        layer(hidden, seq_idx=seq_idx, inference_params=mock.Mock(seqlen_offset=0, key_value_memory_dict={}))
+    with pytest.raises(ArgumentError, match=r"seq_idx has shape \(1, 100\); \(2, 100\)"):
+        layer(hidden, seq_idx=seq_idx[:1])
+
+
+@everywhere
+@pytest.mark.usefixtures("without_triton")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("options", [{}, {"ngroups": 2, "is_outproj_norm": True}], ids=["plain", "normed"])
 def test_its_decode_continues_its_prefill(device, dtype, options):

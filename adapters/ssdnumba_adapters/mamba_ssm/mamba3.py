@@ -1,4 +1,4 @@
-"""mamba-ssm's Mamba-3 with a single input and output: its function, and its layer's step."""
+"""mamba-ssm's Mamba-3 with a single input and output: its function, and its layer's documents and step."""
 
 import contextvars
 import functools
@@ -63,6 +63,34 @@ def mamba3_siso_combined(
     return (out, *final) if return_final_states else out
 
 
+@torch.compiler.disable
+def _offsets_of(seq_idx: Tensor) -> Tensor:
+    """Of the documents, with the rows end to end. Counting them waits for the GPU."""
+    starts = torch.nn.functional.pad(seq_idx.diff() != 0, (1, 0), value=True)[:, : seq_idx.shape[1]]
+    return torch.nn.functional.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=seq_idx.numel()).int()
+
+
+def _with_documents(forward: Any) -> Any:
+    """mamba-ssm's takes `seq_idx` and drops it, so its documents mix."""
+
+    @functools.wraps(forward)
+    def by_offsets(
+        self: Any, u: Tensor, seq_idx: Any = None, cu_seqlens: Any = None, inference_params: Any = None
+    ) -> Any:
+        if seq_idx is None or cu_seqlens is not None or (inference_params and inference_params.seqlen_offset):
+            return forward(self, u, seq_idx, cu_seqlens, inference_params)
+        if seq_idx.shape != u.shape[:2]:
+            raise ArgumentError(f"seq_idx has shape {tuple(seq_idx.shape)}; {tuple(u.shape[:2])} is needed")
+        offsets, u = _offsets_of(seq_idx).to(u.device), u.masked_fill(seq_idx.to(u.device)[..., None] < 0, 0)
+        if len(offsets) <= len(u) + 1:
+            return forward(self, u, None, None, inference_params)
+        if inference_params is not None:
+            raise ArgumentError("seq_idx has several documents in a row, but the cache has one state; pass cu_seqlens")
+        return forward(self, u.flatten(0, 1)[None], None, offsets).view(*seq_idx.shape, -1)
+
+    return by_offsets
+
+
 def mamba3_patches(module: ModuleType) -> Patches:
     """The step is the layer's own forward on one token, so it follows whatever that does to the projection."""
     if not comes_from(module.mamba3_siso_combined, "mamba_ssm"):
@@ -88,4 +116,4 @@ def mamba3_patches(module: ModuleType) -> Patches:
             _stepping.reset(earlier)
         return out, angle_state, ssm_state, k_state, v_state
 
-    return patches | {(module.Mamba3, "step"): step}
+    return patches | {(module.Mamba3, "step"): step, (module.Mamba3, "forward"): _with_documents(forward)}
