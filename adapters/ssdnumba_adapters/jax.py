@@ -134,6 +134,16 @@ _differentiable.defvjp(_forward, _backward)
 _compiled = jax.jit(_differentiable, static_argnums=(0, 1))  # or each eager call would compile its callback again
 
 
+@jax.custom_jvp
+def _constant_mask(mask: Any) -> Any:
+    return mask
+
+
+@_constant_mask.defjvp
+def _refuse_derivative(*_: Any) -> Any:
+    raise ArgumentError("mask is differentiated, but gets no gradient; pass jax.lax.stop_gradient(mask)")
+
+
 def _own_indices(name: str, indices: Any) -> Any:
     """JAX may alias those on the host, and their owner may refill them before the backward."""
     try:
@@ -156,6 +166,8 @@ def _for_jax(function: Callable[..., Any]) -> Callable[..., Any]:
             name: (_own_indices(name, named[name]) if name in spec.indices else jnp.asarray(named[name]))
             for name in given
         }
+        if "mask" in arrays:
+            arrays["mask"] = _constant_mask(arrays["mask"])
         # A value that is the same along a mesh axis gets the sum of its gradients along it from this.
         axes, options = frozenset().union(*map(_varying_axes, arrays.values())), spec.read_options(named)
         return spec.returned(

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import ssdnumba
 from ssdnumba import ArgumentError
-from ssdnumba_adapters.jax import ssd
+from ssdnumba_adapters.jax import conv1d, ssd
 from tests.harness import assert_same_bits, every_backend, run
 from tests.ops.scan.hard_inputs import sample
 from tests.ops.scan.strategies import BY_TOKEN, log_decays
@@ -95,6 +95,15 @@ def test_shard_map(backend, over):
     want = value_and_gradients(softplus_ssd, on(backend, inputs))
     for first, second in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert np.linalg.norm(np.asarray(first) - np.asarray(second)) <= 1e-5 * np.linalg.norm(second)
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_a_mask_is_not_given_a_gradient_of_zero(transform):
+    x, weight, mask = jnp.ones((1, 5, 8)), jnp.ones((8, 2)), jnp.ones((1, 5)) / 2
+    loss = transform(lambda x, mask: conv1d(x, weight, mask=mask)[0].sum())
+    assert jax.grad(loss)(x, mask)[0, :, 0].tolist() == [1, 1, 1, 1, 0.5]
+    with pytest.raises(ArgumentError, match="mask is differentiated"):
+        jax.grad(loss, 1)(x, mask)
 
 
 def test_a_wrong_shape_is_an_error_while_tracing():

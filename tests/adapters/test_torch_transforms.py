@@ -148,3 +148,13 @@ def test_a_core_call_breaks_the_graph(backend, dynamic):
     compiled = torch.compile(model, backend="aot_eager", dynamic=dynamic)
     for inputs in (small(backend), {name: 2 * tensor for name, tensor in small(backend).items()}):
         assert_equal(compiled(inputs), model(inputs))
+
+
+def test_a_mask_is_not_left_without_its_gradient():
+    x, weight, mask = torch.ones(1, 5, 8), torch.ones(8, 2), torch.ones(1, 5, requires_grad=True)
+    with pytest.raises(SSDError, match="mask requires a gradient"):
+        adapter.conv1d(x, weight, mask=mask)
+    with pytest.raises(SSDError, match="mask requires a gradient"):
+        torch.func.grad(lambda mask: adapter.conv1d(x, weight, mask=mask)[0].sum())(mask.detach())
+    with torch.no_grad():
+        assert adapter.conv1d(x, weight, mask=mask)[0][0, :, 0].tolist() == [1, 2, 2, 2, 2]

@@ -93,6 +93,8 @@ class Entry:
             except ArgumentError:  # the core refuses gradients too, but its advice is to use this adapter
                 self._refuse_gradients(named)
                 raise
+        if named.get("mask") is not None and _need_gradient([named["mask"]]):
+            raise ArgumentError("mask requires a gradient, but gets none; pass mask.detach()")
         tensors = [named.get(name) for name in self._floats]
         if x is not None and is_unwatched(tensors):
             if not _need_gradient(tensors):
