@@ -1,5 +1,6 @@
 """Keeps memory alive until the GPU is done with it, where its allocator does not know our stream."""
 
+import atexit
 import functools
 import queue
 import threading
@@ -7,7 +8,8 @@ from typing import Any
 
 from ssdnumba.runtime.driver import api, checked, is_capturing, on_device, relax_capture_rules
 
-_in_use: queue.SimpleQueue[tuple[Any, object]] = queue.SimpleQueue()  # it has no lock that Ctrl-C could leave held
+# It has no lock that Ctrl-C could leave held. None ends the thread.
+_in_use: queue.SimpleQueue[tuple[Any, object] | None] = queue.SimpleQueue()
 
 
 def keep_until_done(owners: object, device: int, stream: int) -> None:
@@ -26,13 +28,20 @@ def keep_until_done(owners: object, device: int, stream: int) -> None:
 @functools.cache
 def _start_releasing() -> None:
     """A thread, because the last call's tensors must be freed without a next call."""
-    threading.Thread(target=_release_for_ever, name="ssdnumba lifetimes", daemon=True).start()
+    thread = threading.Thread(target=_release_until_exit, name="ssdnumba lifetimes", daemon=True)
+    thread.start()
+    atexit.register(_end, thread)
 
 
-def _release_for_ever() -> None:
+def _end(thread: threading.Thread) -> None:
+    """Python would kill it wherever it next takes the GIL. In a tensor's C++ destructor, that aborts the process."""
+    _in_use.put(None)
+    thread.join()
+
+
+def _release_until_exit() -> None:
     relax_capture_rules()
-    while True:
-        done, owners = _in_use.get()
+    for done, owners in iter(_in_use.get, None):
         api().cuEventSynchronize(done)
         api().cuEventDestroy(done)
         del owners
