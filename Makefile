@@ -26,7 +26,7 @@ test-gpu: kernels
 
 stress: kernels
 	$(PYTEST) $(PARALLEL) --require-gpu tests/stress/test_sanitizer.py tests/stress/test_every_variant.py
-	$(PYTEST) $(PARALLEL) --require-gpu -m gpu tests/stress/test_loss_curves.py
+	$(PYTEST) $(PARALLEL) --require-gpu tests/stress/test_loss_curves.py tests/stress/test_exits.py
 	$(PYTEST) --require-gpu tests/stress/test_repeats.py
 	$(PYTEST) $(PARALLEL) --require-gpu -m "gpu and hypothesis" --hypothesis-profile=stress --hypothesis-show-statistics --timeout=3600
 

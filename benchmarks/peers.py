@@ -43,17 +43,33 @@ def mamba_ssm_models() -> None:
         sys.modules["selective_scan_cuda"] = ModuleType("selective_scan_cuda")
 
 
-def _compile(jobs: Sequence[Callable[[], object]], share: int, shares: int) -> None:
-    """With one share of each kernel's configurations."""
+def _tuners() -> list[Any]:
     import triton
 
     mamba_ssm_models()
     importlib.import_module("mamba_ssm.models.mixer_seq_simple")
     mamba_ssm("mamba3.mamba3_siso_combined")
+    return [each for each in gc.get_objects() if type(each) is triton.runtime.Autotuner]
+
+
+def _smallest(tuner: Any) -> Any:
+    """Of its configurations. The others may not fit the GPU."""
+    return min(tuner.configs, key=lambda each: math.prod(each.kwargs.values()))
+
+
+def without_tuning() -> None:
+    """Where only its results matter, which spares minutes."""
+    for tuner in _tuners():
+        tuner.configs = [_smallest(tuner)]
+
+
+def _compile(jobs: Sequence[Callable[[], object]], share: int, shares: int) -> None:
+    """With one share of each kernel's configurations."""
+    import triton
+
     triton.testing.do_bench = lambda call, **_: (call(), [0.0] * 3)[1]  # the timing process does its own tuning
-    for index, tuner in enumerate(each for each in gc.get_objects() if type(each) is triton.runtime.Autotuner):
-        smallest = min(tuner.configs, key=lambda each: math.prod(each.kwargs.values()))  # others may not fit the GPU
-        tuner.configs = [*tuner.configs[(share + index) % shares :: shares], smallest]
+    for index, tuner in enumerate(_tuners()):
+        tuner.configs = [*tuner.configs[(share + index) % shares :: shares], _smallest(tuner)]
     for job in jobs:
         job()
 

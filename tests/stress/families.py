@@ -52,7 +52,7 @@ def hopper_forward():
 
 def hopper_backward():
     for inputs in (ragged(headdim=80), sample(300, nheads=9, headdim=24, dstate=64)):
-        call(ssd_backward, inputs | {"dy": inputs["x"]}, dt_softplus=True)
+        call(ssd_backward, inputs | {"dy": inputs["x"], "log_decay": -abs(inputs["dt"])}, dt_softplus=True)
     with forced_schedule(1, 0):  # for parts of 128 columns
         call(ssd_backward, (inputs := sample(200, nheads=3, dstate=128)) | {"dy": inputs["x"]}, dt_softplus=True)
 

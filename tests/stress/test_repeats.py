@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.cases import Case
-from ssdnumba import explain, mixer, mixer_backward, precompile, ssd, ssd_backward
+from ssdnumba import explain, mixer, mixer_backward, mixer_step, precompile, ssd, ssd_backward
 from ssdnumba.runtime import call, loader
 from tests.torch_inputs import SCHEDULES, keep_gpu_busy, torch_inputs
 
@@ -47,6 +47,24 @@ def test_a_hundred_thousand_split_forwards(kind):
     inputs = torch_inputs("hopper", *SCHEDULES[kind])
     assert "at the cuts" in str(explain(**inputs))
     assert_repeats(lambda: ssd(**inputs, dt_softplus=True), 100_000)
+
+
+def test_a_hundred_thousand_mixers_that_convolve_x_in_the_scan():
+    inputs = Case("test", 4, 2048, 32).mixer_inputs(0) | {"headdim": 64}
+    assert "x is convolved inside the scan" in explain(mixer, **inputs).reason
+    assert_repeats(lambda: mixer(**inputs), 100_000)
+
+
+def test_a_hundred_thousand_steps_in_one_launch():
+    inputs = Case("test", 4, 9, 80).mixer_inputs(0) | {"headdim": 64}
+    token, before = inputs | {"zxbcdt": inputs["zxbcdt"][:, 0]}, mixer(**inputs)[1:]
+    assert len(explain(mixer_step, *before, **token).launches) == 1
+
+    def step():
+        states = [state.clone() for state in before]
+        return mixer_step(*states, **token), *states
+
+    assert_repeats(step, 100_000)
 
 
 @pytest.mark.parametrize("kind", ["stream-K", "summaries"])
