@@ -20,7 +20,8 @@ def _step(nheads: int, ngroups: int, dtype: torch.dtype, batch: int) -> Row:
     """Over whole cycles of the buffer, whose rows start at different fills. The layers rotate past L2."""
     case, rows = Case("step", batch, 1, nheads, ngroups), torch.randperm(batch, device="cuda")
     given, want = case.mixer_inputs(0) | {"headdim": case.headdim, "ngroups": ngroups}, first_token(case)
-    zxbcdt, layers = given.pop("zxbcdt")[:, 0], max(2, STEP_BYTES // zero_states(case, dtype)[1].nbytes)
+    state_bytes = batch * nheads * case.headdim * case.dstate * dtype.itemsize
+    zxbcdt, layers = given.pop("zxbcdt")[:, 0], max(2, STEP_BYTES // state_bytes)
 
     def beneath(has_buffer: bool) -> Callable[[Any], Any]:
         conv_state, state = zero_states(case, dtype)

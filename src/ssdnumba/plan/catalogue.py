@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ssdnumba.dsl.language import ELEMENTS, F32, Function, Kernel
-from ssdnumba.dtypes import DType
+from ssdnumba.dtypes import FLOAT32, INT32, DType
 from ssdnumba.layout import Layout, Layouts, dense_strides
 from ssdnumba.plan.kernels.config import Repack
 from ssdnumba.plan.operation import Operation
@@ -36,6 +36,9 @@ Examples = Callable[[Model], Iterable[Example]]
 
 OPERATIONS: dict[Callable[..., Any], Operation] = {}
 _EXAMPLES: list[Examples] = []
+CHECKPOINTS = {"final_state": FLOAT32} | dict.fromkeys(
+    ("state_indices", "checkpoint_offsets", "checkpoint_indices"), INT32
+)
 
 
 def public(operation: Operation, examples: Examples | None = None) -> Callable[[Function], Function]:

@@ -1,5 +1,6 @@
 """Tells a kernel where each sequence's tokens and states lie."""
 
+from ssdnumba.dsl.tiles.sizes import ceil_div
 from ssdnumba.dsl.tiles.tensor import Sequences
 from ssdnumba.plan.operand import Operands, tensor_of
 
@@ -18,3 +19,8 @@ def sequences_of(operands: Operands, nseqs: int, seqlen: int) -> Sequences:
         initial_pool=initial_pool,
         final_pool=final_pool,
     )
+
+
+def most_pieces(length: int, batch: int, seqlen: int, packed_sequences: int | None) -> int:
+    """Of up to `length` tokens. Packed sequences, and the padding after them, may each end in a partial one."""
+    return batch * ceil_div(seqlen, length) if packed_sequences is None else seqlen // length + packed_sequences + 1

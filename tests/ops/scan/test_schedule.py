@@ -236,7 +236,7 @@ def test_cuts_that_all_chains_share_fit_one_packed_sequence_of_any_length(length
     ("nseqs", "seqlen", "head_tiles", "handover"),
     [(1, 8192, 1, REPLAY), (6, 8192, 1, STREAM_K), (16, 8192, 2, RESUME), (30, 4096, 2, STREAM_K)],
 )
-def test_a_servers_prefills_get_the_schedules_that_measured_best(nseqs, seqlen, head_tiles, handover):
+def test_a_servers_prefills_keep_the_schedules_that_were_timed(nseqs, seqlen, head_tiles, handover):
     problem = Problem(1, seqlen, 80, 64, 1, 128, nseqs, BFLOAT16, True, Options())
     operands = "x", "out", "initial_state", "final_state"
     bundlings = hopper_bundlings(problem, Gpu("any", (9, 0), 132), operands, may_mix=False)

@@ -30,7 +30,7 @@ from ssdnumba.plan.documents import with_marks
 from ssdnumba.plan.operand import Operand, Operands, common_vector, tensor_of
 from ssdnumba.plan.operation import Call, Operation, Verdict, can_start_early, on_any_gpu
 from ssdnumba.plan.row_sums import add_rows
-from ssdnumba.plan.sequences import sequences_of
+from ssdnumba.plan.sequences import most_pieces, sequences_of
 
 VECTOR = 4  # channels to a lane. Each takes about 16 registers, so more would leave fewer loads in flight
 SHORTEST_RUN, LONGEST_RUN = 16, 1024
@@ -59,10 +59,8 @@ def _run_length(builder: Builder, kernel: Conv, x: Operand) -> int:
 def _inputs(call: Call, operands: Operands, x: Operand, kernel: Conv, length: int) -> ConvInputs:
     sizes, (batch, seqlen, channels) = call.sizes, x.shape
     warps_per_run = ceil_div(channels, WARP * kernel.vector.count)
-    # Packed sequences, and the padding after them, may each end in a partial run.
-    runs = (
-        seqlen // length + sizes["nseqs"] + 1 if "cu_seqlens" in operands else batch * max(1, ceil_div(seqlen, length))
-    )
+    packed_sequences = sizes["nseqs"] if "cu_seqlens" in operands else None
+    runs = most_pieces(length, batch, seqlen, packed_sequences) or batch  # a row of no tokens has states too
     check_countable(runs * warps_per_run, "warps")
     weight, bias, initial, marks, mask = (
         tensor_of(operands.get(name)) for name in ("weight", "bias", "initial_state", "marks", "mask")

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator
 
-from ssdnumba.dtypes import FLOAT32, INT32
+from ssdnumba.dtypes import FLOAT32
 from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD, MIXER_STEP, step_sizes
-from ssdnumba.plan.catalogue import Example, Model, example, misaligned
+from ssdnumba.plan.catalogue import CHECKPOINTS, Example, Model, example, misaligned
 
 _HEADS = 8  # their rows are aligned
-_CHECKPOINTS = dict.fromkeys(("final_conv_state", "final_state"), FLOAT32) | dict.fromkeys(
-    ("state_indices", "checkpoint_offsets", "checkpoint_indices"), INT32
-)
 
 
 def mixer_examples(model: Model) -> Iterator[Example]:
@@ -18,7 +15,7 @@ def mixer_examples(model: Model) -> Iterator[Example]:
     channels = inner + 2 * model.dstate
     sizes = model._asdict() | {"batch": 1, "nseqs": 1, "seqlen": 64, "nheads": _HEADS, "final_length": model.width}
     sizes |= {"inner": inner, "channels": channels, "row": inner + channels + _HEADS}
-    for checkpoints in ({}, _CHECKPOINTS):
+    for checkpoints in ({}, CHECKPOINTS | {"final_conv_state": FLOAT32}):
         yield example(MIXER, sizes, model.dtype, {"norm_weight": model.dtype} | checkpoints, headdim=model.headdim)
     if model.backward:
         yield example(MIXER_BACKWARD, sizes, model.dtype, headdim=model.headdim)

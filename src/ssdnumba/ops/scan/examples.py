@@ -13,14 +13,11 @@ from ssdnumba.ops.scan.plan import (
     STATES,
     TOTAL_DECAY,
 )
-from ssdnumba.plan.catalogue import Example, Model, example, misaligned, time_fastest
+from ssdnumba.plan.catalogue import CHECKPOINTS, Example, Model, example, misaligned, time_fastest
 
 # Batch and tokens: nothing, too little to fill the GPU, and a sequence long enough for summaries.
 _WORKLOADS = (1, 0), (1, 64), (1, 2**18)
 _HEADS = 8  # their head tiles can be paired, whether or not they are cut across heads
-_CHECKPOINTS = {"final_state": FLOAT32} | dict.fromkeys(
-    ("state_indices", "checkpoint_offsets", "checkpoint_indices"), INT32
-)
 
 
 def scan_examples(model: Model) -> Iterator[Example]:
@@ -34,7 +31,7 @@ def scan_examples(model: Model) -> Iterator[Example]:
         if model.backward and SSD.saving:
             yield from (example(operation, sizes, dtype, others) for operation in (SSD.saving, SSD_BACKWARD))
             yield example(STATE_GRADIENT, sizes, dtype, {"dy": FLOAT32})
-        yield example(SSD, sizes, dtype, others | _CHECKPOINTS)
+        yield example(SSD, sizes, dtype, others | CHECKPOINTS)
         if model.chunked:
             yield example(SSD_CHUNKED, sizes, dtype, others)
     sizes |= {"seqlen": 64, "segments": 1, "chains": 1, "values": 1}

@@ -7,7 +7,7 @@ from ssdnumba.dtypes import FLOAT32
 from ssdnumba.ops.scan.kernels.hopper.config import MAX_PAIRED_DSTATE, MIXED_HEADS, SAVE_INTERVAL, WARP_CHANNELS
 from ssdnumba.ops.scan.kernels.portable.config import PortableChunkScan
 from ssdnumba.ops.scan.plan.choices import Bundling
-from ssdnumba.ops.scan.plan.records import convolves, head_tile_count, heads_of, rotates
+from ssdnumba.ops.scan.plan.records import convolves, has_prologue, head_tile_count, heads_of, rotates
 from ssdnumba.ops.scan.plan.timings import H100, Timings
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.runtime.driver import Gpu
@@ -19,7 +19,7 @@ def hopper_bundlings(
     problem: Problem, gpu: Gpu, operands: Collection[str], may_mix: bool, timings: Timings = H100
 ) -> list[Bundling]:
     channels = problem.nheads // problem.ngroups * problem.headdim
-    may_pair = problem.dstate <= MAX_PAIRED_DSTATE and not (rotates(operands) or convolves(operands))
+    may_pair = problem.dstate <= MAX_PAIRED_DSTATE and not has_prologue(operands)
     moving = timings.state_in * ("initial_state" in operands) + timings.state_out * ("final_state" in operands)
     moving *= max(1, problem.dstate / MAX_PAIRED_DSTATE)
     found, apart, mixed = [], heads_of(problem).head_tiles_per_group, ceil_div(channels, TILE)

@@ -26,6 +26,7 @@ from ssdnumba.ops.scan.plan.records import (
     convolution_of,
     convolves,
     dt_params_of,
+    has_prologue,
     heads_of,
     phases_of,
     rotates,
@@ -79,7 +80,7 @@ def _input_axis(problem: Problem, operands: Operands) -> tuple[int, list[str]]:
     """The dense axis that leaves the least to repack, and what that is."""
     ways = [(CHANNEL_AXIS, _needing_copies(operands, TILED_INPUTS, problem.dtype, CHANNEL_AXIS))]
     is_plain = "out" in operands and "saved" not in operands and not takes_snapshots(operands) and not problem.packed
-    if not (is_plain and ways[0][1]) or rotates(operands) or convolves(operands):
+    if not (is_plain and ways[0][1]) or has_prologue(operands):
         return ways[0]
     ways.append((TOKEN_AXIS, _needing_copies(operands, TILED_INPUTS, problem.dtype, TOKEN_AXIS)))
     return min(ways, key=lambda way: sum(operands[name].size for name in way[1]))
@@ -162,8 +163,9 @@ def _launch(
     dstate, heads = round_up(problem.dstate, TILE), heads_of(problem)
     # A float16 gradient's unit belongs to one head tile of one head. The widest state leaves dz no shared memory.
     has_units, is_cramped = reverse and problem.dtype == FLOAT16, "dz" in operands and dstate == MAX_DSTATE
-    has_prologue = rotates(operands) or convolves(operands)
-    may_mix = problem.headdim % TILE and axis == CHANNEL_AXIS and not (has_units or is_cramped or has_prologue)
+    may_mix = (
+        problem.headdim % TILE and axis == CHANNEL_AXIS and not (has_units or is_cramped or has_prologue(operands))
+    )
     grouped = _by_group(problem, operands) if may_mix else None
     bundlings = hopper_bundlings(problem, builder.gpu, operands, grouped is not None)
     choice = choose(builder, problem, operands, bundlings)
@@ -199,7 +201,7 @@ def _launch(
         rotation = rotation_of(operands)
         launch(f"k and q on the chip, {choice}", lambda scan: RotatingChunkScanArguments(scan, rotation))
     elif convolves(operands):
-        convolution = convolution_of(operands, problem)
+        convolution = convolution_of(operands, problem, arguments.sequences.initial_rows)
         launch(f"x convolved on the chip, {choice}", lambda scan: ConvolvingChunkScanArguments(scan, convolution))
     else:
         launch(str(choice))

@@ -8,12 +8,13 @@ import numpy as np
 
 from ssdnumba.dsl.tiles.phases import Phases, Rotation, starts_offset
 from ssdnumba.dsl.tiles.sizes import TILE, ceil_div
-from ssdnumba.dsl.tiles.tensor import DtParams
+from ssdnumba.dsl.tiles.tensor import DtParams, Tensor
 from ssdnumba.dtypes import FLOAT32
 from ssdnumba.ops.scan.kernels.arguments import Heads
 from ssdnumba.ops.scan.kernels.hopper.config import Convolution, ConvolvingChunkScan
 from ssdnumba.ops.scan.spec import Problem
 from ssdnumba.plan.operand import Operand, Operands, tensor_of
+from ssdnumba.plan.sequences import most_pieces
 
 _CONVOLUTION = "conv_weight", "conv_bias", "initial_conv_state", "convolved_x"
 
@@ -60,19 +61,22 @@ def rotates(operands: Collection[str]) -> bool:
     return "records" in operands
 
 
-def convolution_of(operands: Operands, problem: Problem) -> Convolution:
+def convolution_of(operands: Operands, problem: Problem, initial_rows: Tensor) -> Convolution:
     x, weight, bias, convolved = (
         tensor_of(operands.get(name)) for name in ("x", "conv_weight", "conv_bias", "convolved_x")
     )
     initial, places = operands.get("initial_conv_state"), ConvolvingChunkScan.width - 1
     window = initial and initial.split(initial.shape[2] - places, places)[1]
-    rows = tensor_of(operands.get("initial_state_indices", operands.get("state_indices")))
     pool = initial.shape[0] if initial else 0
-    return Convolution(x, weight, bias, tensor_of(window), rows, pool, problem.row_tokens, convolved)
+    return Convolution(x, weight, bias, tensor_of(window), initial_rows, pool, problem.row_tokens, convolved)
 
 
 def convolves(operands: Collection[str]) -> bool:
     return "conv_weight" in operands
+
+
+def has_prologue(operands: Collection[str]) -> bool:
+    return rotates(operands) or convolves(operands)
 
 
 def without_convolution(operands: Operands) -> Operands:
@@ -80,7 +84,4 @@ def without_convolution(operands: Operands) -> Operands:
 
 
 def interval_count(problem: Problem, length: int) -> int:
-    """Packed sequences, and the padding after them, may each end in a partial interval."""
-    if problem.packed:
-        return problem.seqlen // length + problem.nseqs + 1
-    return problem.batch * ceil_div(problem.seqlen, length)
+    return most_pieces(length, problem.batch, problem.seqlen, problem.nseqs if problem.packed else None)
