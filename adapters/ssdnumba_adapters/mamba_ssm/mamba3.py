@@ -63,7 +63,6 @@ def mamba3_siso_combined(
     return (out, *final) if return_final_states else out
 
 
-@torch.compiler.disable
 def _offsets_of(seq_idx: Tensor) -> Tensor:
     """Of the documents, with the rows end to end. Counting them waits for the GPU."""
     starts = torch.nn.functional.pad(seq_idx.diff() != 0, (1, 0), value=True)[:, : seq_idx.shape[1]]
