@@ -8,8 +8,10 @@ from typing import Any
 
 from ssdnumba.runtime.driver import api, checked, is_capturing, on_device, relax_capture_rules
 
-# It has no lock that Ctrl-C could leave held. None ends the thread.
-_in_use: queue.SimpleQueue[tuple[Any, object] | None] = queue.SimpleQueue()
+_in_use: queue.SimpleQueue[tuple[Any, object]] = queue.SimpleQueue()  # it has no lock that Ctrl-C could leave held
+# An ending Python kills a thread where it next takes the GIL. In a tensor's C++ destructor that aborts the process.
+_releasing = threading.Lock()
+atexit.register(_releasing.acquire, timeout=5)  # a fork may have copied it while it was held
 
 
 def keep_until_done(owners: object, device: int, stream: int) -> None:
@@ -28,20 +30,14 @@ def keep_until_done(owners: object, device: int, stream: int) -> None:
 @functools.cache
 def _start_releasing() -> None:
     """A thread, because the last call's tensors must be freed without a next call."""
-    thread = threading.Thread(target=_release_until_exit, name="ssdnumba lifetimes", daemon=True)
-    thread.start()
-    atexit.register(_end, thread)
+    threading.Thread(target=_release_for_ever, name="ssdnumba lifetimes", daemon=True).start()
 
 
-def _end(thread: threading.Thread) -> None:
-    """Python would kill it wherever it next takes the GIL. In a tensor's C++ destructor, that aborts the process."""
-    _in_use.put(None)
-    thread.join()
-
-
-def _release_until_exit() -> None:
+def _release_for_ever() -> None:
     relax_capture_rules()
-    for done, owners in iter(_in_use.get, None):
+    while True:
+        done, owners = _in_use.get()
         api().cuEventSynchronize(done)
         api().cuEventDestroy(done)
-        del owners
+        with _releasing:
+            del owners
