@@ -39,7 +39,7 @@ def mamba_scan(tensors: Tensors, chunk_size: int) -> Any:
 def mamba_ssm_models() -> None:
     """Lets its models be imported. They ask for Mamba-1's compiled extension, and Mamba-2 never calls it."""
     mamba_ssm()
-    if importlib.util.find_spec("selective_scan_cuda") is None:
+    if "selective_scan_cuda" not in sys.modules and importlib.util.find_spec("selective_scan_cuda") is None:
         sys.modules["selective_scan_cuda"] = ModuleType("selective_scan_cuda")
 
 
