@@ -5,7 +5,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64
-from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD
+from ssdnumba.ops.mixer.plan import MIXER, MIXER_BACKWARD, MIXER_STEP
 from ssdnumba.ops.scan.kernels.config import Combine
 from ssdnumba.plan.catalogue import kernels_of
 from tests.ops.scan.test_plans import A100, H100, layout, precompiled
@@ -101,3 +101,12 @@ def test_the_kernels_like_one_plan_serve_either_way():
     assert short.reason != long.reason
     assert set(long.kernels) <= set(kernels_of([short]))
     assert set(short.kernels) <= set(kernels_of([long]))
+
+
+@pytest.mark.parametrize(
+    ("batch", "state_dtype", "launches"), [(64, FLOAT32, 1), (256, FLOAT32, 3), (16, BFLOAT16, 1), (64, BFLOAT16, 3)]
+)
+def test_a_step_is_one_launch_until_its_states_are_large(batch, state_dtype, launches):
+    tensors = layouts(batch, 1) | {"conv_state": layout(batch, 2304, 3, dtype=BFLOAT16)}
+    tensors["state"] = layout(batch, 32, 64, 128, dtype=state_dtype)
+    assert len(plan(MIXER_STEP, tensors).launches) == launches

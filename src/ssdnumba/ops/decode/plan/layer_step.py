@@ -38,12 +38,12 @@ def _workers_per_group(kernel: LayerStep, sizes: Sizes) -> int:
 
 
 def _is_faster(kernel: LayerStep, sizes: Sizes) -> bool:
-    """Than three launches. With a 16-bit state, or two passes, too few bytes are in flight to keep memory busy."""
-    state_bytes = sizes["batch"] * sizes["inner"] * sizes["dstate"] * kernel.state.size
+    """Than three launches, whose step keeps more bytes in flight."""
+    state_bytes: int = sizes["batch"] * sizes["inner"] * sizes["dstate"] * kernel.state.size
     if kernel.has_buffer and state_bytes > MOST_UNBUFFERED_BYTES:
         return False
     if kernel.state == F32 and kernel.passes == 1:
-        return True
+        return state_bytes <= 192 << 20
     return state_bytes <= 16 << 20 and (kernel.passes == 1 or kernel.state == F32)
 
 
