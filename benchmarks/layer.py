@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from benchmarks import oracle
 from benchmarks.cases import Case
 from benchmarks.report import Measurement, Row
 from benchmarks.timing import peak_mebibytes, wall_microseconds
-from ssdnumba_adapters import transformers as adapter
+from ssdnumba_adapters import transformers as transformers_adapter
 
 AGREEMENT = 2e-2  # the layer's own code rounds dt to bfloat16
 LAYER_CASES = "mamba2-370m", "mamba2-2.7b"
@@ -26,7 +27,7 @@ def mamba2_config(case: Case, **more: Any) -> Any:
 
 
 @contextlib.contextmanager
-def adapter_enabled() -> Iterator[None]:
+def adapter_enabled(adapter: ModuleType) -> Iterator[None]:
     adapter.enable()
     try:
         yield
@@ -50,7 +51,7 @@ def _layer(case: Case) -> Row:
     with torch.no_grad():
         expected = layer.eval()(hidden[:1, :512]).double()
         row["projections alone us"] = wall_microseconds(partial(projections, hidden))
-    with adapter_enabled():
+    with adapter_enabled(transformers_adapter):
         with torch.no_grad():
             oracle.require_close("the layer", layer(hidden)[:1, :512], expected, None, AGREEMENT)
             row["prefill us"] = wall_microseconds(partial(layer, hidden))

@@ -13,6 +13,7 @@ import transformers
 from matplotlib.figure import Figure
 
 from benchmarks import peers
+from benchmarks.layer import adapter_enabled
 from ssdnumba_adapters import mamba_ssm as mamba_ssm_adapter
 from ssdnumba_adapters import transformers as transformers_adapter
 
@@ -75,17 +76,14 @@ def model_of(family):
     return transformers.AutoModelForCausalLM.from_config(config), transformers_adapter
 
 
-def losses(family, device, dtype, enabled):
+def losses(family, dtype, enabled):
     (model, adapter), found = model_of(family), []
-    optimiser = torch.optim.AdamW(model.to(device).train().parameters(), 2e-3)
-    scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
-    with contextlib.ExitStack() as stack:
-        if enabled:
-            adapter.enable()
-            stack.callback(adapter.disable)
+    optimiser = torch.optim.AdamW(model.cuda().train().parameters(), 2e-3)
+    scaler = torch.amp.GradScaler(enabled=dtype == torch.float16)
+    with adapter_enabled(adapter) if enabled else contextlib.nullcontext():
         for documents in batches():
-            batch = {name: each.to(device) for name, each in (packed if enabled else in_rows)(documents).items()}
-            with torch.autocast(device, dtype):
+            batch = {name: each.cuda() for name, each in (packed if enabled else in_rows)(documents).items()}
+            with torch.autocast("cuda", dtype):
                 loss = model(**batch)["loss"]
             optimiser.zero_grad()
             scaler.scale(loss).backward()
@@ -123,4 +121,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plot", type=Path)
     plot = parser.parse_args().plot
-    draw([[losses(family, "cuda", dtype, enabled) for enabled in (True, False)] for family, dtype in RUNS], plot)
+    draw([[losses(family, dtype, enabled) for enabled in (True, False)] for family, dtype in RUNS], plot)
