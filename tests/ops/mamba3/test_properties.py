@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import ssdnumba
 from ssdnumba.accuracy import MIXER_BOUNDS, worst_error
-from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, accumulation_dtype
 from tests.harness import STYLES, assert_rounded_once, both_devices, every_backend, forced_schedule
 from tests.ops.mamba3 import calls
 from tests.ops.mamba3.calls import BY_TOKEN, DFINAL, INITIAL, STATE
@@ -29,7 +29,8 @@ def draw_variations(draw, inputs):
     if draw(st.booleans()):
         inputs["angles"] = inputs["angles"][..., :1, :].copy()
     if draw(st.booleans()):
-        inputs["D"] = np.random.default_rng(0).normal(0, 1, inputs["x"].shape[-2:]).astype(FLOAT32)
+        x = inputs["x"]
+        inputs["D"] = np.random.default_rng(0).normal(0, 1, x.shape[-2:]).astype(accumulation_dtype(x.dtype))
     for name in draw(st.sets(st.sampled_from(["B_bias", "C_bias", "D", "z", *DFINAL]))):
         inputs.pop(name, None)
     return draw(st.dictionaries(st.sampled_from(sorted(inputs.keys() - {"cu_seqlens"})), st.sampled_from(STYLES)))
