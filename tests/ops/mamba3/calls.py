@@ -13,7 +13,7 @@ from ssdnumba.ops.mamba3.spec import BACKWARD, FORWARD, parts_of
 from ssdnumba.samples import mamba3_inputs
 from tests.criterion import assert_meets_criterion
 from tests.harness import run
-from tests.ops.scan.recurrence import noisy_scans
+from tests.ops.scan.recurrence import noisy_scans, rounding_between_states
 
 INITIAL, FINAL, DFINAL, STATE = map(parts_of, ("initial_state", "final_state", "dfinal_state", "state"))
 BY_TOKEN = ("x", "dt", "log_decay", "B", "C", "trap", "angles", "z")
@@ -99,6 +99,7 @@ def _plain(t, rounded):
             pairs = torch.complex(values[..., 0:width:2], values[..., 1:width:2]) * (1j * angles[:, 1:]).exp()
             turned.append(rounded(torch.cat([torch.view_as_real(pairs).flatten(3), values[..., width:]], 3)))
         scalars = (each[:, start:stop, :, None, None] for each in (mix * dt, (1 - mix) * dt, t["log_decay"].exp()))
+        lost = rounding_between_states(S, t["log_decay"][:, start:stop].sum(1).exp(), rounded)
         for own, earlier, decay, v, k, q in zip(
             *(each.unbind(1) for each in (*scalars, x[:, start:stop], *turned)), strict=True
         ):
@@ -107,7 +108,7 @@ def _plain(t, rounded):
             )
             outputs.append((rounded(S) @ q[..., None])[:, None, ..., 0])
             last_k, last_x = k, v
-        finals.append((angles[:, -1], S, last_k, last_x))
+        finals.append((angles[:, -1], S + lost, last_k, last_x))
     y = torch.cat(outputs, 1)
     end = y.shape[1]
     y = rounded(y + t["D"].reshape(nheads, -1) * x[:, :end] if "D" in t else y)

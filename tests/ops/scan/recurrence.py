@@ -14,6 +14,12 @@ from tests.criterion import noisy_runs
 TF32_PAIR = 48  # what a product of float32 operands costs a term, in float32's roundings
 
 
+def rounding_between_states(first, decay, rounded):
+    """Zero, to add to the last state. It rounds `first` and that state's gradient where they meet, in `decay`'s."""
+    first, change = first.detach(), (decay - decay.detach())[..., None, None]
+    return rounded(rounded(first) * change) - first * change
+
+
 def plain_scan(
     x,
     dt,
@@ -44,11 +50,11 @@ def plain_scan(
     outputs, states = [x[:, :0]], [x.new_zeros(0, *x.shape[2:], B.shape[3])]
     starts = [initial_state] if cu_seqlens is None or initial_state is None else initial_state.split(1)
     for index, (start, stop) in enumerate(spans):
-        state = x.new_zeros(len(x), *x.shape[2:], B.shape[3]) if initial_state is None else starts[index]
+        state = first = x.new_zeros(len(x), *x.shape[2:], B.shape[3]) if initial_state is None else starts[index]
         for weighted, factor, b, c in tokens[start:stop]:
             state = state * factor[..., None, None] + rounded(weighted[..., None] * b[..., None, :])
             outputs.append((rounded(state) @ c[..., None])[..., 0][:, None])
-        states.append(state)
+        states.append(state + rounding_between_states(first, decay[:, start:stop].prod(1), rounded))
     y = torch.cat(outputs, 1)
     end = y.shape[1]
     y = rounded(y if D is None else y + D.reshape(len(D), -1) * x[:, :end])

@@ -8,11 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ssdnumba import ArgumentError, ssd, ssd_backward
+from ssdnumba.accuracy import BOUNDS
 from ssdnumba.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ssdnumba.ops.scan.kernels.arguments import REPLAY, RESUME, STREAM_K
+from tests.criterion import assert_meets_criterion
 from tests.harness import STYLES, assert_same_bits, both_devices, every_backend, forced_schedule, gpu_backends, run
 from tests.ops.scan.gradients import assert_gradients_match, with_output_gradients
 from tests.ops.scan.hard_inputs import OFFSETS, every_backend_and_dtype, sample, with_strong_decay
+from tests.ops.scan.recurrence import expected_gradients, noisy_scans
 from tests.ops.scan.strategies import BY_TOKEN, PATTERNS, Scan, log_decays, positive, scans, tokens_of
 
 slow_oracle = settings(max_examples=settings.default.max_examples // 2)
@@ -90,6 +93,33 @@ def test_a_final_states_gradient_that_dwarfs_those_of_the_decays(backend, dtype,
     inputs = positive(with_output_gradients(sample(seqlen, dtype, nheads=8, headdim=16, dstate=32)), None)
     inputs["A"][:], inputs["dt"][:], inputs["dt_bias"][:] = -np.arange(28, 60, 4), 1, 0
     assert_gradients_match(run(ssd_backward, backend, inputs), inputs, is_ordinary=False)
+
+
+def one_token_whose_decay_cancels():
+    """Head 3's gradient is about 0.9, from 512 products of the initial state and the final one's gradient."""
+    sizes = {"batch": 2, "seqlen": 1, "nheads": 4, "headdim": 64, "ngroups": 1, "dstate": 8}
+    dtypes = dict.fromkeys("xBCz", FLOAT16) | dict.fromkeys(("dt", "A", "initial_state", "log_decay"), FLOAT32)
+    return with_output_gradients(Scan("", sizes, dtypes, (4, 1), None, {"dt_softplus": True}, {}, (), 277).inputs, 277)
+
+
+@every_backend
+def test_a_decays_gradient_that_cancels_between_the_two_states(backend):
+    check(backend, one_token_whose_decay_cancels())
+
+
+def test_the_criterion_allows_those_states_the_rounding_of_x_and_no_coarser():
+    inputs = one_token_whose_decay_cancels()
+    want = expected_gradients(inputs, dt_softplus=True)["log_decay"]
+    runs = noisy_scans(expected_gradients, inputs, {"dt_softplus": True})
+
+    def judge(dtype):
+        rounded = {name: inputs[name].astype(dtype) for name in ("initial_state", "dfinal_state")}
+        got = expected_gradients(inputs | rounded, dt_softplus=True)["log_decay"]
+        assert_meets_criterion(got, want, BOUNDS[FLOAT16].gradients, runs, "log_decay", 2)
+
+    judge(FLOAT16)
+    with pytest.raises(AssertionError, match="times what is allowed"):
+        judge(BFLOAT16)
 
 
 @every_backend_and_dtype
