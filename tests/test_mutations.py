@@ -43,6 +43,7 @@ def test_the_fault_is_caught(backend, name, tmp_path):
         f"tests/{fault.tests}",
         "--hypothesis-profile=first-failure",
         "-x",
+        "--tb=auto",  # whatever PYTEST_ADDOPTS says, since a short traceback omits the error's name
         *device,
         "-k",
         fault.caught_by,
