@@ -31,8 +31,15 @@ from tests.ops.scan.hard_inputs import OFFSETS, sample
 from tests.ops.scan.test_segments import result
 
 
+def launch(function, inputs, **options):
+    tensors = {name: to_gpu(np.ascontiguousarray(array)) for name, array in inputs.items()}
+    results = function(**calls.with_tuples(tensors), **options)
+    to_numpy(next(iter(tensors.values())))  # waits for the GPU
+    return results
+
+
 def call(function, inputs, **options):
-    results = function(**{name: to_gpu(np.ascontiguousarray(array)) for name, array in inputs.items()}, **options)
+    results = launch(function, inputs, **options)
     first = to_numpy(results[0] if isinstance(results, tuple) else results)
     assert np.isfinite(first.astype(FLOAT32)).all()
 
@@ -200,18 +207,20 @@ def documents():
     call(mixer_backward, inputs | {"dy": inputs["zxbcdt"][..., :512]}, headdim=64)
 
 
+def mamba3_step_inputs(dtype, sizes, rows):
+    """With a pool of four states."""
+    token = calls.of_forward(calls.inputs_for([1], dtype, sizes, batch=len(rows), states=False))
+    token |= {name: token[name][:, 0] for name in calls.BY_TOKEN} | {"state_indices": rows}
+    return token | calls.random_state(calls.STATE, 4, token)
+
+
 def mamba3_scans():
     for dtype, sizes in ((BFLOAT16, (2, 64, 1, 128, 32)), (FLOAT32, (3, 7, 3, 71, 35))):
         inputs = calls.inputs_for(np.diff(OFFSETS).tolist(), dtype, sizes, padding=3)
         with forced_schedule(3, 0):
-            call(lambda **tensors: mamba3(**calls.with_tuples(tensors)), calls.of_forward(inputs))
-            call(lambda **tensors: mamba3_backward(**calls.with_tuples(tensors)), inputs)
-        token = calls.of_forward(calls.inputs_for([1], dtype, sizes, batch=3, states=False))
-        token |= {name: token[name][:, 0] for name in calls.BY_TOKEN} | {"state_indices": np.array([3, -1, 0])}
-        call(
-            lambda **tensors: mamba3_step(**calls.with_tuples(tensors)),
-            token | calls.random_state(calls.STATE, 4, token),
-        )
+            call(mamba3, calls.of_forward(inputs))
+            call(mamba3_backward, inputs)
+        call(mamba3_step, mamba3_step_inputs(dtype, sizes, np.array([3, -1, 0])))
 
 
 FAMILIES = (

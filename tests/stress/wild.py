@@ -17,22 +17,16 @@ from ssdnumba import (
     ssd_backward,
     step_buffer,
 )
-from ssdnumba.cli.devices import to_gpu, to_numpy
+from ssdnumba.cli.devices import to_gpu
 from ssdnumba.dtypes import BFLOAT16, FLOAT32
 from ssdnumba.samples import mixer_inputs
 from tests.harness import convolving, forced_schedule
 from tests.ops.mamba3 import calls
 from tests.ops.scan.hard_inputs import sample
+from tests.stress.families import launch, mamba3_step_inputs
 
 WILD_OFFSETS = [0, 150, 90, 200, 2**31 - 1], [7, -5, 2**40, 3, -(2**40)], [900, 800, 700, 201, 0]
 WILD_ROWS = np.array([4, 2**33, -(2**31), 77])
-
-
-def launch(function, inputs, **options):
-    """For indices that make the results meaningless."""
-    tensors = {name: to_gpu(np.ascontiguousarray(array)) for name, array in inputs.items()}
-    function(**calls.with_tuples(tensors), **options)
-    to_numpy(next(iter(tensors.values())))  # waits for the GPU
 
 
 def wild_offsets():
@@ -65,9 +59,7 @@ def wild_indices():
         drafts = {"state_indices": indices, "accepted": WILD_ROWS}
         launch(mixer_step, layer | states | drafts, headdim=64, buffer=buffer)
     launch(mixer_flush, states | drafts | {"A": layer["A"]}, buffer=buffer)
-    token = calls.of_forward(calls.inputs_for([1], BFLOAT16, (2, 64, 1, 128, 32), batch=4, states=False))
-    token |= {name: token[name][:, 0] for name in calls.BY_TOKEN}
-    launch(mamba3_step, token | rows | calls.random_state(calls.STATE, 4, token))
+    launch(mamba3_step, mamba3_step_inputs(BFLOAT16, (2, 64, 1, 128, 32), WILD_ROWS))
     labels = {"seq_idx": np.random.default_rng(0).choice([-(2**62), -1, 0, 2**40], (4, 3))}
     launch(mixer, layer | labels, headdim=64)
     launch(mixer_backward, layer | labels | {"dy": layer["zxbcdt"][..., :512]}, headdim=64)
