@@ -24,11 +24,12 @@ kernels: .venv-test/installed
 test-gpu: kernels
 	$(PYTEST) $(PARALLEL) --require-gpu -m gpu
 
+# The properties draw new examples in each run, so they are the likeliest to fail and come first.
 stress: kernels
+	$(PYTEST) $(PARALLEL) --require-gpu -m "gpu and hypothesis" --hypothesis-profile=stress --hypothesis-show-statistics --timeout=3600
 	$(PYTEST) $(PARALLEL) --require-gpu tests/stress/test_sanitizer.py tests/stress/test_every_variant.py
 	$(PYTEST) $(PARALLEL) --require-gpu tests/stress/test_loss_curves.py tests/stress/test_exits.py
 	$(PYTEST) --require-gpu tests/stress/test_repeats.py
-	$(PYTEST) $(PARALLEL) --require-gpu -m "gpu and hypothesis" --hypothesis-profile=stress --hypothesis-show-statistics --timeout=3600
 
 # The ends of the ranges in pyproject.toml. `test` has the oldest transformers without `kernels`, and the newest numba.
 test-versions: .venv-test/installed
